@@ -1,0 +1,28 @@
+"""Which Ascend chip this is. Every chip has the device type `npu`, so only its code tells."""
+
+from enum import Enum
+from importlib.util import find_spec
+
+
+class Soc(Enum):
+    ASCEND_310P = "310P"
+    A2 = "A2"
+    A3 = "A3"
+    OTHER = "chip of another family"
+
+
+_CODES = {Soc.ASCEND_310P: range(200, 206), Soc.A2: range(220, 226), Soc.A3: range(250, 257)}
+
+
+def soc_of(code: int) -> Soc:
+    """The family of a code from `torch_npu.npu.get_soc_version()`."""
+    return next((soc for soc, codes in _CODES.items() if code in codes), Soc.OTHER)
+
+
+def detect_soc() -> Soc | None:
+    """The family of this machine's NPU, or None if it has none."""
+    if find_spec("torch_npu") is None:
+        return None
+    import torch_npu
+
+    return soc_of(torch_npu.npu.get_soc_version()) if torch_npu.npu.is_available() else None

@@ -1,0 +1,140 @@
+"""The Triton kernels. A program handles one tile of one block.
+
+Grid axis 0 is the tile. Axes 1 and 2 together are the block's slot in the call, because CUDA
+allows each of them only 65,535. A program whose slot is not below `count` does nothing.
+
+Every run-time argument, addresses too, is an unspecialised 64-bit integer, so no value can cause
+a second compilation or overflow an offset.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kvscrub.cuda import tiles
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+INLINE_WORDS = 16
+
+_COLUMNS = tl.constexpr(tiles.TABLE_COLUMNS)
+_LINE = tl.constexpr(tiles.LINE_BYTES)
+_TILE = tl.constexpr(tiles.TILE_BYTES)
+_VECTOR = tl.constexpr(tiles.VECTOR_BYTES)
+
+
+def run_time_parameters(function: Callable[..., None]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.annotation is tl.int64]
+
+
+def _kernel(function: Callable[..., None]) -> Any:
+    return triton.jit(function, do_not_specialize=run_time_parameters(function))
+
+
+@triton.jit
+def _pointer(address: tl.tensor, element: tl.constexpr) -> tl.tensor:
+    return address.to(tl.int64).to(tl.pointer_type(element))
+
+
+@triton.jit
+def _slot() -> tl.tensor:
+    return tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+
+
+@triton.jit
+def _locate(table: tl.tensor, block_id: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The tile's address, and the offsets at which the block's bytes begin and end in it."""
+    row = _pointer(table, tl.int64) + tl.program_id(0).to(tl.int64) * _COLUMNS
+    begin = tl.load(row) + block_id.to(tl.int64) * tl.load(row + 1)
+    end = begin + tl.load(row + 2)
+    tile = begin - (begin & (_LINE - 1)) + tl.load(row + 3)
+    return tile, tl.maximum(begin - tile, 0).to(tl.int32), tl.minimum(end - tile, _TILE).to(tl.int32)
+
+
+@triton.jit
+def _vectors(tile: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the tile's words, and the mask of those in whole vectors of the block.
+
+    Triton issues 16-byte accesses only if it can see that the address is aligned and that the
+    mask is the same across each vector. The hint and the products show it both.
+    """
+    words = tl.arange(0, _TILE // 4)
+    first = (begin + _VECTOR - 1) // _VECTOR * (_VECTOR // 4)
+    stop = end // _VECTOR * (_VECTOR // 4)
+    base = tl.multiple_of(tile.to(tl.pointer_type(tl.int32)), _VECTOR)
+    return base + words, (words >= first) & (words < stop)
+
+
+@triton.jit
+def _edges(tile: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the bytes of the two vectors that the block may fill in part, and its mask."""
+    lanes = tl.arange(0, 2 * _VECTOR)
+    offsets = tl.where(lanes < _VECTOR, begin, end) // _VECTOR * _VECTOR + lanes % _VECTOR
+    return _pointer(tile, tl.int8) + offsets, (offsets >= begin) & (offsets < end)
+
+
+@triton.jit
+def _zero_tile(table: tl.tensor, block_id: tl.tensor, RAGGED: tl.constexpr) -> None:
+    tile, begin, end = _locate(table, block_id)
+    words, inside = _vectors(tile, begin, end)
+    tl.store(words, 0, mask=inside)
+    if RAGGED:
+        edge_bytes, on_edge = _edges(tile, begin, end)
+        tl.store(edge_bytes, 0, mask=on_edge)
+
+
+# fmt: off
+@_kernel
+def zero_inline_blocks(
+    table: tl.int64, count: tl.int64,
+    w0: tl.int64, w1: tl.int64, w2: tl.int64, w3: tl.int64,
+    w4: tl.int64, w5: tl.int64, w6: tl.int64, w7: tl.int64,
+    w8: tl.int64, w9: tl.int64, w10: tl.int64, w11: tl.int64,
+    w12: tl.int64, w13: tl.int64, w14: tl.int64, w15: tl.int64,
+    RAGGED: tl.constexpr,
+) -> None:
+    # fmt: on
+    """Clear blocks whose ids come two to a word in the arguments, which saves a copy."""
+    slot = _slot()
+    if slot < count:
+        words = (w0, w1, w2, w3, w4, w5, w6, w7, w8, w9, w10, w11, w12, w13, w14, w15)
+        word = w0.to(tl.int64)
+        for index in tl.static_range(1, len(words)):
+            word = tl.where(slot // 2 == index, words[index].to(tl.int64), word)
+        _zero_tile(table, (word >> (slot % 2 * 32)).to(tl.int32), RAGGED)
+
+
+@_kernel
+def zero_listed_blocks(
+    table: tl.int64, count: tl.int64, ids: tl.int64, RAGGED: tl.constexpr
+) -> None:
+    """Clear blocks whose int32 ids lie on the device."""
+    slot = _slot()
+    if slot < count:
+        _zero_tile(table, tl.load(_pointer(ids, tl.int32) + slot), RAGGED)
+
+
+@_kernel
+def zero_all_blocks(table: tl.int64, count: tl.int64, RAGGED: tl.constexpr) -> None:
+    slot = _slot()
+    if slot < count:
+        _zero_tile(table, slot, RAGGED)
+
+
+@_kernel
+def flag_dirty_blocks(
+    table: tl.int64, count: tl.int64, flags: tl.int64, RAGGED: tl.constexpr
+) -> None:
+    """Set the int8 flag of each block that holds a non-zero byte. Never clears a flag."""
+    slot = _slot()
+    if slot < count:
+        tile, begin, end = _locate(table, slot)
+        words, inside = _vectors(tile, begin, end)
+        dirty = tl.max((tl.load(words, mask=inside, other=0) != 0).to(tl.int32))
+        if RAGGED:
+            edge_bytes, on_edge = _edges(tile, begin, end)
+            dirty |= tl.max((tl.load(edge_bytes, mask=on_edge, other=0) != 0).to(tl.int32))
+        tl.store(_pointer(flags, tl.int8) + slot, 1, mask=dirty != 0)

@@ -1,0 +1,37 @@
+"""A block's byte ranges, cut into the tiles that the kernels' programs take one each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvscrub.adapters.ranges import Int64Array, Ranges
+
+# The widest store that a thread can issue. Its address must be a multiple of its size.
+VECTOR_BYTES = 16
+# Tiles start on cache lines, wherever their range starts, so that no two warps share a line.
+LINE_BYTES = 128
+TILE_BYTES = 16 * 1024
+TABLE_COLUMNS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    table: Int64Array
+    """A row per tile: its range's start, stride and length, then its offset from the line in
+    which the range starts."""
+    ragged: bool
+    """Whether a range of some block starts or ends inside a vector."""
+
+
+def cut_into_tiles(ranges: Ranges) -> Tiles:
+    # Where in a line a range starts changes from block to block, in steps of this size.
+    step = np.gcd(ranges.strides, LINE_BYTES)
+    longest_lead = ranges.starts % step + LINE_BYTES - step
+    counts = -(-(longest_lead + ranges.lengths) // TILE_BYTES)
+
+    owners = ranges.take(np.repeat(np.arange(len(ranges)), counts))
+    positions = np.arange(len(owners)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return Tiles(
+        table=np.stack([owners.starts, owners.strides, owners.lengths, positions * TILE_BYTES], 1),
+        ragged=bool(((ranges.starts | ranges.strides | ranges.lengths) % VECTOR_BYTES).any()),
+    )

@@ -1,0 +1,37 @@
+"""NVIDIA's record for the selection."""
+
+from importlib.util import find_spec
+
+import torch
+
+from kvscrub.adapters.vendor import Backend, Choice, Vendor
+from kvscrub.adapters.zeroer import KVBlockZeroer
+
+
+def _choose(device: torch.device) -> Choice:
+    if torch.version.hip:
+        return Choice("torch", "this is an AMD GPU, and the Triton kernels are made for NVIDIA's")
+    return Choice("cuda", "an NVIDIA GPU runs the Triton kernels")
+
+
+def _obstacle(device: torch.device) -> str | None:
+    if device.type not in ("cuda", "cpu"):
+        return "it needs an NVIDIA GPU"
+    if find_spec("triton") is None:
+        return "Triton is not installed; install it, or choose the torch back end"
+    from kvscrub.cuda.kernels import INTERPRETED
+
+    if device.type == "cpu" and not INTERPRETED:
+        return "it needs an NVIDIA GPU, or TRITON_INTERPRET=1 set before Triton is imported"
+    if device.type == "cuda" and INTERPRETED:
+        return "under TRITON_INTERPRET=1 its kernels run on the host and cannot reach GPU memory"
+    return None
+
+
+def _load() -> type[KVBlockZeroer]:
+    from kvscrub.cuda.zeroer import CudaZeroer
+
+    return CudaZeroer
+
+
+VENDOR = Vendor(backends=(Backend("cuda", _obstacle, _load),), choose=_choose)

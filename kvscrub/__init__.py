@@ -1,0 +1,33 @@
+"""Zero vLLM's recycled KV-cache blocks and recurrent state before a request sees them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvscrub.adapters.errors import KVScrubError
+    from kvscrub.adapters.selection import create_zeroer
+    from kvscrub.adapters.views import CacheView
+    from kvscrub.adapters.zeroer import KVBlockZeroer
+    from kvscrub.plugin.status import status, status_async
+
+__all__ = ["CacheView", "KVBlockZeroer", "KVScrubError", "create_zeroer", "status", "status_async"]
+
+# Resolved on first use: importing torch takes seconds, and loads torch_npu where it is installed.
+_HOMES = {
+    "CacheView": "kvscrub.adapters.views",
+    "KVBlockZeroer": "kvscrub.adapters.zeroer",
+    "KVScrubError": "kvscrub.adapters.errors",
+    "create_zeroer": "kvscrub.adapters.selection",
+    "status": "kvscrub.plugin.status",
+    "status_async": "kvscrub.plugin.status",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,27 @@
+"""The vLLM plugin.
+
+The engine decides and the workers follow. `engine` sends each worker the settings, and once all
+of them can clear every layer, has `scheduler` list each block that the pool hands out. `worker`
+puts a zeroer for those blocks where the model runner keeps its own.
+"""
+
+from kvscrub.plugin.settings import Mode, Settings
+
+_registered = False
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point, which vLLM calls in each of its processes."""
+    global _registered
+    if _registered or Settings.from_environment().mode is Mode.OFF:
+        return
+    # Here, because vLLM only logs a failure to import an entry point, but stops if calling it fails.
+    from kvscrub.plugin import engine, patching, worker
+
+    patching.when_imported("vllm.v1.engine.core", engine.patch)
+    patching.when_imported("vllm.v1.worker.worker_base", worker.patch)
+    _registered = True
+
+
+def is_registered() -> bool:
+    return _registered

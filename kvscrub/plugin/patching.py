@@ -1,0 +1,89 @@
+"""Finding and wrapping vLLM's hooks. A hook that is not there stops start-up."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kvscrub.adapters.errors import KVScrubError
+
+Patch = Callable[[ModuleType], None]
+
+
+class MissingHookError(KVScrubError, RuntimeError):
+    def __init__(self, hook: str) -> None:
+        super().__init__(hook)
+        self.hook = hook
+
+    def __str__(self) -> str:
+        return (
+            f"kvscrub cannot protect this vLLM: it has no {self.hook}. Install a vLLM release "
+            "that kvscrub supports, or set KVSCRUB_MODE=off to run without protection."
+        )
+
+
+def require(owner: object, path: str) -> Any:
+    """The value of a dotted attribute path that the plugin depends on."""
+    try:
+        return functools.reduce(getattr, path.split("."), owner)
+    except AttributeError:
+        owner_name = getattr(owner, "__name__", type(owner).__name__)
+        raise MissingHookError(f"{owner_name}.{path}") from None
+
+
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Replace a method of a class or an instance with `around(original, *args, **kwargs)`."""
+    original = require(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def when_imported(module_name: str, patch: Patch) -> None:
+    """Patch a module now if it is loaded, and else as soon as something loads it.
+
+    Importing it here would slow the processes that never need it, and would bind its imports
+    before a platform's plugin has had its turn to replace them.
+    """
+    if module_name in sys.modules:
+        patch(sys.modules[module_name])
+    elif _exists(module_name):
+        sys.meta_path.insert(0, _PatchAfterImport(module_name, patch))
+    else:
+        raise MissingHookError(f"module {module_name}")
+
+
+def _exists(module_name: str) -> bool:
+    """Like `importlib.util.find_spec`, without importing the packages in between."""
+    top, *packages, _ = module_name.split(".")
+    folders = [str(Path(root, *packages)) for root in import_module(top).__path__]
+    return PathFinder.find_spec(module_name, folders) is not None
+
+
+class _PatchAfterImport(MetaPathFinder):
+    def __init__(self, module_name: str, patch: Patch) -> None:
+        self._module_name = module_name
+        self._patch = patch
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname != self._module_name:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := finder.find_spec(fullname, path, target):
+                wrap(spec.loader, "exec_module", self._execute_then_patch)
+                return spec
+        return None
+
+    def _execute_then_patch(self, execute: Patch, module: ModuleType) -> None:
+        execute(module)
+        self._patch(module)

@@ -1,0 +1,55 @@
+"""The worker's side: hooks and RPC methods on the wrapper that every platform's worker sits in."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from kvscrub.plugin.patching import require, wrap
+from kvscrub.plugin.scrubber import Scrubber
+from kvscrub.plugin.settings import Settings
+from kvscrub.plugin.status import WorkerStatus, status_when_off
+
+
+def patch(module: ModuleType) -> None:
+    wrapper_class = require(module, "WorkerWrapperBase")
+    wrapper_class._kvscrub = None
+    wrap(wrapper_class, "initialize_from_config", _prepare_afterwards)
+    wrap(wrapper_class, "shutdown", _close_first)
+    for method in (kvscrub_configure, kvscrub_start, kvscrub_stand_by, kvscrub_status):
+        setattr(wrapper_class, method.__name__, method)
+
+
+def kvscrub_configure(wrapper: Any, settings: Settings) -> None:
+    wrapper._kvscrub = Scrubber(settings)
+
+
+def kvscrub_start(wrapper: Any, num_blocks: int) -> WorkerStatus:
+    wrapper._kvscrub.start(wrapper.worker.model_runner, num_blocks)
+    return kvscrub_status(wrapper)
+
+
+def kvscrub_stand_by(wrapper: Any, limits: list[str]) -> None:
+    wrapper._kvscrub.stand_by(limits)
+
+
+def kvscrub_status(wrapper: Any) -> WorkerStatus:
+    scrubber: Scrubber | None = wrapper._kvscrub
+    rank = wrapper.global_rank
+    return status_when_off(rank) if scrubber is None else scrubber.status(rank)
+
+
+def _prepare_afterwards(
+    initialize: Callable[..., Any], wrapper: Any, kv_cache_configs: list[Any]
+) -> Any:
+    """Afterwards the real cache is bound, and the memory pools that sleep discards are left."""
+    result = initialize(wrapper, kv_cache_configs)
+    if wrapper._kvscrub is not None:
+        wrapper._kvscrub.prepare(wrapper, kv_cache_configs[wrapper.global_rank])
+    return result
+
+
+def _close_first(shutdown: Callable[..., Any], wrapper: Any) -> Any:
+    """First, because vLLM's shutdown expects to drop the last reference to the cache."""
+    if wrapper._kvscrub is not None:
+        wrapper._kvscrub.close()
+    return shutdown(wrapper)

@@ -1,0 +1,3 @@
+from kvscrub.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""`kvscrub check`. Nothing in this package is ever imported by a server."""

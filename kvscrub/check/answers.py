@@ -1,0 +1,71 @@
+"""Telling an answer that the cache changed from one that the engine varies by itself."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from kvscrub.adapters.errors import InvalidValueError
+
+Answer = tuple[tuple[int, float], ...]
+"""Each greedy token, with its log-probability."""
+Prompt = TypeVar("Prompt", bound=Hashable)
+
+_RUNS_TO_CONFIRM = 4
+_NOISE_MARGIN = 3
+
+
+class Judge(Generic[Prompt]):
+    """Compares answers on a disturbed cache with the same engine's answers on a wiped one."""
+
+    def __init__(self, answer_when_wiped: Callable[[Prompt], Answer]) -> None:
+        self._answer_when_wiped = answer_when_wiped
+        self._references: dict[Prompt, list[Answer]] = {}
+        self.noise = 0.0
+        """The largest distance seen between two answers to one prompt on a wiped cache."""
+
+    def take_reference(self, prompt: Prompt) -> None:
+        answer = self._answer_when_wiped(prompt)
+        if not _is_finite(answer):
+            raise InvalidValueError(
+                "the engine answers with NaN or infinity even on a wiped cache, so its answers "
+                "cannot be compared; try another --dtype"
+            )
+        references = self._references.setdefault(prompt, [])
+        self.noise = max([self.noise, *(distance(answer, other) for other in references)])
+        references.append(answer)
+
+    def is_changed(self, prompt: Prompt, answer_when_disturbed: Callable[[], Answer]) -> bool:
+        """True for a non-finite answer, or for one that stands clear of the noise in every run.
+
+        Each repeat comes with a new reference, which gives rare noise the same chance to show.
+        """
+        answers: list[Answer] = []
+        for run in itertools.count(1):
+            answers.append(answer_when_disturbed())
+            if not _is_finite(answers[-1]):
+                break
+            pairs = itertools.product(answers, self._references[prompt])
+            if min(itertools.starmap(distance, pairs)) <= _NOISE_MARGIN * self.noise:
+                return False
+            if run == _RUNS_TO_CONFIRM:
+                break
+            self.take_reference(prompt)
+        return True
+
+
+def distance(first: Answer, second: Answer) -> float:
+    """The largest gap in log-probability, up to and including the first token that differs.
+
+    So noise that tips a near tie counts as small, although all later tokens then differ.
+    """
+    largest = 0.0
+    for (token, logprob), (other_token, other_logprob) in zip(first, second, strict=False):
+        largest = max(largest, abs(logprob - other_logprob))
+        if token != other_token:
+            return max(largest, math.ulp(1.0))
+    return largest
+
+
+def _is_finite(answer: Answer) -> bool:
+    return all(math.isfinite(logprob) for _, logprob in answer)

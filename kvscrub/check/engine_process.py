@@ -1,0 +1,99 @@
+"""One of the check's engines. Reads a `Job` on standard input, and writes JSON lines back.
+
+Each line has one key: `progress`, and at the end `findings` or `error`.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kvscrub.adapters.errors import InvalidValueError, KVScrubError
+from kvscrub.check import interpreter, isolation
+from kvscrub.check.findings import Findings
+from kvscrub.check.job import Job
+
+_TINY_WIDTH_INTERPRETED = 64
+# Wide enough that an accelerator's memory does not turn into millions of blocks.
+_TINY_WIDTH = 512
+_TINY_MEMORY_SHARE = 0.25
+_TOKENIZER_FILES = ("*token*", "vocab*", "*.model", "tekken*")
+
+
+def main() -> None:
+    # vLLM logs to standard output, so move that aside.
+    channel = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+
+    def send(**message: object) -> None:
+        print(json.dumps(message), file=channel)
+
+    job: Job = json.loads(sys.stdin.readline())
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    try:
+        send(findings=_run(job, lambda text: send(progress=text)))
+    except KVScrubError as error:
+        send(error=str(error))
+    except Exception as error:
+        traceback.print_exc()
+        send(error=f"{type(error).__name__}: {error}")
+
+
+def _die_with_parent() -> None:
+    """Standard input closes even when the check is killed with no chance to clean up."""
+    os.read(0, 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _run(job: Job, report_progress: Callable[[str], None]) -> Findings:
+    report_progress("importing vLLM")
+    from vllm import LLM
+
+    from kvscrub.check.experiment import run_experiment
+
+    engine_args = _engine_args(job)
+    report_progress("starting the engine")
+    isolation.rendezvous_through_files(Path(job["scratch"]))
+    return run_experiment(LLM.from_engine_args(engine_args), report_progress)
+
+
+def _engine_args(job: Job) -> Any:
+    """The user's flags, read by vLLM's own parser, over the check's defaults."""
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise InvalidValueError(f"vLLM does not take these engine flags: {message}")
+
+    model = job["model"] or _make_tiny_model(job)
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.error = refuse
+    parser.set_defaults(model=model, skip_tokenizer_init=_lacks_tokenizer(Path(model)))
+    if job["interpreted"]:
+        parser.set_defaults(**interpreter.ENGINE_DEFAULTS)
+    elif job["model"] is None:
+        parser.set_defaults(gpu_memory_utilization=_TINY_MEMORY_SHARE, max_num_seqs=16)
+    return EngineArgs.from_cli_args(parser.parse_args(job["engine_flags"]))
+
+
+def _make_tiny_model(job: Job) -> str:
+    from kvscrub.check.tiny_model import mamba2_hybrid_config, save_random_model
+
+    folder = Path(job["scratch"], "model")
+    width = _TINY_WIDTH_INTERPRETED if job["interpreted"] else _TINY_WIDTH
+    save_random_model(mamba2_hybrid_config(width), folder)
+    return str(folder)
+
+
+def _lacks_tokenizer(model: Path) -> bool:
+    """The check sends token ids, so a folder of bare weights will do."""
+    return model.is_dir() and not any(any(model.glob(name)) for name in _TOKENIZER_FILES)
+
+
+if __name__ == "__main__":
+    main()

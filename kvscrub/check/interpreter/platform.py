@@ -1,0 +1,26 @@
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import PlatformEnum
+
+_WORKER = "kvscrub.check.interpreter.worker.InterpreterWorker"
+_ATTENTION = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+
+class InterpreterPlatform(CpuPlatform):
+    # On a platform that calls itself a CPU, layers use C++ operators that a CUDA wheel lacks.
+    _enum = PlatformEnum.OOT
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled kernels need a GPU driver."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return _ATTENTION
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        super().check_and_update_config(vllm_config)
+        if vllm_config.parallel_config.worker_cls.endswith(".CPUWorker"):
+            vllm_config.parallel_config.worker_cls = _WORKER

@@ -1,0 +1,69 @@
+"""The gaps between what vLLM's GPU code assumes and what Triton's interpreter offers."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from triton.runtime import interpreter
+
+from kvscrub.plugin.patching import wrap
+
+_LINEAR_ATTENTION_PACKAGE = ".flash_linear_attention.ops."
+
+
+def stand_in_for_device_calls() -> None:
+    stand_ins: list[tuple[object, str, object]] = [
+        # Binds memory to a NUMA node, in C++.
+        (torch.ops._C, "init_cpu_memory_env", None),
+        # Called at shutdown, and raises with no accelerator.
+        (torch.accelerator, "empty_host_cache", None),
+        # The kernel that writes keys and values takes its tile size from this.
+        (torch.cuda, "get_device_capability", (8, 0)),
+    ]
+    for owner, name, result in stand_ins:
+        setattr(owner, name, lambda *args, result=result, **kwargs: result)
+
+
+def protect_arguments_from_grid_callbacks() -> None:
+    """The convolution's grid callback edits its argument, which the interpreter then launches."""
+
+    def with_guarded_grid(call: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
+        if callable(grid := executor.grid):
+            executor.grid = lambda arguments: grid(dict(arguments))
+        return call(executor, *args, **kwargs)
+
+    wrap(interpreter.GridExecutor, "__call__", with_guarded_grid)
+
+
+@contextmanager
+def tensors_pass_for_device_tensors() -> Iterator[None]:
+    """Some launchers assert `is_cuda or is_xpu`. Of the two, torch itself reads only the first."""
+    tensor_class: Any = torch.Tensor
+    tensor_class.is_xpu = True
+    try:
+        yield
+    finally:
+        del tensor_class.is_xpu
+
+
+def adapt_linear_attention_kernels() -> None:
+    """These kernels cast loop counters, and call Triton's built-ins through aliases.
+
+    When interpreted, a counter is a plain int, and an alias is left without its semantics.
+    """
+    for name, module in list(sys.modules.items()):
+        if _LINEAR_ATTENTION_PACKAGE not in name:
+            continue
+        names = vars(module)
+        names["range"] = lambda *bounds: map(_CastableInt, range(*bounds))
+        for alias, value in list(names.items()):
+            if getattr(value, "__triton_builtin__", None) is True:
+                names[alias] = functools.partial(value, _semantic=interpreter.interpreter_semantic)
+
+
+class _CastableInt(int):
+    def to(self, dtype: Any) -> Any:
+        return interpreter._implicit_cvt(int(self)).to(dtype)

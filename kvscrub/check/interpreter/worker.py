@@ -1,0 +1,23 @@
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from kvscrub.check.interpreter import shims
+
+shims.stand_in_for_device_calls()
+shims.protect_arguments_from_grid_callbacks()
+
+
+class InterpreterWorker(CPUWorker):
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        """There is no sleep mode, and so no allocator for it."""
+        return nullcontext()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        shims.adapt_linear_attention_kernels()
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        with shims.tensors_pass_for_device_tensors():
+            return super().execute_model(*args, **kwargs)

@@ -1,0 +1,61 @@
+"""The check's table, and what it means."""
+
+import textwrap
+
+from kvscrub.check.findings import Findings, Outcome, has_changed_answers, is_clean, is_exposed
+
+
+def render(subject: str, stock: Findings, kvscrub: Findings) -> str:
+    labels = [
+        "Exposure: stale bytes in the blocks that requests received",
+        "  left by earlier requests",
+        "  left by poisoning the unused blocks",
+        "Changed answers to one-token and short prompts",
+        "  after earlier traffic",
+        "  with the unused blocks poisoned",
+        "Run-to-run noise in log-probability, discounted",
+    ]
+    columns = [["", *labels], ["stock", *_cells(stock)], ["kvscrub", *_cells(kvscrub)]]
+    label_width, *cell_widths = (max(map(len, column)) for column in columns)
+    table = [
+        "   ".join([label.ljust(label_width), *map(str.rjust, cells, cell_widths)]).rstrip()
+        for label, *cells in zip(*columns, strict=True)
+    ]
+    verdicts = (f"Stock: {_damage(stock)}.", f"kvscrub: {_verdict(kvscrub)}.")
+    return "\n".join([subject, "", *table, "", *(textwrap.fill(text, 100) for text in verdicts)])
+
+
+def _cells(findings: Findings) -> list[str]:
+    outcomes = findings["earlier_traffic"], findings["poison"]
+    noise = f"{findings['noise']:.1e}" if findings["noise"] else "none"
+    return ["", *map(_bytes_cell, outcomes), "", *map(_answers_cell, outcomes), noise]
+
+
+def _bytes_cell(outcome: Outcome) -> str:
+    return f"{outcome['stale_bytes']:,} of {outcome['received_bytes']:,}"
+
+
+def _answers_cell(outcome: Outcome) -> str:
+    return f"{outcome['changed_answers']} of {outcome['answers']}"
+
+
+def _damage(findings: Findings) -> str:
+    return {
+        (True, True): "requests received stale bytes, and answers changed",
+        (True, False): "requests received stale bytes, though none of these answers changed",
+        (False, True): "requests' own blocks were zero, yet answers changed",
+        (False, False): "no request received a stale byte, and no answer changed",
+    }[is_exposed(findings), has_changed_answers(findings)]
+
+
+def _verdict(findings: Findings) -> str:
+    worker = findings["workers"][0]
+    if is_clean(findings):
+        return f"clean, with the {worker['backend']} back end"
+    if worker["limits"]:
+        return f"NOT CLEAN. It held back, because {'; '.join(worker['limits'])}"
+    if not worker["protected"]:
+        return "NOT CLEAN. vLLM did not load the plugin"
+    if is_exposed(findings) or has_changed_answers(findings):
+        return f"NOT CLEAN: {_damage(findings)}"
+    return "NOT CLEAN. No request was seen to receive a block, so nothing is proved"

@@ -1,0 +1,84 @@
+"""A real engine, in this process, with the check's hands on its block pool."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vllm import SamplingParams
+
+from kvscrub.check import probe
+from kvscrub.check.answers import Answer
+from kvscrub.plugin.patching import require, wrap
+
+_WORKING_BLOCKS = 4096
+_ANSWER_TOKENS = 3
+
+
+class Rig:
+    """Every batch draws the same blocks in the same order.
+
+    So a request receives the blocks of the batch before it, as in a server whose pool has
+    wrapped, and where its blocks lie cannot be what changes its answer.
+    """
+
+    def __init__(self, llm: Any) -> None:
+        self._llm = llm
+        scheduler = require(llm, "llm_engine.engine_core.engine_core.scheduler")
+        pool = scheduler.kv_cache_manager.block_pool
+        self._num_blocks: int = pool.num_gpu_blocks
+        self._free_blocks = pool.free_block_queue
+        self._salts = itertools.count()
+        self._new_ids: set[int] = set()
+        wrap(pool, "get_new_blocks", self._note_new_blocks)
+        wrap(scheduler, "schedule", self._name_received_blocks)
+        llm.collective_rpc(probe.watch_received_blocks)
+
+    def wipe(self) -> None:
+        self._llm.collective_rpc(probe.fill_cache, args=(self._num_blocks, False))
+
+    def poison(self) -> None:
+        self._llm.collective_rpc(probe.fill_cache, args=(self._num_blocks, True))
+
+    def ask(self, prompts: Sequence[Sequence[int]]) -> tuple[list[Answer], probe.Exposure]:
+        """Run one batch to its end. Returns its answers, and what its blocks held on arrival."""
+        self._rewind_pool()
+        # A salt of its own keeps each request from hitting blocks that were wiped or poisoned.
+        requests = [
+            {"prompt_token_ids": list(prompt), "cache_salt": f"kvscrub-{next(self._salts)}"}
+            for prompt in prompts
+        ]
+        greedy = SamplingParams(
+            temperature=0, max_tokens=_ANSWER_TOKENS, ignore_eos=True, logprobs=0, detokenize=False
+        )
+        outputs = self._llm.generate(requests, greedy, use_tqdm=False)
+        exposure = sum(self._llm.collective_rpc(probe.take_exposure), probe.Exposure())
+        return [_answer_of(output.outputs[0]) for output in outputs], exposure
+
+    def _rewind_pool(self) -> None:
+        blocks = self._free_blocks.popleft_n(self._free_blocks.num_free_blocks)
+        blocks.sort(key=lambda block: block.block_id)
+        self._free_blocks.append_n(blocks[:_WORKING_BLOCKS])
+
+    def _note_new_blocks(self, get_new_blocks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        blocks = get_new_blocks(*args, **kwargs)
+        self._new_ids.update(block.block_id for block in blocks)
+        return blocks
+
+    def _name_received_blocks(self, schedule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = schedule(*args, **kwargs)
+        # The destination of a copy is meant to hold data.
+        copied = {copy.dst_block_id for copy in output.kv_cache_block_copies or ()}
+        tables = [request.block_ids for request in output.scheduled_new_reqs]
+        tables += filter(None, output.scheduled_cached_reqs.new_block_ids)
+        received = [
+            sorted(self._new_ids.intersection(itertools.chain(*group)) - copied)
+            for group in zip(*tables, strict=True)
+        ]
+        setattr(output, probe.RECEIVED_BLOCKS, received)
+        self._new_ids.clear()
+        return output
+
+
+def _answer_of(completion: Any) -> Answer:
+    steps = zip(completion.token_ids, completion.logprobs, strict=True)
+    return tuple((token, logprobs[token].logprob) for token, logprobs in steps)

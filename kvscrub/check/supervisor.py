@@ -1,0 +1,121 @@
+"""Starts the check's engine processes, relays their progress, and leaves none running."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from kvscrub.adapters.errors import KVScrubError
+from kvscrub.check.findings import Findings
+from kvscrub.check.job import Job
+
+_SECONDS_BETWEEN_SIGNS_OF_LIFE = 20
+_LOG_LINES_SHOWN = 40
+
+Message = tuple["Engine", dict[str, Any]]
+
+
+class EngineFailedError(KVScrubError, RuntimeError):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    name: str
+    job: Job
+    environment: dict[str, str]
+
+    @property
+    def log(self) -> Path:
+        return Path(self.job["scratch"], "engine.log")
+
+
+def run_side_by_side(engines: Sequence[Engine], started_at: float) -> dict[str, Findings]:
+    def show(name: str, text: str) -> None:
+        print(f"[{time.monotonic() - started_at:4.0f} s] {name}: {text}", file=sys.stderr)
+
+    messages: SimpleQueue[Message] = SimpleQueue()
+    findings: dict[str, Findings] = {}
+    doing = {engine.name: "starting" for engine in engines}
+    with ExitStack() as running:
+        for engine in engines:
+            running.enter_context(_process_of(engine, messages))
+        while doing:
+            try:
+                engine, message = messages.get(timeout=_SECONDS_BETWEEN_SIGNS_OF_LIFE)
+            except Empty:
+                for name, text in doing.items():
+                    show(name, f"still {text}")
+                continue
+            if "progress" in message:
+                doing[engine.name] = message["progress"]
+                show(engine.name, message["progress"])
+            elif "findings" in message:
+                findings[engine.name] = message["findings"]
+                del doing[engine.name]
+            elif engine.name in doing:
+                raise _failure(engine, message["error"])
+    return findings
+
+
+@contextmanager
+def _process_of(engine: Engine, messages: SimpleQueue[Message]) -> Iterator[None]:
+    with engine.log.open("wb") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "kvscrub.check.engine_process"],
+            env=engine.environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            # A group of its own, so that one signal ends its workers too.
+            start_new_session=True,
+        )
+    assert process.stdin is not None
+    try:
+        print(json.dumps(engine.job), file=process.stdin, flush=True)
+        threading.Thread(target=_relay, args=(engine, process, messages), daemon=True).start()
+        yield
+    finally:
+        _kill_group(process)
+        process.wait()
+        process.stdin.close()
+
+
+def _relay(
+    engine: Engine, process: "subprocess.Popen[str]", messages: SimpleQueue[Message]
+) -> None:
+    def end_stragglers() -> None:
+        """Forked workers would hold the pipe open after the engine's death."""
+        process.wait()
+        _kill_group(process)
+
+    threading.Thread(target=end_stragglers, daemon=True).start()
+    assert process.stdout is not None
+    with process.stdout:
+        for line in process.stdout:
+            # Anything that the interpreter prints before the engine takes over its output.
+            with suppress(json.JSONDecodeError):
+                messages.put((engine, json.loads(line)))
+    messages.put((engine, {"error": f"its process ended with status {process.wait()}"}))
+
+
+def _kill_group(process: "subprocess.Popen[str]") -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _failure(engine: Engine, cause: str) -> EngineFailedError:
+    lines = engine.log.read_text(errors="replace").splitlines()
+    if any("Traceback" in line for line in lines) or cause.startswith("its process"):
+        print(*lines[-_LOG_LINES_SHOWN:], sep="\n", file=sys.stderr)
+    return EngineFailedError(f"the {engine.name} engine failed: {cause}")

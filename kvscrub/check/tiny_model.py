@@ -1,0 +1,47 @@
+"""A random two-layer hybrid, one Mamba2 layer and one of attention, made without a download."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+
+def mamba2_hybrid_config(width: int) -> Any:
+    return transformers.GraniteMoeHybridConfig(
+        layer_types=["mamba", "attention"],
+        num_hidden_layers=2,
+        vocab_size=256,
+        max_position_embeddings=512,
+        hidden_size=width,
+        intermediate_size=width,
+        shared_intermediate_size=width,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        num_attention_heads=width // 32,
+        num_key_value_heads=width // 64,
+        attention_multiplier=32**-0.5,
+        position_embedding_type="nope",
+        mamba_expand=1,
+        mamba_n_heads=width // 32,
+        mamba_d_head=32,
+        mamba_d_state=width // 4,
+        mamba_n_groups=1,
+        mamba_chunk_size=32,
+        tie_word_embeddings=False,
+        # Far above the usual, so that answers depend on the context.
+        initializer_range=1.2 * width**-0.5,
+    )
+
+
+def save_random_model(config: Any, folder: Path) -> Any:
+    """Write the same checkpoint on every call, and return the Transformers model."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    # State must fade slowly for anything left in it to show in an answer.
+    slow_decay = {"A_log": -2.0, "dt_bias": -1.0}
+    for name, parameter in model.named_parameters():
+        if (value := slow_decay.get(name.rpartition(".")[2])) is not None:
+            parameter.data.fill_(value)
+    model.save_pretrained(folder)
+    return model.eval()

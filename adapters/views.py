@@ -82,7 +82,8 @@ def _walk(node: object, name: str, parents: tuple[int, ...]) -> Iterator[tuple[s
 
 def _resolve(name: str, view: CacheView, num_blocks: int) -> ResolvedView:
     tensor = view.tensor
-    if tensor.layout != torch.strided or tensor.is_nested or not tensor.data_ptr():
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    if not is_dense or not tensor.untyped_storage().data_ptr():
         raise InvalidValueError(f"{name} must be a dense tensor with memory behind it")
 
     block_dim = require_integer(f"block_dim of {name}", view.block_dim)

@@ -51,7 +51,11 @@ def _locate(table: tl.tensor, block_id: tl.tensor) -> tuple[tl.tensor, tl.tensor
     begin = tl.load(row) + block_id.to(tl.int64) * tl.load(row + 1)
     end = begin + tl.load(row + 2)
     tile = begin - (begin & (_LINE - 1)) + tl.load(row + 3)
-    return tile, tl.maximum(begin - tile, 0).to(tl.int32), tl.minimum(end - tile, _TILE).to(tl.int32)
+    return (
+        tile,
+        tl.maximum(begin - tile, 0).to(tl.int32),
+        tl.minimum(end - tile, _TILE).to(tl.int32),
+    )
 
 
 @triton.jit

@@ -59,7 +59,9 @@ class Rig:
         blocks.sort(key=lambda block: block.block_id)
         self._free_blocks.append_n(blocks[:_WORKING_BLOCKS])
 
-    def _note_new_blocks(self, get_new_blocks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _note_new_blocks(
+        self, get_new_blocks: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         blocks = get_new_blocks(*args, **kwargs)
         self._new_ids.update(block.block_id for block in blocks)
         return blocks

@@ -15,7 +15,7 @@ def register() -> None:
     global _registered
     if _registered or Settings.from_environment().mode is Mode.OFF:
         return
-    # Here, because vLLM only logs a failure to import an entry point, but stops if calling it fails.
+    # Here, because vLLM only logs an entry point that fails to import, but stops if a call fails.
     from kvscrub.plugin import engine, patching, worker
 
     patching.when_imported("vllm.v1.engine.core", engine.patch)

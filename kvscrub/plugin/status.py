@@ -69,5 +69,5 @@ def _is_async(llm: Any) -> bool:
 
 
 def _all_off(vllm_config: Any) -> list[WorkerStatus]:
-    """An untouched vLLM has no method to ask, and a failed RPC can leave its workers out of step."""
+    """An untouched vLLM has no method to ask, and a failed RPC can put its workers out of step."""
     return [status_when_off(rank) for rank in range(vllm_config.parallel_config.world_size)]

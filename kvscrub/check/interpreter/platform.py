@@ -3,6 +3,8 @@ from typing import Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
+from kvscrub.adapters.errors import InvalidValueError
+
 _WORKER = "kvscrub.check.interpreter.worker.InterpreterWorker"
 _ATTENTION = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 
@@ -16,7 +18,13 @@ class InterpreterPlatform(CpuPlatform):
         """The wheel's compiled kernels need a GPU driver."""
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any
+    ) -> str:
+        if attn_selector_config.use_mla:
+            raise InvalidValueError(
+                "MLA needs compiled kernels, so this model needs an accelerator"
+            )
         return _ATTENTION
 
     @classmethod

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from triton.runtime import interpreter
+from vllm.v1.worker.cpu import buffer_utils
 
 from kvscrub.plugin.patching import wrap
 
@@ -22,6 +23,8 @@ def stand_in_for_device_calls() -> None:
         (torch.accelerator, "empty_host_cache", None),
         # The kernel that writes keys and values takes its tile size from this.
         (torch.cuda, "get_device_capability", (8, 0)),
+        # 0.26's V2 runner wants host memory that the device can address, which here is any.
+        (buffer_utils, "is_uva_available", True),
     ]
     for owner, name, result in stand_ins:
         setattr(owner, name, lambda *args, result=result, **kwargs: result)
@@ -30,7 +33,9 @@ def stand_in_for_device_calls() -> None:
 def protect_arguments_from_grid_callbacks() -> None:
     """The convolution's grid callback edits its argument, which the interpreter then launches."""
 
-    def with_guarded_grid(call: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
+    def with_guarded_grid(
+        call: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if callable(grid := executor.grid):
             executor.grid = lambda arguments: grid(dict(arguments))
         return call(executor, *args, **kwargs)

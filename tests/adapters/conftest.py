@@ -1,0 +1,35 @@
+import os
+from dataclasses import dataclass
+
+import pytest
+
+import kvscrub
+from tests.arena import Arena
+
+
+@dataclass
+class Target:
+    """A back end on a device."""
+
+    backend: str
+    device: str
+
+    def arena(self, size):
+        return Arena(size, self.device)
+
+    def zeroer(self, caches, num_blocks):
+        return kvscrub.create_zeroer(caches, num_blocks, backend=self.backend)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(Target("torch", "cpu"), id="torch-cpu"),
+        pytest.param(Target("cuda", "cpu"), id="cuda-interpreted"),
+        pytest.param(Target("torch", "cuda"), id="torch-gpu", marks=pytest.mark.cuda),
+        pytest.param(Target("cuda", "cuda"), id="cuda-gpu", marks=pytest.mark.cuda),
+    ]
+)
+def target(request):
+    if request.param == Target("cuda", "cpu") and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("on this machine Triton compiles its kernels")
+    return request.param

@@ -1,0 +1,122 @@
+"""`kvscrub check`, run as a user runs it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from kvscrub.check.command import split_arguments
+from kvscrub.cli import main
+from tests.engines.host import process_group
+
+CHECK = [sys.executable, "-m", "kvscrub", "check"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+@pytest.fixture
+def users_environment(tmp_path):
+    """A machine with no accelerator and no network, where nothing has been set for the check."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return environment | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "HF_HUB_OFFLINE": "1",
+        "TMPDIR": str(tmp_path),
+    }
+
+
+def follow_progress(check, until):
+    for line in check.stderr:
+        print(line, end="")
+        if until in line:
+            return psutil.Process(check.pid).children(recursive=True)
+    return pytest.fail(f"the check never got as far as {until!r}")
+
+
+def listening_addresses(processes):
+    addresses = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            sockets = process.net_connections()
+            addresses |= {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    return addresses
+
+
+def test_with_no_model_and_no_accelerator(users_environment, tmp_path):
+    with process_group([*CHECK, "--json"], env=users_environment, **PIPES) as check:
+        engines = follow_progress(check, until="answering after earlier traffic")
+        assert listening_addresses(engines) == {"127.0.0.1"}
+        output, _ = check.communicate()
+    result = json.loads(output)
+
+    assert (check.returncode, result["clean"]) == (0, True)
+    assert [result[column]["workers"][0]["mode"] for column in ("stock", "kvscrub")] == [
+        "off",
+        "allocate",
+    ]
+    for cause in ("earlier_traffic", "poison"):
+        stock, ours = result["stock"][cause], result["kvscrub"][cause]
+        assert 0 < stock["stale_bytes"] < stock["received_bytes"]
+        assert ours == stock | {"stale_bytes": 0, "changed_answers": 0}
+    assert not any(engine.is_running() for engine in engines)
+    assert not list(tmp_path.glob("kvscrub-*"))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_stopping_it_leaves_no_engine(users_environment, stop):
+    def as_in_the_foreground():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    options = {"env": users_environment, "preexec_fn": as_in_the_foreground}
+    with process_group(CHECK, **options, **PIPES) as check:
+        engines = follow_progress(check, until="importing vLLM")
+        check.send_signal(stop)
+        assert check.wait() == (-stop if stop == signal.SIGKILL else 130)
+        _, survivors = psutil.wait_procs(engines, timeout=5)
+    assert engines
+    assert [engine for engine in survivors if engine.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_flag_that_vllm_does_not_know(users_environment, tmp_path):
+    command = [*CHECK, str(tmp_path), "--no-such-flag"]
+    result = subprocess.run(command, env=users_environment, **PIPES)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.splitlines()[-1].endswith("unrecognized arguments: --no-such-flag")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        (["./no/such/model"], {}, "there is no model at ./no/such/model"),
+        (["a/b", "--model", "c/d"], {}, "give one model, not a/b and c/d"),
+        (["--model"], {}, "the model's name is empty"),
+        ([], {"KVSCRUB_MODE": "off"}, "KVSCRUB_MODE=off leaves nothing to check"),
+        ([], {"KVSCRUB_BACKEND": "gpu"}, "use one of cuda, torch"),
+        ([], {"VLLM_PLUGINS": "other, kvscrub"}, "does not list kvscrub"),
+    ],
+)
+def test_bad_input_is_refused_before_any_engine(monkeypatch, capsys, arguments, variables, message):
+    monkeypatch.delenv("KVSCRUB_MODE", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["check", *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "model", "flags"),
+    [
+        ("", None, ""),
+        ("--dtype half", None, "--dtype half"),
+        ("org/name -tp 2", "org/name", "-tp 2"),
+        ("-tp 2 --model org/name --model-impl vllm", "org/name", "-tp 2 --model-impl vllm"),
+        ("--model=~ -tp 2", os.path.expanduser("~"), "-tp 2"),
+    ],
+)
+def test_the_model_is_told_from_the_flags(arguments, model, flags):
+    assert split_arguments(arguments.split()) == (model, flags.split())

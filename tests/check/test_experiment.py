@@ -1,0 +1,57 @@
+"""The experiment finds a real fault, and does not trust the plugin's own word."""
+
+import pytest
+
+from kvscrub.check.findings import is_clean
+from tests.engines import scenarios
+from tests.engines.releases import RELEASE
+
+
+def short_experiment(model, options, prepare_worker=id):
+    from kvscrub.check import experiment
+
+    with scenarios.engine(model, options) as llm, pytest.MonkeyPatch.context() as patches:
+        patches.setattr(experiment, "_PROMPT_LENGTHS", (1,))
+        patches.setattr(experiment, "_TRAFFIC_LENGTHS", (5,))
+        llm.collective_rpc(prepare_worker)
+        return experiment.run_experiment(llm, print)
+
+
+def leave_one_byte_of_each_block(worker):
+    runner = worker.model_runner
+    zeroer = getattr(runner, "kv_block_zeroer", None) or runner._kv_block_zeroer
+    layer = next(iter(runner.compilation_config.static_forward_context.values()))
+    clear = zeroer.zero_block_ids
+
+    def clear_badly(block_ids):
+        clear(block_ids)
+        layer.kv_cache[block_ids, -1, -1, -1] = 2.0
+
+    zeroer.zero_block_ids = runner._zero_block_ids = clear_badly
+
+
+def test_one_stale_byte_is_found(cpu_host):
+    findings = cpu_host.run(
+        short_experiment,
+        cpu_host.model("dense"),
+        cpu_host.engine_defaults,
+        leave_one_byte_of_each_block,
+    )
+    assert findings["workers"][0]["protected"]
+    assert findings["poison"] == {
+        "stale_bytes": 1,
+        "received_bytes": 16_384,
+        "changed_answers": 0,
+        "answers": 1,
+    }
+    assert not is_clean(findings)
+
+
+@pytest.mark.skipif(RELEASE > (0, 26), reason="later releases have no such carry-over")
+@pytest.mark.parametrize(("mode", "changed"), [("off", 1), ("allocate", 0)])
+def test_the_gdn_carry_over_shows_as_changed_answers(cpu_host, mode, changed):
+    options = cpu_host.engine_defaults | {"dtype": "float16"}
+    model = cpu_host.model("gdn_hybrid")
+    findings = cpu_host.run(short_experiment, model, options, environment={"KVSCRUB_MODE": mode})
+    assert findings["earlier_traffic"]["changed_answers"] == changed
+    assert findings["poison"]["changed_answers"] == changed

@@ -1,0 +1,43 @@
+import pytest
+
+from kvscrub.check.findings import is_clean
+from kvscrub.check.report import render
+
+
+def findings(protected=True, limits=(), **traffic):
+    outcome = {"stale_bytes": 0, "received_bytes": 8192, "changed_answers": 0, "answers": 6}
+    worker = {"protected": protected, "limits": list(limits), "backend": "cuda"}
+    return {
+        "earlier_traffic": outcome | traffic,
+        "poison": outcome,
+        "noise": 0,
+        "workers": [worker],
+    }
+
+
+def test_the_table_sets_stock_beside_kvscrub_and_exposure_apart_from_answers():
+    text = render("A model", findings(stale_bytes=1234), findings())
+    rows = [" ".join(line.split()) for line in text.splitlines()]
+    assert "left by earlier requests 1,234 of 8,192 0 of 8,192" in rows
+    assert "after earlier traffic 0 of 6 0 of 6" in rows
+    assert rows[-2:] == [
+        "Stock: requests received stale bytes, though none of these answers changed.",
+        "kvscrub: clean, with the cuda back end.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("column", "cause"),
+    [
+        (findings(stale_bytes=1), "received stale bytes"),
+        (findings(changed_answers=1), "blocks were zero, yet answers changed"),
+        (findings(received_bytes=0), "nothing is proved"),
+        (findings(protected=False), "did not load the plugin"),
+        (findings(protected=False, limits=["of a connector"]), "held back, because of a connector"),
+    ],
+)
+def test_anything_short_of_proof_is_not_clean(column, cause):
+    assert not is_clean(column)
+    verdict = render("A model", findings(), column).splitlines()[-1]
+    assert verdict.startswith("kvscrub: NOT CLEAN")
+    assert cause in verdict

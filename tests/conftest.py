@@ -1,0 +1,53 @@
+import os
+
+import pytest
+
+from kvscrub.check.interpreter import ENGINE_DEFAULTS, interpreter_environment
+from kvscrub.check.isolation import local_environment
+from tests.engines.host import ROOT, Host
+
+# A pool so small that requests must reuse each other's blocks.
+SMALL_ENGINE = ENGINE_DEFAULTS | {
+    "dtype": "float32",
+    "max_model_len": 64,
+    "num_gpu_blocks_override": 12,
+}
+SMALL_GPU_ENGINE = SMALL_ENGINE | {
+    "attention_backend": "TRITON_ATTN",
+    "gpu_memory_utilization": 0.1,
+}
+
+
+@pytest.fixture(scope="session")
+def engine_environment():
+    """For engines on this machine's own platform. `KVSCRUB_MODE` passes through."""
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return local_environment(os.environ) | {
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": search_path,
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+
+
+@pytest.fixture(scope="session")
+def cpu_environment(engine_environment, tmp_path_factory):
+    """For engines on the CPU, with the real Triton kernels under the interpreter."""
+    environment = engine_environment | {"KVSCRUB_BACKEND": "cuda"}
+    return interpreter_environment(environment, tmp_path_factory.mktemp("platform"))
+
+
+@pytest.fixture(scope="session")
+def cpu_host(cpu_environment, tmp_path_factory):
+    with Host.running(cpu_environment, tmp_path_factory.mktemp("cpu"), SMALL_ENGINE) as host:
+        yield host
+
+
+@pytest.fixture(scope="session")
+def gpu_host(engine_environment, tmp_path_factory):
+    with Host.running(engine_environment, tmp_path_factory.mktemp("gpu"), SMALL_GPU_ENGINE) as host:
+        yield host
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
+def host(request):
+    return request.getfixturevalue(f"{request.param}_host")

@@ -1,0 +1,170 @@
+"""What only a GPU can show: streams, graphs, compilation and the limits of a launch."""
+
+import random
+
+import pytest
+import torch
+
+from kvscrub import CacheView, KVScrubError, create_zeroer
+from tests.arena import Arena
+
+pytestmark = pytest.mark.cuda
+both_back_ends = pytest.mark.parametrize("backend", ["cuda", "torch"])
+
+STALL_CYCLES = 4_000_000_000
+
+
+def ones(*shape):
+    return torch.ones(shape, dtype=torch.uint8, device="cuda")
+
+
+def zeroed_rows(cache):
+    assert torch.equal(cache.amax(1), cache.amin(1)), "a row is cleared in part"
+    return (cache.amax(1) == 0).nonzero().flatten().tolist()
+
+
+@both_back_ends
+def test_calls_behind_a_stalled_stream_neither_wait_nor_mix_their_ids(backend):
+    cache = ones(40_000, 64)
+    zeroer = create_zeroer(cache, len(cache), backend)
+    # CUDA waits for the device when it first loads one of torch's kernels.
+    zeroer.warmup()
+    unused = random.Random(0).sample(range(len(cache)), len(cache))
+    calls = [[unused.pop() for _ in range(count)] for count in [1, 33, 32, 700] * 25]
+
+    stall_ended = torch.cuda.Event()
+    torch.cuda._sleep(STALL_CYCLES)
+    stall_ended.record()
+    for block_ids in calls:
+        zeroer.zero_block_ids(block_ids)
+    assert not stall_ended.query()
+    assert zeroed_rows(cache) == sorted(block_id for call in calls for block_id in call)
+
+
+@both_back_ends
+@pytest.mark.parametrize("count", [1, 100])
+def test_work_goes_on_the_current_stream(backend, count):
+    cache = ones(200, 64)
+    zeroer = create_zeroer(cache, 200, backend)
+    zeroer.warmup()
+    cache.fill_(2)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(STALL_CYCLES // 10)
+        cache.fill_(3)
+        zeroer.zero_block_ids(range(count))
+    torch.cuda.synchronize()
+    assert zeroed_rows(cache) == list(range(count))
+
+
+def test_closing_does_not_pull_the_table_from_under_a_queued_kernel():
+    cache, bystander = ones(4, 64), ones(4, 64)
+    zeroer = create_zeroer(cache, 4)
+    zeroer.warmup()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(STALL_CYCLES // 10)
+        zeroer.zero_block_ids([1])
+    zeroer.close()
+    successor = create_zeroer(bystander, 4)
+    torch.cuda.synchronize()
+    assert (zeroed_rows(cache), successor.dirty_block_ids()) == ([1], [0, 1, 2, 3])
+
+
+@both_back_ends
+def test_under_capture_only_clear_all_runs(backend):
+    cache = ones(4, 64)
+    zeroer = create_zeroer(cache, 4, backend)
+    zeroer.warmup()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(KVScrubError, match="zero_block_ids cannot run under graph capture"):
+            zeroer.zero_block_ids([1])
+        with pytest.raises(KVScrubError, match="dirty_block_ids cannot run under graph capture"):
+            zeroer.dirty_block_ids()
+        zeroer.clear_all()
+    assert zeroed_rows(cache) == []
+    graph.replay()
+    assert zeroed_rows(cache) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("count", [1, 32, 33, 4096])
+def test_one_launch_clears_all_layers(count):
+    zeroer = create_zeroer([ones(4096, 64 + layer) for layer in range(20)], 4096)
+    zeroer.warmup()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        zeroer.zero_block_ids(range(count))
+        torch.cuda.synchronize()
+    on_device = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    launches = [name for name in on_device if not name.startswith("Memcpy")]
+    assert launches == ["zero_inline_blocks" if count <= 32 else "zero_listed_blocks"]
+
+
+@pytest.mark.parametrize("direct", [True, False], ids=["direct", "through-dispatcher"])
+def test_nothing_compiles_after_warmup(monkeypatch, recwarn, direct):
+    import triton
+
+    from kvscrub.cuda import launcher, zeroer
+
+    def changed_interface(compiled, ragged):
+        return lambda: None
+
+    if not direct:
+        monkeypatch.setattr(launcher, "_past_dispatcher", changed_interface)
+    for kernel in zeroer._KERNELS:
+        kernel.device_caches.clear()
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event)
+    )
+    cache = ones(5000, 48)
+    warm = create_zeroer(cache, 5000)
+    warm.warmup()
+    assert len(compiled) == len(zeroer._KERNELS)
+    assert any("cannot launch" in str(warning.message) for warning in recwarn) != direct
+
+    for count in (1, 2, 16, 17, 33, 4096):
+        warm.zero_block_ids(range(count))
+        assert warm.dirty_block_ids() == list(range(count, 5000))
+    warm.clear_all()
+    create_zeroer(CacheView(cache, rows_per_block=1), 17).zero_block_ids([16])
+    assert len(compiled) == len(zeroer._KERNELS)
+
+
+@both_back_ends
+def test_more_ids_than_a_grid_axis_holds(backend):
+    cache = ones(140_003, 32)
+    zeroer = create_zeroer(cache[:-1], 140_002, backend)
+    block_ids = list(range(1, 140_002, 2))
+    zeroer.zero_block_ids(block_ids)
+    assert zeroed_rows(cache) == block_ids
+    assert zeroer.dirty_block_ids() == list(range(0, 140_002, 2))
+    zeroer.clear_all()
+    assert zeroed_rows(cache) == list(range(140_002))
+
+
+@both_back_ends
+def test_more_ranges_than_a_grid_axis_holds(backend):
+    arena = Arena(3 * 70_000 * 32, "cuda")
+    view = arena.view((3, 70_000, 16), (70_000 * 32, 32, 1))
+    create_zeroer(view, 3, backend).zero_block_ids([1])
+    arena.assert_cleared_exactly([view], 3, [1])
+
+
+@both_back_ends
+def test_no_call_allocates_in_proportion_to_the_bytes(backend):
+    zeroer = create_zeroer(ones(256, 1 << 20), 256, backend)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    zeroer.zero_block_ids(range(200))
+    assert len(zeroer.dirty_block_ids()) == 56
+    zeroer.clear_all()
+    assert torch.cuda.max_memory_allocated() - before < 1 << 20
+
+
+def test_tensors_and_ids_on_the_wrong_device_are_refused():
+    with pytest.raises(ValueError, match=r"caches\[1\] is on cpu but caches\[0\] is on cuda"):
+        create_zeroer([ones(4, 8), torch.ones(4, 8)], 4)
+    with pytest.raises(ValueError, match="block ids must be on the CPU"):
+        create_zeroer(ones(4, 8), 4).zero_block_ids(torch.tensor([1], device="cuda"))

@@ -1,0 +1,100 @@
+"""A process that runs functions for the tests, so that many engines share one import of vLLM.
+
+Engines cannot run in pytest's process: vLLM fixes its platform on import, and its CPU worker
+replaces parts of torch.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from tests.engines import models
+from tests.engines.scenarios import ANSWER_TOKENS
+
+ROOT = Path(__file__).parents[2]
+LOG_BYTES_SHOWN = 6000
+
+
+@contextmanager
+def process_group(command, **options):
+    """Start a process, and in the end kill it with all that it started."""
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+class Host:
+    def __init__(self, process, log, engine_defaults):
+        self._process, self._log = process, log
+        self._models = str(log.parent)
+        self.engine_defaults = engine_defaults
+        self.last_log = ""
+
+    @classmethod
+    @contextmanager
+    def running(cls, environment, scratch, engine_defaults):
+        log = scratch / "host.log"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with (
+            log.open("wb") as errors,
+            process_group(
+                [sys.executable, "-m", __name__], env=environment, cwd=ROOT, stderr=errors, **pipes
+            ) as process,
+        ):
+            yield cls(process, log, engine_defaults)
+
+    def model(self, name):
+        """The folder of one of `models.CONFIGS`."""
+        return self.run(models.folder_of, name, self._models)
+
+    def transformers_answers(self, name, prompts):
+        return self.run(models.greedy_tokens, name, self._models, prompts, ANSWER_TOKENS)
+
+    def run(self, function, *args, environment=None, **kwargs):
+        """Call a module-level function in the host, with `environment` added for that call."""
+        logged_before = self._log.stat().st_size
+        pickle.dump((function, args, kwargs, environment or {}), self._process.stdin)
+        self._process.stdin.flush()
+        try:
+            result, failure = pickle.load(self._process.stdout)
+        except EOFError:
+            result, failure = None, "the host process died"
+        self.last_log = self._log.read_bytes()[logged_before:].decode(errors="replace")
+        if failure:
+            raise HostError(f"{self.last_log[-LOG_BYTES_SHOWN:]}\n{failure}")
+        return result
+
+
+class HostError(Exception):
+    pass
+
+
+def _serve():
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while sys.stdin.buffer.peek(1):
+        try:
+            function, args, kwargs, environment = pickle.load(sys.stdin.buffer)
+            with pytest.MonkeyPatch.context() as patches:
+                for name, value in environment.items():
+                    patches.setenv(name, value)
+                reply = function(*args, **kwargs), None
+        except Exception:
+            reply = None, traceback.format_exc()
+        sys.stdout.flush()
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()

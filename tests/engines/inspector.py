@@ -1,0 +1,24 @@
+"""A `worker_extension_cls` that shows cache bytes to a test in another process."""
+
+import torch
+
+NAME = f"{__name__}.Inspector"
+
+
+class Inspector:
+    @torch.inference_mode()
+    def poison_cache(self):
+        for words in self._cache_words():
+            words[1:] = -1
+
+    def count_used_blocks(self):
+        """Blocks that have been written since poisoning, and those with poison left in them."""
+        poisoned = torch.cat([words[1:].flatten(1) == -1 for words in self._cache_words()], dim=1)
+        used = ~poisoned.all(dim=1)
+        return {"used": int(used.sum()), "stale": int((used & poisoned.any(dim=1)).sum())}
+
+    def _cache_words(self):
+        for layer in self.model_runner.compilation_config.static_forward_context.values():
+            cache = getattr(layer, "kv_cache", ())
+            for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
+                yield tensor.view(torch.int32)

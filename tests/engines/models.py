@@ -1,0 +1,117 @@
+"""Tiny random checkpoints, one for each kind of cache."""
+
+import functools
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from kvscrub.check.tiny_model import mamba2_hybrid_config, save_random_model
+
+COMMON = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+CONFIGS = {
+    "dense": lambda: transformers.LlamaConfig(**COMMON | {"num_key_value_heads": 2}),
+    "eagle": lambda: transformers.LlamaConfig(
+        **COMMON | {"num_key_value_heads": 2, "num_hidden_layers": 1}
+    ),
+    "sliding_window": lambda: transformers.Olmo3Config(
+        **COMMON, sliding_window=16, layer_types=["sliding_attention", "full_attention"]
+    ),
+    "mla": lambda: transformers.DeepseekV3Config(
+        **COMMON | {"num_key_value_heads": 2}, first_k_dense_replace=2, q_lora_rank=None
+    ),
+    "mamba2_hybrid": lambda: mamba2_hybrid_config(64),
+    "mamba2_only": lambda: transformers.Mamba2Config(
+        vocab_size=256,
+        hidden_size=64,
+        num_hidden_layers=2,
+        expand=1,
+        num_heads=2,
+        head_dim=32,
+        state_size=16,
+        n_groups=1,
+        chunk_size=32,
+        initializer_range=0.15,
+    ),
+    "gdn_hybrid": lambda: transformers.OlmoHybridConfig(
+        **COMMON,
+        layer_types=["linear_attention", "full_attention"],
+        linear_num_key_heads=1,
+        linear_num_value_heads=1,
+        linear_key_head_dim=32,
+        linear_value_head_dim=32,
+        linear_allow_neg_eigval=False,
+    ),
+}
+
+
+@functools.cache
+def build(name, parent):
+    """Returns the checkpoint's folder, and the Transformers model in it."""
+    folder = Path(parent, name)
+    if name == "encoder":
+        model = transformers.BertModel(transformers.BertConfig(**COMMON))
+        model.save_pretrained(folder)
+        # vLLM's pooling front end insists on a tokenizer.
+        (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n")
+    else:
+        model = save_random_model(CONFIGS[name](), folder)
+    if name in _CHECKPOINT_EDITS:
+        weights = folder / "model.safetensors"
+        edited = _CHECKPOINT_EDITS[name](load_file(weights))
+        save_file({key: tensor.clone() for key, tensor in edited.items()}, weights)
+    return str(folder), model
+
+
+def folder_of(name, parent):
+    return build(name, parent)[0]
+
+
+def greedy_tokens(name, parent, prompts, count):
+    """What Transformers answers."""
+    _, model = build(name, parent)
+    answers = []
+    for prompt in prompts:
+        tokens = list(prompt)
+        with torch.no_grad():
+            for _ in range(count):
+                logits = model(torch.tensor([tokens]), use_cache=False).logits
+                tokens.append(int(logits[0, -1].argmax()))
+        answers.append(tokens[len(prompt) :])
+    return answers
+
+
+def _with_vllms_norm_names(weights):
+    return {
+        key.replace("attention_layer_norm", "input_layernorm").replace(
+            "feedforward_layer_norm", "post_attention_layernorm"
+        ): tensor
+        for key, tensor in weights.items()
+    }
+
+
+def _as_eagle_head(weights):
+    layer = {
+        key.removeprefix("model."): tensor
+        for key, tensor in weights.items()
+        if ".layers." in key and "input_layernorm" not in key
+    }
+    return layer | {"fc.weight": torch.randn(64, 128) / 10}
+
+
+_CHECKPOINT_EDITS = {"gdn_hybrid": _with_vllms_norm_names, "eagle": _as_eagle_head}

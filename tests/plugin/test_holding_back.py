@@ -1,0 +1,94 @@
+"""Where clearing is not safe, vLLM's own behaviour stays whole, and kvscrub says so."""
+
+import dataclasses
+
+import pytest
+
+from kvscrub import CacheView
+from kvscrub.plugin import limits, releases
+from tests.engines import scenarios
+from tests.engines.releases import needs_0_35
+
+BATCHES = [[list(range(30, 50))], [[9, 10]]]
+
+
+def assert_same_as_stock(host, scenario, name, options, reason):
+    model = host.model(name)
+    stock = host.run(scenario, model, options, BATCHES, environment={"KVSCRUB_MODE": "off"})
+    seen = host.run(scenario, model, options, BATCHES)
+
+    assert seen.testimony == stock.testimony
+    assert seen.testimony.stale
+    assert seen.answers == stock.answers
+    (limit,) = seen.status["limits"]
+    assert reason in limit
+    assert (seen.status["protected"], seen.status["backend"]) == (False, None)
+    (line,) = [line for line in host.last_log.splitlines() if "kvscrub" in line and limit in line]
+    assert "WARNING" in line
+    assert "NOT protecting" in line
+    return seen
+
+
+def test_a_kv_connector(cpu_host):
+    connector = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
+    options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
+    assert_same_as_stock(cpu_host, scenarios.observe, "dense", options, "KV connector")
+
+
+def observe_with_sink_layers(model, options, batches):
+    """The one model with static sinks needs FlashAttention, so mark these layers as its are."""
+    from vllm.model_executor.layers.attention import Attention
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(Attention, "sink_len", 16, raising=False)
+        return scenarios.observe(model, options, batches)
+
+
+def test_static_sink_blocks(cpu_host):
+    options = cpu_host.engine_defaults
+    assert_same_as_stock(cpu_host, observe_with_sink_layers, "dense", options, "static sink")
+
+
+def observe_with_a_shifted_view(model, options, batches):
+    cache_views = releases.cache_views
+
+    def with_shifted_view(runner):
+        groups = cache_views(runner)
+        tensor = next(iter(groups[0].values()))[0].tensor
+        shifted = tensor.as_strided((len(tensor), 2), (tensor.stride(0) - 1, 1))
+        return [*groups, {"shifted": [CacheView(shifted, 0, 1)]}]
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(releases, "cache_views", with_shifted_view)
+        return scenarios.observe(model, options, batches)
+
+
+def test_views_in_which_ids_share_bytes(cpu_host):
+    options = cpu_host.engine_defaults
+    seen = assert_same_as_stock(
+        cpu_host, observe_with_a_shifted_view, "mamba2_hybrid", options, "shares bytes"
+    )
+    assert seen.testimony.cleared, "vLLM's own zeroing of attention blocks must go on"
+
+
+def limits_with_a_host_pool(model, options):
+    with scenarios.engine(model, options) as llm:
+        core = llm.llm_engine.engine_core.engine_core
+        config, manager = core.scheduler.kv_cache_config, core.scheduler.kv_cache_manager
+        before = limits.worker_limits(core.vllm_config, config)
+        before += limits.scheduler_limits(core.scheduler)
+
+        group = dataclasses.replace(config.kv_cache_groups[0], host_resident=True)
+        config.kv_cache_groups.append(group)
+        manager.coordinator.single_type_managers[0].block_pool = object()
+        after = limits.worker_limits(core.vllm_config, config)
+        return before, after + limits.scheduler_limits(core.scheduler)
+
+
+@needs_0_35
+def test_a_host_resident_pool(cpu_host):
+    before, after = cpu_host.run(
+        limits_with_a_host_pool, cpu_host.model("dense"), cpu_host.engine_defaults
+    )
+    assert before == []
+    assert ["host-resident" in after[0], "more than one pool" in after[1]] == [True, True]

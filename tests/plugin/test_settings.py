@@ -1,0 +1,41 @@
+import pytest
+
+from kvscrub import KVScrubError
+from kvscrub.plugin.settings import Mode, Settings
+
+
+@pytest.fixture
+def read(monkeypatch):
+    def read(**variables):
+        for name in ("KVSCRUB_MODE", "KVSCRUB_BACKEND"):
+            monkeypatch.delenv(name, raising=False)
+        for name, value in variables.items():
+            monkeypatch.setenv(f"KVSCRUB_{name}", value)
+        return Settings.from_environment()
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("variables", "settings"),
+    [
+        ({}, Settings(Mode.ALLOCATE, None)),
+        ({"MODE": "", "BACKEND": "  "}, Settings(Mode.ALLOCATE, None)),
+        ({"MODE": " Allocate\r", "BACKEND": "TORCH "}, Settings(Mode.ALLOCATE, "torch")),
+        ({"MODE": "OFF", "BACKEND": "misspelt"}, Settings(Mode.OFF, None)),
+    ],
+)
+def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
+    assert read(**variables) == settings
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"MODE": "0"}, "KVSCRUB_MODE='0' is not valid; use one of allocate, off"),
+        ({"BACKEND": "triton"}, "KVSCRUB_BACKEND='triton' is not valid; use one of cuda, torch"),
+    ],
+)
+def test_any_other_value_lists_the_valid_ones(read, variables, message):
+    with pytest.raises(KVScrubError, match=message):
+        read(**variables)

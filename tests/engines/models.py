@@ -1,6 +1,7 @@
 """Tiny random checkpoints, one for each kind of cache."""
 
 import functools
+import os
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from kvscrub.check.tiny_model import mamba2_hybrid_config, save_random_model
 
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 COMMON = {
     "vocab_size": 256,
     "hidden_size": 64,
@@ -48,16 +50,21 @@ CONFIGS = {
         chunk_size=32,
         initializer_range=0.15,
     ),
-    "gdn_hybrid": lambda: transformers.OlmoHybridConfig(
+    "gdn_hybrid": lambda: _gdn_hybrid_config(32 if INTERPRETED else 128),
+}
+
+
+def _gdn_hybrid_config(head_size):
+    """Compiled, vLLM's GDN kernels fault on small heads. Interpreted, large ones are slow."""
+    return transformers.OlmoHybridConfig(
         **COMMON,
         layer_types=["linear_attention", "full_attention"],
         linear_num_key_heads=1,
         linear_num_value_heads=1,
-        linear_key_head_dim=32,
-        linear_value_head_dim=32,
+        linear_key_head_dim=head_size,
+        linear_value_head_dim=head_size,
         linear_allow_neg_eigval=False,
-    ),
-}
+    )
 
 
 @functools.cache

@@ -1,0 +1,42 @@
+"""`kvscrub check` on the two faults that stock vLLM 0.35 shows on a GPU."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.engines import models
+from tests.engines.releases import needs_0_35
+
+pytestmark = [pytest.mark.cuda, needs_0_35]
+
+
+def stock_column_of_clean_check(*arguments):
+    command = [sys.executable, "-m", "kvscrub", "check", *arguments, "--json"]
+    check = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    print(check.stdout)
+    assert check.returncode == 0
+    result = json.loads(check.stdout)
+    assert result["kvscrub"]["workers"][0]["backend"] == "cuda"
+    return result["stock"]
+
+
+def test_a_mamba2_hybrid_with_the_default_cache_and_cuda_graphs():
+    stock = stock_column_of_clean_check(
+        "--attention-backend=TRITON_ATTN",
+        '--compilation-config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}',
+    )
+    assert stock["earlier_traffic"]["stale_bytes"] > 0
+
+
+def test_llama_with_flex_attention(tmp_path):
+    stock = stock_column_of_clean_check(
+        models.folder_of("dense", str(tmp_path)),
+        "--attention-backend=FLEX_ATTENTION",
+        "--enforce-eager",
+        "--gpu-memory-utilization=0.1",
+        "--kv-cache-memory-bytes=16777216",
+        "--max-num-seqs=16",
+    )
+    assert stock["poison"]["changed_answers"] > 0

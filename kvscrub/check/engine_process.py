@@ -54,12 +54,12 @@ def _run(job: Job, report_progress: Callable[[str], None]) -> Findings:
     report_progress("importing vLLM")
     from vllm import LLM
 
-    from kvscrub.check.experiment import run_experiment
+    from kvscrub.check.experiment import Experiment
 
     engine_args = _engine_args(job)
     report_progress("starting the engine")
     isolation.rendezvous_through_files(Path(job["scratch"]))
-    return run_experiment(LLM.from_engine_args(engine_args), report_progress)
+    return Experiment(LLM.from_engine_args(engine_args), report_progress).run()
 
 
 def _engine_args(job: Job) -> Any:

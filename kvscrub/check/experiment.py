@@ -1,6 +1,7 @@
 """What the check does to one engine."""
 
 import random
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,60 +20,72 @@ _TRAFFIC_LENGTHS = (24, 40)
 _REFERENCE_RUNS = 2
 
 
-def run_experiment(llm: Any, report_progress: Callable[[str], None]) -> Findings:
-    rig = Rig(llm)
-    vocabulary_size = llm.llm_engine.model_config.get_vocab_size()
-    generator = random.Random(0)
-    prompts = [_random_prompt(generator, vocabulary_size, n) for n in _PROMPT_LENGTHS]
-    traffic = [_random_prompt(generator, vocabulary_size, n) for n in _TRAFFIC_LENGTHS]
+class Experiment:
+    def __init__(self, llm: Any, report_progress: Callable[[str], None]) -> None:
+        self._llm = llm
+        self._report_progress = report_progress
+        self._rig = Rig(llm)
+        self._judge = Judge(self._answer_when_wiped)
+        vocabulary_size = llm.llm_engine.model_config.get_vocab_size()
+        # Special tokens, such as image placeholders, sit at the ends of a vocabulary.
+        draw = partial(random.Random(0).choices, range(vocabulary_size // 8, vocabulary_size // 2))
+        self._prompts = [tuple(draw(k=length)) for length in _PROMPT_LENGTHS]
+        self._traffic = [tuple(draw(k=length)) for length in _TRAFFIC_LENGTHS]
 
-    def answer_when_wiped(prompt: Prompt) -> Answer:
-        rig.wipe()
-        (answer,), _ = rig.ask([prompt])
+    def run(self) -> Findings:
+        for run in range(1, _REFERENCE_RUNS + 1):
+            self._report_progress(f"answering on a wiped cache, run {run} of {_REFERENCE_RUNS}")
+            for prompt in self._prompts:
+                self._judge.take_reference(prompt)
+        after_traffic = self._measure("after earlier traffic", self._run_traffic)
+        workers = status(self._llm)
+
+        # Last, because NaN can bring an engine down. That is a finding, not the check's failure.
+        poisoned, crash = None, None
+        try:
+            poisoned = self._measure("with unused blocks poisoned", self._rig.poison)
+        except Exception as error:
+            crash = traceback.format_exception_only(error)[0].splitlines()[0]
+        return Findings(
+            earlier_traffic=after_traffic,
+            poison=poisoned,
+            crash_under_poison=crash,
+            noise=self._judge.noise,
+            workers=workers,
+        )
+
+    def _answer_when_wiped(self, prompt: Prompt) -> Answer:
+        self._rig.wipe()
+        (answer,), _ = self._rig.ask([prompt])
         return answer
 
-    def run_traffic() -> None:
-        rig.wipe()
-        rig.ask(traffic)
+    def _run_traffic(self) -> None:
+        self._rig.wipe()
+        self._rig.ask(self._traffic)
 
-    judge = Judge(answer_when_wiped)
-    for run in range(1, _REFERENCE_RUNS + 1):
-        report_progress(f"answering on a wiped cache, run {run} of {_REFERENCE_RUNS}")
-        for prompt in prompts:
-            judge.take_reference(prompt)
-
-    def measure(label: str, disturb: Callable[[], None]) -> Outcome:
-        worst_runs: dict[Prompt, Exposure] = {}
-
-        def answer_when_disturbed(prompt: Prompt) -> Answer:
-            disturb()
-            (answer,), exposure = rig.ask([prompt])
-            # Repeats differ between the engines, so count only the worst run of each prompt.
-            seen = worst_runs.setdefault(prompt, exposure)
-            worst_runs[prompt] = max(seen, exposure, key=lambda run: run.nonzero_bytes)
-            return answer
-
-        changed = 0
-        for number, prompt in enumerate(prompts, 1):
-            report_progress(f"answering {label}, prompt {number} of {len(prompts)}")
-            changed += judge.is_changed(prompt, partial(answer_when_disturbed, prompt))
-        total = sum(worst_runs.values(), Exposure())
+    def _measure(self, label: str, disturb: Callable[[], None]) -> Outcome:
+        changed, total = 0, Exposure()
+        for number, prompt in enumerate(self._prompts, 1):
+            self._report_progress(f"answering {label}, prompt {number} of {len(self._prompts)}")
+            is_changed, exposure = self._try_prompt(prompt, disturb)
+            changed += is_changed
+            total += exposure
         return Outcome(
             stale_bytes=total.nonzero_bytes,
             received_bytes=total.received_bytes,
             changed_answers=changed,
-            answers=len(prompts),
+            answers=len(self._prompts),
         )
 
-    return Findings(
-        earlier_traffic=measure("after earlier traffic", run_traffic),
-        poison=measure("with unused blocks poisoned", rig.poison),
-        noise=judge.noise,
-        workers=status(llm),
-    )
+    def _try_prompt(self, prompt: Prompt, disturb: Callable[[], None]) -> tuple[bool, Exposure]:
+        exposures = []
 
+        def answer_when_disturbed() -> Answer:
+            disturb()
+            (answer,), exposure = self._rig.ask([prompt])
+            exposures.append(exposure)
+            return answer
 
-def _random_prompt(generator: random.Random, vocabulary_size: int, length: int) -> Prompt:
-    # Special tokens, such as image placeholders, sit at the ends of a vocabulary.
-    ordinary_tokens = range(vocabulary_size // 8, vocabulary_size // 2)
-    return tuple(generator.choices(ordinary_tokens, k=length))
+        is_changed = self._judge.is_changed(prompt, answer_when_disturbed)
+        # The two engines may need different numbers of runs, so only the worst one counts.
+        return is_changed, max(exposures, key=lambda exposure: exposure.nonzero_bytes)

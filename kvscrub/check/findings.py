@@ -16,7 +16,9 @@ class Outcome(TypedDict):
 
 class Findings(TypedDict):
     earlier_traffic: Outcome
-    poison: Outcome
+    poison: Outcome | None
+    """None if the poison brought the engine down."""
+    crash_under_poison: str | None
     noise: float
     workers: list[WorkerStatus]
 
@@ -33,11 +35,12 @@ def is_clean(findings: Findings) -> bool:
     """Seeing no stale byte counts only if blocks were seen at all, and kvscrub was in force."""
     return (
         all(worker["protected"] for worker in findings["workers"])
+        and findings["poison"] is not None
         and all(outcome["received_bytes"] for outcome in _outcomes(findings))
         and not is_exposed(findings)
         and not has_changed_answers(findings)
     )
 
 
-def _outcomes(findings: Findings) -> tuple[Outcome, Outcome]:
-    return findings["earlier_traffic"], findings["poison"]
+def _outcomes(findings: Findings) -> list[Outcome]:
+    return list(filter(None, [findings["earlier_traffic"], findings["poison"]]))

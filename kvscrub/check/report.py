@@ -31,21 +31,28 @@ def _cells(findings: Findings) -> list[str]:
     return ["", *map(_bytes_cell, outcomes), "", *map(_answers_cell, outcomes), noise]
 
 
-def _bytes_cell(outcome: Outcome) -> str:
+def _bytes_cell(outcome: Outcome | None) -> str:
+    if outcome is None:
+        return "not measured"
     return f"{outcome['stale_bytes']:,} of {outcome['received_bytes']:,}"
 
 
-def _answers_cell(outcome: Outcome) -> str:
+def _answers_cell(outcome: Outcome | None) -> str:
+    if outcome is None:
+        return "engine crashed"
     return f"{outcome['changed_answers']} of {outcome['answers']}"
 
 
 def _damage(findings: Findings) -> str:
-    return {
+    damage = {
         (True, True): "requests received stale bytes, and answers changed",
         (True, False): "requests received stale bytes, though none of these answers changed",
         (False, True): "requests' own blocks were zero, yet answers changed",
         (False, False): "no request received a stale byte, and no answer changed",
     }[is_exposed(findings), has_changed_answers(findings)]
+    if crash := findings["crash_under_poison"]:
+        return f"{damage}. Then the poison brought the engine down ({crash})"
+    return damage
 
 
 def _verdict(findings: Findings) -> str:
@@ -56,6 +63,6 @@ def _verdict(findings: Findings) -> str:
         return f"NOT CLEAN. It held back, because {'; '.join(worker['limits'])}"
     if not worker["protected"]:
         return "NOT CLEAN. vLLM did not load the plugin"
-    if is_exposed(findings) or has_changed_answers(findings):
+    if is_exposed(findings) or has_changed_answers(findings) or findings["crash_under_poison"]:
         return f"NOT CLEAN: {_damage(findings)}"
     return "NOT CLEAN. No request was seen to receive a block, so nothing is proved"

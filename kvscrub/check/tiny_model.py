@@ -11,7 +11,8 @@ def mamba2_hybrid_config(width: int) -> Any:
     return transformers.GraniteMoeHybridConfig(
         layer_types=["mamba", "attention"],
         num_hidden_layers=2,
-        vocab_size=256,
+        # With fewer, vLLM's sampler answers NaN with a token past the end, and the GPU faults.
+        vocab_size=1024,
         max_position_embeddings=512,
         hidden_size=width,
         intermediate_size=width,

@@ -14,7 +14,7 @@ def short_experiment(model, options, prepare_worker=id):
         patches.setattr(experiment, "_PROMPT_LENGTHS", (1,))
         patches.setattr(experiment, "_TRAFFIC_LENGTHS", (5,))
         llm.collective_rpc(prepare_worker)
-        return experiment.run_experiment(llm, print)
+        return experiment.Experiment(llm, print).run()
 
 
 def leave_one_byte_of_each_block(worker):
@@ -44,6 +44,26 @@ def test_one_stale_byte_is_found(cpu_host):
         "changed_answers": 0,
         "answers": 1,
     }
+    assert not is_clean(findings)
+
+
+def die_of_poison(worker):
+    runner = worker.model_runner
+    execute = runner.execute_model
+
+    def execute_unless_poisoned(*args, **kwargs):
+        if runner.kv_caches[0].isnan().any():
+            raise FloatingPointError("NaN in the cache\nand advice on debugging")
+        return execute(*args, **kwargs)
+
+    runner.execute_model = execute_unless_poisoned
+
+
+def test_an_engine_that_dies_of_poison_is_a_finding(cpu_host):
+    model, options = cpu_host.model("dense"), cpu_host.engine_defaults
+    findings = cpu_host.run(short_experiment, model, options, die_of_poison)
+    assert findings["earlier_traffic"]["answers"] == 1
+    assert findings["crash_under_poison"] == "FloatingPointError: NaN in the cache"
     assert not is_clean(findings)
 
 

@@ -4,12 +4,13 @@ from kvscrub.check.findings import is_clean
 from kvscrub.check.report import render
 
 
-def findings(protected=True, limits=(), **traffic):
+def findings(protected=True, limits=(), crash=None, **traffic):
     outcome = {"stale_bytes": 0, "received_bytes": 8192, "changed_answers": 0, "answers": 6}
     worker = {"protected": protected, "limits": list(limits), "backend": "cuda"}
     return {
         "earlier_traffic": outcome | traffic,
-        "poison": outcome,
+        "poison": None if crash else outcome,
+        "crash_under_poison": crash,
         "noise": 0,
         "workers": [worker],
     }
@@ -32,12 +33,13 @@ def test_the_table_sets_stock_beside_kvscrub_and_exposure_apart_from_answers():
         (findings(stale_bytes=1), "received stale bytes"),
         (findings(changed_answers=1), "blocks were zero, yet answers changed"),
         (findings(received_bytes=0), "nothing is proved"),
+        (findings(crash="an assert"), "brought the engine down (an assert)"),
         (findings(protected=False), "did not load the plugin"),
         (findings(protected=False, limits=["of a connector"]), "held back, because of a connector"),
     ],
 )
 def test_anything_short_of_proof_is_not_clean(column, cause):
     assert not is_clean(column)
-    verdict = render("A model", findings(), column).splitlines()[-1]
-    assert verdict.startswith("kvscrub: NOT CLEAN")
+    verdict = " ".join(render("A model", findings(), column).split()).partition("kvscrub: ")[2]
+    assert verdict.startswith("NOT CLEAN")
     assert cause in verdict

@@ -12,7 +12,7 @@ from kvscrub.check.tiny_model import mamba2_hybrid_config, save_random_model
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 COMMON = {
-    "vocab_size": 256,
+    "vocab_size": 1024,
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -39,7 +39,7 @@ CONFIGS = {
     ),
     "mamba2_hybrid": lambda: mamba2_hybrid_config(64),
     "mamba2_only": lambda: transformers.Mamba2Config(
-        vocab_size=256,
+        vocab_size=1024,
         hidden_size=64,
         num_hidden_layers=2,
         expand=1,

@@ -1,13 +1,12 @@
 """The engine's side: it decides, for all workers at once, whether kvscrub takes over."""
 
 import logging
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from kvscrub.adapters.errors import KVScrubError
 from kvscrub.plugin.limits import scheduler_limits
-from kvscrub.plugin.patching import MissingHookError, require, wrap
+from kvscrub.plugin.patching import after_assignment, require
 from kvscrub.plugin.scheduler import list_new_blocks
 from kvscrub.plugin.settings import Mode, Settings
 from kvscrub.plugin.status import WorkerStatus
@@ -21,59 +20,45 @@ class UnprotectedWorkerError(KVScrubError, RuntimeError):
 
 
 def patch(module: ModuleType) -> None:
-    """Hook two points inside `EngineCore.__init__`.
+    """Hook two assignments in `EngineCore.__init__`.
 
-    That method itself cannot be wrapped: in an engine's own process it is what loads the plugin.
+    Wrapping methods would not do. In an engine's own process `__init__` is what loads the plugin,
+    and Ray copies every method onto its actor's class before that.
     """
     engine_class = require(module, "EngineCore")
     require(module, "SchedulerOutput.new_block_ids_to_zero")
-    if not _methods_use(engine_class, "scheduler"):
-        raise MissingHookError("EngineCore.scheduler")
-    wrap(engine_class, "_initialize_kv_caches", _configure_workers_first)
-    engine_class.scheduler = property(_get_scheduler, _set_scheduler)
+    after_assignment(engine_class, "model_executor", _configure_workers)
+    after_assignment(engine_class, "scheduler", _take_over)
 
 
-def _methods_use(owner: type, attribute: str) -> bool:
-    methods = [member for member in vars(owner).values() if hasattr(member, "__code__")]
-    return any(attribute in method.__code__.co_names for method in methods)
-
-
-def _configure_workers_first(
-    initialize: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _configure_workers(engine: Any, executor: Any) -> None:
+    """Runs when the workers have loaded the model and have no cache yet."""
     settings = engine._kvscrub_settings = Settings.from_environment()
-    if settings.mode is not Mode.OFF:
-        # Sent, not read there: Ray does not pass these variables on to its workers.
-        try:
-            engine.collective_rpc("kvscrub_configure", args=(settings,))
-        except Exception as error:
-            raise UnprotectedWorkerError(
-                "kvscrub is not loaded in every worker. Install it on every node, and list it "
-                "in VLLM_PLUGINS where that is set, or set KVSCRUB_MODE=off to run without it."
-            ) from error
-    return initialize(engine, *args, **kwargs)
-
-
-def _get_scheduler(engine: Any) -> Any:
-    return engine._kvscrub_scheduler
-
-
-def _set_scheduler(engine: Any, scheduler: Any) -> None:
-    engine._kvscrub_scheduler = scheduler
-    if require(engine, "_kvscrub_settings").mode is not Mode.OFF:
-        _take_over(engine, scheduler)
+    if settings.mode is Mode.OFF:
+        return
+    # Sent, not read there: Ray does not pass these variables on to its workers.
+    try:
+        executor.collective_rpc("kvscrub_configure", args=(settings,))
+    except Exception as error:
+        executor.shutdown()
+        raise UnprotectedWorkerError(
+            "kvscrub is not loaded in every worker. Install it on every node, and list it "
+            "in VLLM_PLUGINS where that is set, or set KVSCRUB_MODE=off to run without it."
+        ) from error
 
 
 def _take_over(engine: Any, scheduler: Any) -> None:
     """Runs when the cache has its final size and no request has been scheduled."""
-    workers: list[WorkerStatus] = engine.collective_rpc("kvscrub_status")
-    limits = [limit for worker in workers for limit in worker["limits"]]
-    if not limits and not any(worker["bytes_per_block"] for worker in workers):
+    if require(engine, "_kvscrub_settings").mode is Mode.OFF:
+        return
+    if not require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
         engine.collective_rpc("kvscrub_stand_by", args=([],))
         logger.info("kvscrub: this model has no cache, so there is nothing to clear.")
         return
 
-    if limits := list(dict.fromkeys(limits)) or scheduler_limits(scheduler):
+    workers: list[WorkerStatus] = engine.collective_rpc("kvscrub_status")
+    limits = list(dict.fromkeys(limit for worker in workers for limit in worker["limits"]))
+    if limits := limits or scheduler_limits(scheduler):
         engine.collective_rpc("kvscrub_stand_by", args=(limits,))
         logger.warning(
             "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s.",

@@ -1,7 +1,10 @@
 """Finding and wrapping vLLM's hooks. A hook that is not there stops start-up."""
 
 import functools
+import inspect
+import operator
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.abc import MetaPathFinder
@@ -36,15 +39,31 @@ def require(owner: object, path: str) -> Any:
         raise MissingHookError(f"{owner_name}.{path}") from None
 
 
-def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    """Replace a method of a class or an instance with `around(original, *args, **kwargs)`."""
-    original = require(owner, name)
+def wrap(instance: object, name: str, around: Callable[..., Any]) -> None:
+    """Replace a method of one object with `around(original, *args, **kwargs)`."""
+    original = require(instance, name)
+    # A cycle would keep the object, and any cache that it holds, until a garbage collection.
+    is_own_method = inspect.ismethod(original) and original.__self__ is instance
+    get_original = weakref.WeakMethod(original) if is_own_method else lambda: original
 
-    @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        return around(get_original(), *args, **kwargs)
 
-    setattr(owner, name, wrapper)
+    setattr(instance, name, wrapper)
+
+
+def after_assignment(owner: type, name: str, callback: Callable[[Any, Any], None]) -> None:
+    """Call `callback(instance, value)` whenever an instance of `owner` sets an attribute."""
+    methods = filter(inspect.isfunction, vars(owner).values())
+    if not any(name in method.__code__.co_names for method in methods):
+        raise MissingHookError(f"{owner.__name__}.{name}")
+    stored_as = f"_kvscrub_{name}"
+
+    def assign(instance: Any, value: Any) -> None:
+        setattr(instance, stored_as, value)
+        callback(instance, value)
+
+    setattr(owner, name, property(operator.attrgetter(stored_as), assign))
 
 
 def when_imported(module_name: str, patch: Patch) -> None:

@@ -14,13 +14,13 @@ GroupViews = dict[str, list[CacheView]]
 def cache_views(runner: Any) -> list[GroupViews]:
     """The runner's cache, group by group. Layers that borrow another's cache are left out."""
     config = require(runner, "kv_cache_config")
-    if hasattr(runner, "kv_caches_by_layer"):
-        owners = {name for tensor in config.kv_cache_tensors for name in require(tensor, "layers")}
-        views = _standard_views(runner, owners)
-    else:
-        tensors = config.kv_cache_tensors
-        owners = {name for tensor in tensors for name in require(tensor, "shared_by")}
+    tensors = config.kv_cache_tensors
+    if all(hasattr(tensor, "shared_by") for tensor in tensors):
+        owners = {name for tensor in tensors for name in tensor.shared_by}
         views = _backend_shaped_views(runner, owners)
+    else:
+        owners = {name for tensor in tensors for name in require(tensor, "layers")}
+        views = _standard_views(runner, owners)
     if unseen := owners - views.keys():
         raise MissingHookError(f"view of the cache of {min(unseen)}")
     return [
@@ -35,14 +35,36 @@ def _standard_views(runner: Any, owners: set[str]) -> GroupViews:
     The layers' own views will not do, since in a packed cache they can straddle other layers.
     Nor will the shapes, which in an extensible cache can span blocks that have no memory.
     """
+    caches = require(runner, "kv_caches_by_layer")
     groups = runner.kv_cache_config.kv_cache_groups
     kernel_block_sizes = require(runner, "kernel_block_sizes")
+    spread_out = _layers_spread_over_their_page(runner)
+    views = {}
+    for group, kernel_block_size in zip(groups, kernel_block_sizes, strict=True):
+        for name, spec in require(group, "kv_cache_specs").items():
+            if name in owners:
+                cache = caches[name]
+                if name in spread_out:
+                    cache = _whole_pages(cache, spec.page_size_bytes)
+                views[name] = [CacheView(cache, 0, spec.block_size // kernel_block_size)]
+    return views
+
+
+def _layers_spread_over_their_page(runner: Any) -> set[str]:
+    """A layer that splits a packed page uses its padding too, which the runner's view omits."""
+    drafter_groups = getattr(runner.speculator, "attn_groups", [])
     return {
-        name: [CacheView(runner.kv_caches_by_layer[name], 0, spec.block_size // kernel_block_size)]
-        for group, kernel_block_size in zip(groups, kernel_block_sizes, strict=True)
-        for name, spec in require(group, "kv_cache_specs").items()
-        if name in owners
+        name
+        for groups in [*require(runner, "attn_groups"), *drafter_groups]
+        for group in groups
+        if require(group, "kernel_block_stride")
+        for name in group.layer_names
     }
+
+
+def _whole_pages(cache: torch.Tensor, page_bytes: int) -> torch.Tensor:
+    as_bytes = cache.view(torch.uint8)
+    return as_bytes.as_strided((len(cache), page_bytes), (as_bytes.stride(0), 1))
 
 
 def _backend_shaped_views(runner: Any, owners: set[str]) -> GroupViews:

@@ -7,7 +7,7 @@ from kvscrub.adapters.selection import create_zeroer, select_backend
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.plugin import releases
 from kvscrub.plugin.limits import worker_limits
-from kvscrub.plugin.patching import require
+from kvscrub.plugin.patching import MissingHookError, require
 from kvscrub.plugin.settings import Settings
 from kvscrub.plugin.status import WorkerStatus
 
@@ -27,6 +27,8 @@ class Scrubber:
         This comes before vLLM's warm-up, after which vLLM takes any compilation for a fault.
         """
         if not kv_cache_config.kv_cache_tensors:
+            # A pipeline stage without a cache is sent the ids all the same.
+            self._zeroer = create_zeroer(None, kv_cache_config.num_blocks, self._settings.backend)
             return
         self._limits = worker_limits(wrapper.vllm_config, kv_cache_config)
         if self._limits:
@@ -43,9 +45,8 @@ class Scrubber:
         """Take over the runner's zeroing, for a cache that now has its final size."""
         zeroer = self._zeroer
         if zeroer is None:
-            # A pipeline stage without a cache is sent the ids all the same.
-            zeroer = self._zeroer = create_zeroer(None, num_blocks, self._settings.backend)
-        elif zeroer.num_blocks != num_blocks:
+            raise MissingHookError("call of WorkerWrapperBase.initialize_from_config")
+        if zeroer.num_blocks != num_blocks:
             # An extensible cache has memory behind fewer blocks than it reserved.
             zeroer = self._build(runner, num_blocks)
         self._installed = _RunnerZeroer(zeroer)

@@ -1,6 +1,8 @@
 """The worker's side: hooks and RPC methods on the wrapper that every platform's worker sits in."""
 
+import weakref
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -13,14 +15,17 @@ from kvscrub.plugin.status import WorkerStatus, status_when_off
 def patch(module: ModuleType) -> None:
     wrapper_class = require(module, "WorkerWrapperBase")
     wrapper_class._kvscrub = None
-    wrap(wrapper_class, "initialize_from_config", _prepare_afterwards)
-    wrap(wrapper_class, "shutdown", _close_first)
+    require(wrapper_class, "initialize_from_config")
+    require(wrapper_class, "shutdown")
     for method in (kvscrub_configure, kvscrub_start, kvscrub_stand_by, kvscrub_status):
         setattr(wrapper_class, method.__name__, method)
 
 
 def kvscrub_configure(wrapper: Any, settings: Settings) -> None:
     wrapper._kvscrub = Scrubber(settings)
+    # On the instance, since Ray copies the class's methods before any plugin loads.
+    wrap(wrapper, "initialize_from_config", partial(_prepare_afterwards, weakref.proxy(wrapper)))
+    wrap(wrapper, "shutdown", partial(_close_first, wrapper._kvscrub))
 
 
 def kvscrub_start(wrapper: Any, num_blocks: int) -> WorkerStatus:
@@ -39,17 +44,15 @@ def kvscrub_status(wrapper: Any) -> WorkerStatus:
 
 
 def _prepare_afterwards(
-    initialize: Callable[..., Any], wrapper: Any, kv_cache_configs: list[Any]
+    wrapper: Any, initialize: Callable[..., Any], kv_cache_configs: list[Any]
 ) -> Any:
     """Afterwards the real cache is bound, and the memory pools that sleep discards are left."""
-    result = initialize(wrapper, kv_cache_configs)
-    if wrapper._kvscrub is not None:
-        wrapper._kvscrub.prepare(wrapper, kv_cache_configs[wrapper.global_rank])
+    result = initialize(kv_cache_configs)
+    wrapper._kvscrub.prepare(wrapper, kv_cache_configs[wrapper.global_rank])
     return result
 
 
-def _close_first(shutdown: Callable[..., Any], wrapper: Any) -> Any:
+def _close_first(scrubber: Scrubber, shutdown: Callable[[], Any]) -> Any:
     """First, because vLLM's shutdown expects to drop the last reference to the cache."""
-    if wrapper._kvscrub is not None:
-        wrapper._kvscrub.close()
-    return shutdown(wrapper)
+    scrubber.close()
+    return shutdown()

@@ -1,5 +1,6 @@
 """Where clearing is not safe, vLLM's own behaviour stays whole, and kvscrub says so."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -71,24 +72,37 @@ def test_views_in_which_ids_share_bytes(cpu_host):
     assert seen.testimony.cleared, "vLLM's own zeroing of attention blocks must go on"
 
 
-def limits_with_a_host_pool(model, options):
+def observe_with_a_second_pool(model, options, batches):
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    class SchedulerWithTwoPools(Scheduler):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            group = self.kv_cache_manager.coordinator.single_type_managers[-1]
+            group.block_pool = copy.copy(group.block_pool)
+
+    return scenarios.observe(model, options | {"scheduler_cls": SchedulerWithTwoPools}, batches)
+
+
+def test_a_scheduler_with_a_second_pool(cpu_host):
+    options = cpu_host.engine_defaults
+    assert_same_as_stock(
+        cpu_host, observe_with_a_second_pool, "sliding_window", options, "more than one pool"
+    )
+
+
+def limits_with_a_host_group(model, options):
+    """HiSparse itself needs a GPU and a sparse MLA model."""
     with scenarios.engine(model, options) as llm:
         core = llm.llm_engine.engine_core.engine_core
-        config, manager = core.scheduler.kv_cache_config, core.scheduler.kv_cache_manager
-        before = limits.worker_limits(core.vllm_config, config)
-        before += limits.scheduler_limits(core.scheduler)
-
+        config = core.scheduler.kv_cache_config
         group = dataclasses.replace(config.kv_cache_groups[0], host_resident=True)
         config.kv_cache_groups.append(group)
-        manager.coordinator.single_type_managers[0].block_pool = object()
-        after = limits.worker_limits(core.vllm_config, config)
-        return before, after + limits.scheduler_limits(core.scheduler)
+        return limits.worker_limits(core.vllm_config, config)
 
 
 @needs_0_35
-def test_a_host_resident_pool(cpu_host):
-    before, after = cpu_host.run(
-        limits_with_a_host_pool, cpu_host.model("dense"), cpu_host.engine_defaults
-    )
-    assert before == []
-    assert ["host-resident" in after[0], "more than one pool" in after[1]] == [True, True]
+def test_a_host_resident_group_is_a_limit(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    (limit,) = cpu_host.run(limits_with_a_host_group, *arguments)
+    assert "host-resident" in limit

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+import weakref
 from types import ModuleType
 
 import pytest
@@ -16,37 +17,51 @@ def run_program(program, environment):
     return subprocess.check_output(command, env=environment, text=True).splitlines()[-1]
 
 
-PATCHED_BEFORE_AND_AFTER_IMPORT = """
+LOAD_THEN_IMPORT = """
     import sys
-    import kvscrub
+    import kvscrub.plugin
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
+    finders = len(sys.meta_path)
     kvscrub.plugin.register()
+    assert len(sys.meta_path) == finders, "patched twice"
     early = [name for name in sys.modules if name.endswith(("engine.core", "worker_base"))]
 
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    def times_wrapped(method):
-        ours = method.__code__.co_filename == kvscrub.plugin.patching.__file__
-        return 1 + times_wrapped(method.__wrapped__) if ours else 0
-
-    import kvscrub.plugin.patching
-    added = [name for name in dir(WorkerWrapperBase) if "kvscrub" in name]
-    hooks = EngineCore._initialize_kv_caches, WorkerWrapperBase.shutdown
-    print(early, bool(added), hasattr(EngineCore, "scheduler"), list(map(times_wrapped, hooks)))
+    print(early, "kvscrub" in str(dir(WorkerWrapperBase)), hasattr(EngineCore, "scheduler"))
 """
 
 
-@pytest.mark.parametrize(
-    ("mode", "expected"), [("", "[] True True [1, 1]"), ("off", "[] False False [0, 0]")]
-)
+@pytest.mark.parametrize(("mode", "expected"), [("", "[] True True"), ("off", "[] False False")])
 def test_it_patches_once_imports_no_engine_and_when_off_does_nothing(
     cpu_environment, mode, expected
 ):
-    environment = cpu_environment | {"KVSCRUB_MODE": mode}
-    assert run_program(PATCHED_BEFORE_AND_AFTER_IMPORT, environment) == expected
+    assert run_program(LOAD_THEN_IMPORT, cpu_environment | {"KVSCRUB_MODE": mode}) == expected
+
+
+def test_wrapping_a_method_does_not_keep_its_object_alive():
+    class Worker:
+        def double(self, value):
+            return 2 * value
+
+    instance = Worker()
+    patching.wrap(instance, "double", lambda original, value: original(value) + 1)
+    assert instance.double(3) == 7
+    reference = weakref.ref(instance)
+    del instance
+    assert reference() is None
+
+
+def test_an_attribute_that_the_class_never_sets_is_no_hook():
+    class Engine:
+        def __init__(self):
+            self.planner = None
+
+    with pytest.raises(kvscrub.KVScrubError, match=r"it has no Engine\.scheduler"):
+        patching.after_assignment(Engine, "scheduler", print)
 
 
 @pytest.mark.parametrize("patch", [engine.patch, worker.patch])

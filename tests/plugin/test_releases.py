@@ -1,0 +1,62 @@
+"""Cache layouts that only large models bring, built from vLLM's own specs and views."""
+
+from types import SimpleNamespace
+
+import torch
+
+import kvscrub
+from kvscrub.plugin import releases
+from tests.engines.releases import needs_0_35
+
+BLOCKS, BLOCK_SIZE, KERNEL_BLOCK_SIZE = 4, 256, 64
+
+
+def nonzero_bytes_by_layer_and_block_after_clearing_block_1():
+    from vllm.v1 import kv_cache_interface as interface
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+    from vllm.v1.worker.utils import AttentionGroup, map_kv_caches_to_kernel_blocks
+
+    # DeepSeek V4's compressed cache: rows of 584 bytes, in pages padded to a multiple of 576.
+    spec = interface.MLAAttentionSpec(
+        block_size=BLOCK_SIZE,
+        num_kv_heads=1,
+        head_size=512,
+        dtype=torch.uint8,
+        tokens_per_state=2,
+        state_content_bytes=584,
+        alignment=576,
+    )
+    names, page = ["first", "second"], spec.page_size_bytes
+    memory = torch.ones(BLOCKS * len(names) * page, dtype=torch.int8)
+    placement = interface.KVCacheTensor(
+        size=len(memory), layers=names, layer_stride=page, block_stride=len(names) * page
+    )
+    layout = interface.KVCacheLayout.BLHNC
+    views = interface.create_kv_cache_views(memory, spec, BLOCKS, layout, placement, BLOCK_SIZE)
+    caches = dict(zip(names, views, strict=True))
+    splitter = AttentionGroup(TritonAttentionBackend, names, spec, 0, KERNEL_BLOCK_SIZE)
+    bound_to_layers = map_kv_caches_to_kernel_blocks(caches, [splitter])
+
+    group = interface.KVCacheGroup(dict.fromkeys(names, spec), None, BLOCK_SIZE)
+    runner = SimpleNamespace(
+        kv_cache_config=interface.KVCacheConfig(BLOCKS, [placement], [group]),
+        kv_caches_by_layer=caches,
+        kernel_block_sizes=[BLOCK_SIZE],
+        attn_groups=[[splitter]],
+        speculator=None,
+    )
+    kvscrub.create_zeroer(releases.cache_views(runner), BLOCKS).zero_block_ids([1])
+
+    firsts = [block * splitter.kernel_block_stride for block in range(BLOCKS)]
+    rows = BLOCK_SIZE // KERNEL_BLOCK_SIZE
+    return [
+        [int(cache[first : first + rows].count_nonzero()) for first in firsts]
+        for cache in bound_to_layers.values()
+    ]
+
+
+@needs_0_35
+def test_a_packed_page_whose_kernel_blocks_reach_into_its_padding(cpu_host):
+    whole = 128 * 584
+    counts = cpu_host.run(nonzero_bytes_by_layer_and_block_after_clearing_block_1)
+    assert counts == [[whole, 0, whole, whole]] * 2

@@ -21,7 +21,7 @@ from kvscrub.plugin.settings import Mode, Settings
 def run_check(arguments: list[str], as_json: bool) -> int:
     """Print the comparison. Returns 0 if the kvscrub column is clean, and 1 if it is not."""
     started_at = time.monotonic()
-    model, engine_flags = split_arguments(arguments)
+    engine_flags = as_engine_flags(arguments)
     settings = Settings.from_environment()
     if settings.mode is Mode.OFF:
         raise InvalidValueError("KVSCRUB_MODE=off leaves nothing to check; unset it")
@@ -39,9 +39,7 @@ def run_check(arguments: list[str], as_json: bool) -> int:
         for name, mode in (("stock", Mode.OFF), ("kvscrub", settings.mode)):
             folder = Path(scratch, name)
             folder.mkdir()
-            job = Job(
-                model=model, engine_flags=engine_flags, interpreted=interpreted, scratch=str(folder)
-            )
+            job = Job(engine_flags=engine_flags, interpreted=interpreted, scratch=str(folder))
             engines.append(Engine(name, job, _environment(job, mode, settings.backend)))
         findings: dict[str, Findings] = {}
         # An engine may take all of an accelerator's memory, so there they take turns.
@@ -49,18 +47,20 @@ def run_check(arguments: list[str], as_json: bool) -> int:
             findings |= run_side_by_side(batch, started_at)
 
     clean = is_clean(findings["kvscrub"])
+    model = findings["kvscrub"]["model"]
     if as_json:
-        context = {"model": model, "vllm": version_of("vllm"), "device": device.type}
+        context = {"vllm": version_of("vllm"), "device": device.type}
         print(json.dumps({"clean": clean, **context, **findings}, indent=2))
     else:
         where = "the CPU, under Triton's interpreter" if interpreted else device.type
-        subject = f"{model or 'A tiny Mamba2 hybrid'} with vLLM {version_of('vllm')} on {where}"
+        name = "A tiny Mamba2 hybrid" if Path(model).is_relative_to(scratch) else model
+        subject = f"{name} with vLLM {version_of('vllm')} on {where}"
         print(render(subject, findings["stock"], findings["kvscrub"]))
     return 0 if clean else 1
 
 
-def split_arguments(arguments: list[str]) -> tuple[str | None, list[str]]:
-    """Take out the model, given first as `vllm serve` takes it, or as `--model`."""
+def as_engine_flags(arguments: list[str]) -> list[str]:
+    """Check the model, given first as `vllm serve` takes it or as `--model`, and make it a flag."""
     flags = list(arguments)
     models = [flags.pop(0)] if flags and not flags[0].startswith("-") else []
     for at in reversed(range(len(flags))):
@@ -70,7 +70,7 @@ def split_arguments(arguments: list[str]) -> tuple[str | None, list[str]]:
             del flags[at : at + (1 if equals else 2)]
     if len(models) > 1:
         raise InvalidValueError(f"give one model, not {' and '.join(models)}")
-    return (_existing_model(models[0]) if models else None), flags
+    return [*flags, *(f"--model={_existing_model(model)}" for model in models)]
 
 
 def _existing_model(typed: str) -> str:

@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -59,7 +60,13 @@ def _run(job: Job, report_progress: Callable[[str], None]) -> Findings:
     engine_args = _engine_args(job)
     report_progress("starting the engine")
     isolation.rendezvous_through_files(Path(job["scratch"]))
-    return Experiment(LLM.from_engine_args(engine_args), report_progress).run()
+    llm = LLM.from_engine_args(engine_args)
+    try:
+        return Experiment(llm, report_progress).run()
+    finally:
+        # An engine that the poison brought down fails here too, with nothing more to tell.
+        with suppress(Exception):
+            llm.llm_engine.engine_core.shutdown()
 
 
 def _engine_args(job: Job) -> Any:
@@ -70,14 +77,17 @@ def _engine_args(job: Job) -> Any:
     def refuse(message: str) -> NoReturn:
         raise InvalidValueError(f"vLLM does not take these engine flags: {message}")
 
-    model = job["model"] or _make_tiny_model(job)
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.error = refuse
-    parser.set_defaults(model=model, skip_tokenizer_init=_lacks_tokenizer(Path(model)))
+    parser.set_defaults(model=None)
+    # A file given with --config can name the model too.
+    model = parser.parse_args(job["engine_flags"]).model
     if job["interpreted"]:
         parser.set_defaults(**interpreter.ENGINE_DEFAULTS)
-    elif job["model"] is None:
+    elif model is None:
         parser.set_defaults(gpu_memory_utilization=_TINY_MEMORY_SHARE, max_num_seqs=16)
+    model = model or _make_tiny_model(job)
+    parser.set_defaults(model=model, skip_tokenizer_init=_lacks_tokenizer(Path(model)))
     return EngineArgs.from_cli_args(parser.parse_args(job["engine_flags"]))
 
 

@@ -2,7 +2,7 @@
 
 import random
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ Prompt = tuple[int, ...]
 
 # A one-token prompt looks like a decode step, which reads whatever state is in its block.
 _PROMPT_LENGTHS = (1, 1, 2, 3, 9, 33)
-_TRAFFIC_LENGTHS = (24, 40)
+_TRAFFIC_LENGTHS = (40, 8)
 _REFERENCE_RUNS = 2
 
 
@@ -33,9 +33,10 @@ class Experiment:
         self._traffic = [tuple(draw(k=length)) for length in _TRAFFIC_LENGTHS]
 
     def run(self) -> Findings:
-        for run in range(1, _REFERENCE_RUNS + 1):
-            self._report_progress(f"answering on a wiped cache, run {run} of {_REFERENCE_RUNS}")
-            for prompt in self._prompts:
+        for prompt in self._each_prompt("on a wiped cache"):
+            # Discarded, since it can still depend on what the engine ran before.
+            self._answer_when_wiped(prompt)
+            for _ in range(_REFERENCE_RUNS):
                 self._judge.take_reference(prompt)
         after_traffic = self._measure("after earlier traffic", self._run_traffic)
         workers = status(self._llm)
@@ -47,6 +48,7 @@ class Experiment:
         except Exception as error:
             crash = traceback.format_exception_only(error)[0].splitlines()[0]
         return Findings(
+            model=self._llm.llm_engine.model_config.model,
             earlier_traffic=after_traffic,
             poison=poisoned,
             crash_under_poison=crash,
@@ -56,17 +58,27 @@ class Experiment:
 
     def _answer_when_wiped(self, prompt: Prompt) -> Answer:
         self._rig.wipe()
-        (answer,), _ = self._rig.ask([prompt])
+        answer, _ = self._rig.ask(prompt)
         return answer
 
     def _run_traffic(self) -> None:
+        """One request leaves data in the prompt's blocks, and the last one in other blocks.
+
+        An engine that goes on reading the last request's slot must not find the prompt's own.
+        """
+        in_same_blocks, in_other_blocks = self._traffic
         self._rig.wipe()
-        self._rig.ask(self._traffic)
+        self._rig.ask(in_same_blocks)
+        self._rig.ask(in_other_blocks, elsewhere=True)
+
+    def _each_prompt(self, label: str) -> Iterator[Prompt]:
+        for number, prompt in enumerate(self._prompts, 1):
+            self._report_progress(f"answering {label}, prompt {number} of {len(self._prompts)}")
+            yield prompt
 
     def _measure(self, label: str, disturb: Callable[[], None]) -> Outcome:
         changed, total = 0, Exposure()
-        for number, prompt in enumerate(self._prompts, 1):
-            self._report_progress(f"answering {label}, prompt {number} of {len(self._prompts)}")
+        for prompt in self._each_prompt(label):
             is_changed, exposure = self._try_prompt(prompt, disturb)
             changed += is_changed
             total += exposure
@@ -82,7 +94,7 @@ class Experiment:
 
         def answer_when_disturbed() -> Answer:
             disturb()
-            (answer,), exposure = self._rig.ask([prompt])
+            answer, exposure = self._rig.ask(prompt)
             exposures.append(exposure)
             return answer
 

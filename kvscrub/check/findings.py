@@ -15,6 +15,7 @@ class Outcome(TypedDict):
 
 
 class Findings(TypedDict):
+    model: str
     earlier_traffic: Outcome
     poison: Outcome | None
     """None if the poison brought the engine down."""

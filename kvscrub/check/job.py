@@ -4,8 +4,7 @@ from typing import TypedDict
 
 
 class Job(TypedDict):
-    model: str | None
-    """None for the tiny hybrid."""
     engine_flags: list[str]
+    """If they name no model, the engine runs the tiny hybrid."""
     interpreted: bool
     scratch: str

@@ -1,6 +1,7 @@
 """A real engine, in this process, with the check's hands on its block pool."""
 
 import itertools
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,10 +16,10 @@ _ANSWER_TOKENS = 3
 
 
 class Rig:
-    """Every batch draws the same blocks in the same order.
+    """Every request draws the same blocks in the same order, unless it is sent elsewhere.
 
-    So a request receives the blocks of the batch before it, as in a server whose pool has
-    wrapped, and where its blocks lie cannot be what changes its answer.
+    So it receives the blocks of the one before it, as in a server whose pool has wrapped, and
+    where its blocks lie cannot be what changes its answer.
     """
 
     def __init__(self, llm: Any) -> None:
@@ -27,7 +28,6 @@ class Rig:
         pool = scheduler.kv_cache_manager.block_pool
         self._num_blocks: int = pool.num_gpu_blocks
         self._free_blocks = pool.free_block_queue
-        self._salts = itertools.count()
         self._new_ids: set[int] = set()
         wrap(pool, "get_new_blocks", self._note_new_blocks)
         wrap(scheduler, "schedule", self._name_received_blocks)
@@ -39,25 +39,22 @@ class Rig:
     def poison(self) -> None:
         self._llm.collective_rpc(probe.fill_cache, args=(self._num_blocks, True))
 
-    def ask(self, prompts: Sequence[Sequence[int]]) -> tuple[list[Answer], probe.Exposure]:
-        """Run one batch to its end. Returns its answers, and what its blocks held on arrival."""
-        self._rewind_pool()
-        # A salt of its own keeps each request from hitting blocks that were wiped or poisoned.
-        requests = [
-            {"prompt_token_ids": list(prompt), "cache_salt": f"kvscrub-{next(self._salts)}"}
-            for prompt in prompts
-        ]
+    def ask(self, prompt: Sequence[int], elsewhere: bool = False) -> tuple[Answer, probe.Exposure]:
+        """Run one request to its end. Returns its answer, and what its blocks held on arrival."""
+        self._rewind_pool(backwards=elsewhere)
+        # A salt of its own keeps it from hitting blocks that were wiped or poisoned.
+        request = {"prompt_token_ids": list(prompt), "cache_salt": uuid.uuid4().hex}
         greedy = SamplingParams(
             temperature=0, max_tokens=_ANSWER_TOKENS, ignore_eos=True, logprobs=0, detokenize=False
         )
-        outputs = self._llm.generate(requests, greedy, use_tqdm=False)
+        (output,) = self._llm.generate([request], greedy, use_tqdm=False)
         exposure = sum(self._llm.collective_rpc(probe.take_exposure), probe.Exposure())
-        return [_answer_of(output.outputs[0]) for output in outputs], exposure
+        return _answer_of(output.outputs[0]), exposure
 
-    def _rewind_pool(self) -> None:
-        blocks = self._free_blocks.popleft_n(self._free_blocks.num_free_blocks)
-        blocks.sort(key=lambda block: block.block_id)
-        self._free_blocks.append_n(blocks[:_WORKING_BLOCKS])
+    def _rewind_pool(self, backwards: bool) -> None:
+        free = self._free_blocks.popleft_n(self._free_blocks.num_free_blocks)
+        working = sorted(free, key=lambda block: block.block_id)[:_WORKING_BLOCKS]
+        self._free_blocks.append_n(working[::-1] if backwards else working)
 
     def _note_new_blocks(
         self, get_new_blocks: Callable[..., Any], *args: Any, **kwargs: Any

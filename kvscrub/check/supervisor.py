@@ -19,6 +19,7 @@ from kvscrub.check.findings import Findings
 from kvscrub.check.job import Job
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 20
+_SECONDS_TO_EXIT = 3
 _LOG_LINES_SHOWN = 40
 
 Message = tuple["Engine", dict[str, Any]]
@@ -86,7 +87,7 @@ def _process_of(engine: Engine, messages: SimpleQueue[Message]) -> Iterator[None
         threading.Thread(target=_relay, args=(engine, process, messages), daemon=True).start()
         yield
     finally:
-        _kill_group(process)
+        end_process_group(process)
         process.wait()
         process.stdin.close()
 
@@ -97,7 +98,7 @@ def _relay(
     def end_stragglers() -> None:
         """Forked workers would hold the pipe open after the engine's death."""
         process.wait()
-        _kill_group(process)
+        end_process_group(process)
 
     threading.Thread(target=end_stragglers, daemon=True).start()
     assert process.stdout is not None
@@ -109,8 +110,15 @@ def _relay(
     messages.put((engine, {"error": f"its process ended with status {process.wait()}"}))
 
 
-def _kill_group(process: "subprocess.Popen[str]") -> None:
+def end_process_group(process: "subprocess.Popen[str]") -> None:
+    """Gently first: Python's resource tracker outlives that, and removes their shared memory."""
+    deadline = time.monotonic() + _SECONDS_TO_EXIT
     with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGTERM)
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            process.poll()
+            os.killpg(process.pid, 0)
         os.killpg(process.pid, signal.SIGKILL)
 
 

@@ -10,7 +10,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from kvscrub.check.command import split_arguments
+from kvscrub.check import engine_process
+from kvscrub.check.command import as_engine_flags
 from kvscrub.cli import main
 from tests.engines.host import process_group
 
@@ -109,14 +110,28 @@ def test_bad_input_is_refused_before_any_engine(monkeypatch, capsys, arguments, 
 
 
 @pytest.mark.parametrize(
-    ("arguments", "model", "flags"),
+    ("arguments", "flags"),
     [
-        ("", None, ""),
-        ("--dtype half", None, "--dtype half"),
-        ("org/name -tp 2", "org/name", "-tp 2"),
-        ("-tp 2 --model org/name --model-impl vllm", "org/name", "-tp 2 --model-impl vllm"),
-        ("--model=~ -tp 2", os.path.expanduser("~"), "-tp 2"),
+        ("", ""),
+        ("--dtype half", "--dtype half"),
+        ("org/name -tp 2", "-tp 2 --model=org/name"),
+        ("-tp 2 --model org/name --model-impl vllm", "-tp 2 --model-impl vllm --model=org/name"),
+        ("--model=~ -tp 2", f"-tp 2 --model={os.path.expanduser('~')}"),
     ],
 )
-def test_the_model_is_told_from_the_flags(arguments, model, flags):
-    assert split_arguments(arguments.split()) == (model, flags.split())
+def test_the_model_is_told_from_the_flags(arguments, flags):
+    assert as_engine_flags(arguments.split()) == flags.split()
+
+
+def chosen_model(flags, scratch):
+    job = {"engine_flags": as_engine_flags(flags), "interpreted": True, "scratch": scratch}
+    return engine_process._engine_args(job).model
+
+
+def test_a_config_file_names_the_model_unless_the_command_does(cpu_host, tmp_path):
+    config = tmp_path / "serve.yaml"
+    in_file, typed = cpu_host.model("dense"), cpu_host.model("eagle")
+    config.write_text(f"model: {in_file}\nmax-model-len: 128\n")
+    flags = ["--config", str(config)]
+    assert cpu_host.run(chosen_model, flags, str(tmp_path)) == in_file
+    assert cpu_host.run(chosen_model, [typed, *flags], str(tmp_path)) == typed

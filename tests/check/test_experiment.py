@@ -12,7 +12,7 @@ def short_experiment(model, options, prepare_worker=id):
 
     with scenarios.engine(model, options) as llm, pytest.MonkeyPatch.context() as patches:
         patches.setattr(experiment, "_PROMPT_LENGTHS", (1,))
-        patches.setattr(experiment, "_TRAFFIC_LENGTHS", (5,))
+        patches.setattr(experiment, "_TRAFFIC_LENGTHS", (5, 2))
         llm.collective_rpc(prepare_worker)
         return experiment.Experiment(llm, print).run()
 

@@ -6,15 +6,15 @@ replaces parts of torch.
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import traceback
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from kvscrub.check.supervisor import end_process_group
 from tests.engines import models
 from tests.engines.scenarios import ANSWER_TOKENS
 
@@ -24,13 +24,12 @@ LOG_BYTES_SHOWN = 6000
 
 @contextmanager
 def process_group(command, **options):
-    """Start a process, and in the end kill it with all that it started."""
+    """Start a process, and in the end stop it with all that it started."""
     with subprocess.Popen(command, start_new_session=True, **options) as process:
         try:
             yield process
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            end_process_group(process)
 
 
 class Host:

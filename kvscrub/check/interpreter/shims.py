@@ -2,15 +2,14 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from triton.runtime import interpreter
+from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker.cpu import buffer_utils
-
-from kvscrub.plugin.patching import wrap
 
 _LINEAR_ATTENTION_PACKAGE = ".flash_linear_attention.ops."
 
@@ -30,17 +29,21 @@ def stand_in_for_device_calls() -> None:
         setattr(owner, name, lambda *args, result=result, **kwargs: result)
 
 
+def keep_decode_attention_in_one_piece() -> None:
+    """Splitting it over many programs fills a GPU. The interpreter runs them one by one."""
+    triton_attn.MIN_LAUNCH_GRID_SIZE_2D = 0
+
+
 def protect_arguments_from_grid_callbacks() -> None:
     """The convolution's grid callback edits its argument, which the interpreter then launches."""
+    launch = interpreter.GridExecutor.__call__
 
-    def with_guarded_grid(
-        call: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def launch_with_guarded_grid(executor: Any, *args: Any, **kwargs: Any) -> Any:
         if callable(grid := executor.grid):
             executor.grid = lambda arguments: grid(dict(arguments))
-        return call(executor, *args, **kwargs)
+        return launch(executor, *args, **kwargs)
 
-    wrap(interpreter.GridExecutor, "__call__", with_guarded_grid)
+    interpreter.GridExecutor.__call__ = launch_with_guarded_grid
 
 
 @contextmanager

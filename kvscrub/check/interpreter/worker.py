@@ -6,6 +6,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from kvscrub.check.interpreter import shims
 
 shims.stand_in_for_device_calls()
+shims.keep_decode_attention_in_one_piece()
 shims.protect_arguments_from_grid_callbacks()
 
 

@@ -4,9 +4,11 @@ import functools
 import gc
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import kvscrub
 import kvscrub.plugin
+from kvscrub.check.isolation import rendezvous_through_files
 from tests.engines.witness import Testimony, Witness
 
 ANSWER_TOKENS = 3
@@ -26,6 +28,7 @@ def engine(model, options):
     from vllm import LLM
 
     prepare_vllm()
+    rendezvous_through_files(Path(model).parent)
     llm = LLM(model, **{"skip_tokenizer_init": True} | options)
     try:
         yield llm

@@ -63,6 +63,15 @@ def merge(ranges: Ranges) -> Ranges:
     return Ranges(ranges.starts[firsts], ends - ranges.starts[firsts], ranges.strides[firsts])
 
 
+def count_bytes(*parts: Ranges) -> int:
+    """How many distinct bytes a block has in `parts`. Only ranges of one stride can coincide."""
+    ranges = concatenate(parts)
+    return sum(
+        int(merge(ranges.take(np.flatnonzero(ranges.strides == stride))).lengths.sum())
+        for stride in np.unique(ranges.strides)
+    )
+
+
 def _run_and_repeats(view: ResolvedView) -> tuple[int, list[tuple[int, int]]]:
     """Split a block into its longest gapless run, and the `(step, count)` axes that repeat it."""
     tensor = view.tensor

@@ -16,6 +16,10 @@ _VENDOR_MODULES_BY_DEVICE_TYPE = {
     "npu": "kvscrub.ascend.vendor",
 }
 _TORCH = Backend("torch", obstacle=lambda device: None, load=lambda: TorchZeroer)
+_ANY_OTHER_VENDOR = Vendor(
+    backends=(_TORCH,),
+    choose=lambda device: Choice(_TORCH.name, f"a {device.type} device takes plain tensor writes"),
+)
 
 
 def create_zeroer(caches: Caches, num_blocks: int, backend: str | None = None) -> KVBlockZeroer:
@@ -33,44 +37,43 @@ def create_zeroer(caches: Caches, num_blocks: int, backend: str | None = None) -
     """
     layout = plan_layout(caches, num_blocks)
     if not layout.views:
-        return TorchZeroer(_TORCH.name if backend is None else _find(backend).name, layout)
-    chosen = _find(select_backend(layout.device, backend).backend)
+        name = _TORCH.name if backend is None else _find(backend, layout.device).name
+        return TorchZeroer(name, layout)
+    chosen = _find(select_backend(layout.device, backend).backend, layout.device)
     return chosen.load()(chosen.name, layout)
 
 
 def select_backend(device: torch.device, name: str | None = None) -> Choice:
     """Choose a back end that can serve `device`, or raise. It never falls back."""
-    if name is not None:
-        choice = Choice(_find(name).name, "it was asked for by name")
-    elif device.type in _VENDOR_MODULES_BY_DEVICE_TYPE:
-        choice = _vendor(device.type).choose(device)
+    if name is None:
+        choice = vendor_of(device.type).choose(device)
     else:
-        choice = Choice(_TORCH.name, f"a {device.type} device takes plain tensor writes")
-    if obstacle := _find(choice.backend).obstacle(device):
+        choice = Choice(_find(name, device).name, "it was asked for by name")
+    if obstacle := _find(choice.backend, device).obstacle(device):
         raise InvalidValueError(f"the {choice.backend} back end cannot serve {device}: {obstacle}")
     return choice
 
 
+def vendor_of(device_type: str) -> Vendor:
+    module = _VENDOR_MODULES_BY_DEVICE_TYPE.get(device_type)
+    return import_module(module).VENDOR if module else _ANY_OTHER_VENDOR
+
+
+def vendors() -> list[Vendor]:
+    return [*map(vendor_of, _VENDOR_MODULES_BY_DEVICE_TYPE), _ANY_OTHER_VENDOR]
+
+
 def backend_names() -> list[str]:
-    return [backend.name for backend in _backends()]
+    return sorted({backend.name for vendor in vendors() for backend in vendor.backends})
 
 
-def _vendor(device_type: str) -> Vendor:
-    vendor: Vendor = import_module(_VENDOR_MODULES_BY_DEVICE_TYPE[device_type]).VENDOR
-    return vendor
-
-
-def _backends() -> list[Backend]:
-    vendors = map(_vendor, _VENDOR_MODULES_BY_DEVICE_TYPE)
-    return [*(backend for vendor in vendors for backend in vendor.backends), _TORCH]
-
-
-def _find(name: str) -> Backend:
+def _find(name: str, device: torch.device) -> Backend:
     if not isinstance(name, str):
         raise InvalidTypeError(f"backend must be a name or None, not {name!r}")
-    for backend in _backends():
-        if backend.name == name.strip().lower():
-            return backend
+    for vendor in (vendor_of(device.type), _ANY_OTHER_VENDOR, *vendors()):
+        for backend in vendor.backends:
+            if backend.name == name.strip().lower():
+                return backend
     raise InvalidValueError(
         f"there is no back end named {name!r}; choose from {', '.join(backend_names())}"
     )

@@ -1,11 +1,13 @@
 """What a vendor's folder tells the selection about itself."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
 from kvscrub.adapters.layout import Layout
+from kvscrub.adapters.runner import Runner
 from kvscrub.adapters.zeroer import KVBlockZeroer
 
 
@@ -25,9 +27,23 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class TinyHybrid:
+    """The model that `kvscrub check` makes when it is given none."""
+
+    recurrent_layer: Literal["Mamba2", "GDN"] = "Mamba2"
+    engine_defaults: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Vendor:
     """The `VENDOR` of a folder's `vendor` module, which imports no vendor library itself."""
 
     backends: tuple[Backend, ...]
+    """One named `torch` replaces the common one on this vendor's devices."""
     choose: Callable[[torch.device], Choice]
     """The default for one of the vendor's devices. May raise `UnsupportedDeviceError`."""
+    settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Environment variables of the plugin, each with its values, the default first."""
+    load_runner: Callable[[], type[Runner]] | None = None
+    """For a vendor that replaces vLLM's model runners with its own."""
+    tiny_hybrid: Callable[[], TinyHybrid] = TinyHybrid

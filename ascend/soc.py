@@ -8,14 +8,20 @@ class Soc(Enum):
     ASCEND_310P = "310P"
     A2 = "A2"
     A3 = "A3"
+    LATER = "A5 or later"
     OTHER = "chip of another family"
 
 
+A2_OR_LATER = (Soc.A2, Soc.A3, Soc.LATER)
+
 _CODES = {Soc.ASCEND_310P: range(200, 206), Soc.A2: range(220, 226), Soc.A3: range(250, 257)}
+_FIRST_LATER_CODE = 260
 
 
 def soc_of(code: int) -> Soc:
     """The family of a code from `torch_npu.npu.get_soc_version()`."""
+    if code >= _FIRST_LATER_CODE:
+        return Soc.LATER
     return next((soc for soc, codes in _CODES.items() if code in codes), Soc.OTHER)
 
 

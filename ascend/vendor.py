@@ -1,17 +1,72 @@
-"""Ascend's record for the selection."""
+"""Ascend's record for the selection. The SoC decides, never what happens to be installed."""
+
+from collections.abc import Collection
+from functools import partial
 
 import torch
 
 from kvscrub.adapters.errors import UnsupportedDeviceError
-from kvscrub.adapters.vendor import Choice, Vendor
-from kvscrub.ascend.soc import Soc, detect_soc
+from kvscrub.adapters.runner import Runner
+from kvscrub.adapters.vendor import Backend, Choice, TinyHybrid, Vendor
+from kvscrub.adapters.zeroer import KVBlockZeroer
+from kvscrub.ascend.soc import A2_OR_LATER, Soc, detect_soc
+
+ATTENTION_SETTING = "KVSCRUB_ASCEND_ATTENTION"
 
 
 def _choose(device: torch.device) -> Choice:
-    # The torch back end is no safe default here. A 310P stores attention in a tiled format that
-    # strides do not describe, and other chips keep static scales inside their pages.
     soc = detect_soc() or Soc.OTHER
+    if soc is Soc.ASCEND_310P:
+        return Choice("ascend-310p", "an Ascend 310P has no Triton, and takes direct writes")
+    if soc in A2_OR_LATER:
+        return Choice("ascend", f"this is an Ascend {soc.value}")
     raise UnsupportedDeviceError(f"kvscrub has no back end for an Ascend {soc.value}")
 
 
-VENDOR = Vendor(backends=(), choose=_choose)
+def _obstacle(served: Collection[Soc], wanted: str, device: torch.device) -> str | None:
+    soc = detect_soc() if device.type == "npu" else None
+    if soc in served:
+        return None
+    return f"it needs {wanted}" + (f", and this is an Ascend {soc.value}" if soc else "")
+
+
+def _load_direct() -> type[KVBlockZeroer]:
+    from kvscrub.ascend.direct import DirectZeroer
+
+    return DirectZeroer
+
+
+def _load_memset() -> type[KVBlockZeroer]:
+    from kvscrub.ascend.memset import MemsetZeroer
+
+    return MemsetZeroer
+
+
+def _load_runner() -> type[Runner]:
+    if detect_soc() is Soc.ASCEND_310P:
+        from kvscrub.ascend.runner_310p import Runner310P
+
+        return Runner310P
+    from kvscrub.ascend.runner_a2 import RunnerA2
+
+    return RunnerA2
+
+
+def _tiny_hybrid() -> TinyHybrid:
+    """vllm-ascend has no Mamba2 kernels, and a 310P computes in float16 only."""
+    float16 = {"dtype": "float16", "mamba_ssm_cache_dtype": "float16"}
+    return TinyHybrid("GDN", float16 if detect_soc() is Soc.ASCEND_310P else {})
+
+
+VENDOR = Vendor(
+    backends=(
+        Backend("ascend-310p", partial(_obstacle, [Soc.ASCEND_310P], "a 310P"), _load_memset),
+        Backend("ascend", partial(_obstacle, A2_OR_LATER, "an A2 or later"), _load_direct),
+        # The common one needs index_fill_, which a 310P lacks, and knows no tiled format.
+        Backend("torch", lambda device: None, _load_direct),
+    ),
+    choose=_choose,
+    settings={ATTENTION_SETTING: ("auto", "all", "needed")},
+    load_runner=_load_runner,
+    tiny_hybrid=_tiny_hybrid,
+)

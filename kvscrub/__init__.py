@@ -8,12 +8,22 @@ if TYPE_CHECKING:
     from kvscrub.adapters.selection import create_zeroer
     from kvscrub.adapters.views import CacheView
     from kvscrub.adapters.zeroer import KVBlockZeroer
+    from kvscrub.ascend.drop_in import AscendKVBlockZeroer
     from kvscrub.plugin.status import status, status_async
 
-__all__ = ["CacheView", "KVBlockZeroer", "KVScrubError", "create_zeroer", "status", "status_async"]
+__all__ = [
+    "AscendKVBlockZeroer",
+    "CacheView",
+    "KVBlockZeroer",
+    "KVScrubError",
+    "create_zeroer",
+    "status",
+    "status_async",
+]
 
 # Resolved on first use: importing torch takes seconds, and loads torch_npu where it is installed.
 _HOMES = {
+    "AscendKVBlockZeroer": "kvscrub.ascend.drop_in",
     "CacheView": "kvscrub.adapters.views",
     "KVBlockZeroer": "kvscrub.adapters.zeroer",
     "KVScrubError": "kvscrub.adapters.errors",

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from kvscrub.adapters.errors import InvalidValueError
+from kvscrub.adapters.selection import vendor_of
 from kvscrub.check.findings import Findings, is_clean
 from kvscrub.check.interpreter import interpreter_environment
 from kvscrub.check.isolation import local_environment
@@ -53,7 +54,8 @@ def run_check(arguments: list[str], as_json: bool) -> int:
         print(json.dumps({"clean": clean, **context, **findings}, indent=2))
     else:
         where = "the CPU, under Triton's interpreter" if interpreted else device.type
-        name = "A tiny Mamba2 hybrid" if Path(model).is_relative_to(scratch) else model
+        tiny_model = f"A tiny {vendor_of(device.type).tiny_hybrid().recurrent_layer} hybrid"
+        name = tiny_model if Path(model).is_relative_to(scratch) else model
         subject = f"{name} with vLLM {version_of('vllm')} on {where}"
         print(render(subject, findings["stock"], findings["kvscrub"]))
     return 0 if clean else 1

@@ -15,9 +15,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
+from kvscrub.adapters.selection import vendor_of
+from kvscrub.adapters.vendor import TinyHybrid
 from kvscrub.check import interpreter, isolation
 from kvscrub.check.findings import Findings
 from kvscrub.check.job import Job
+from kvscrub.installation import default_device
 
 _TINY_WIDTH_INTERPRETED = 64
 # Wide enough that an accelerator's memory does not turn into millions of blocks.
@@ -86,17 +89,20 @@ def _engine_args(job: Job) -> Any:
         parser.set_defaults(**interpreter.ENGINE_DEFAULTS)
     elif model is None:
         parser.set_defaults(gpu_memory_utilization=_TINY_MEMORY_SHARE, max_num_seqs=16)
-    model = model or _make_tiny_model(job)
+    if model is None:
+        hybrid = vendor_of(default_device().type).tiny_hybrid()
+        parser.set_defaults(**hybrid.engine_defaults)
+        model = _make_tiny_model(job, hybrid)
     parser.set_defaults(model=model, skip_tokenizer_init=_lacks_tokenizer(Path(model)))
     return EngineArgs.from_cli_args(parser.parse_args(job["engine_flags"]))
 
 
-def _make_tiny_model(job: Job) -> str:
-    from kvscrub.check.tiny_model import mamba2_hybrid_config, save_random_model
+def _make_tiny_model(job: Job, hybrid: TinyHybrid) -> str:
+    from kvscrub.check.tiny_model import HYBRID_CONFIGS, save_random_model
 
     folder = Path(job["scratch"], "model")
     width = _TINY_WIDTH_INTERPRETED if job["interpreted"] else _TINY_WIDTH
-    save_random_model(mamba2_hybrid_config(width), folder)
+    save_random_model(HYBRID_CONFIGS[hybrid.recurrent_layer](width), folder)
     return str(folder)
 
 

@@ -1,7 +1,7 @@
 """The check's instruments inside a worker, called through `collective_rpc`.
 
 They index the cache's tensors directly, and so do not depend on the byte ranges that the
-zeroer writes.
+zeroer writes. They only copy, and in a tensor's own dtype, which any device and format allows.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 
+from kvscrub.adapters.runner import GroupViews
 from kvscrub.adapters.views import CacheView
 from kvscrub.plugin import releases
 from kvscrub.plugin.patching import wrap
 
 RECEIVED_BLOCKS = "kvscrub_received_blocks"
 """An extra attribute of a step's scheduler output: for each group, the ids that it received."""
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Exposure:
 def watch_received_blocks(worker: Any) -> None:
     """Inspect each step's new blocks, after any clear and before any layer runs."""
     runner = worker.model_runner
-    groups = releases.cache_views(runner)
+    groups = releases.adapt(runner).cache_views()
     worker.kvscrub_exposure = Exposure()
 
     def inspect_afterwards(update: Callable[[Any], Any], scheduler_output: Any) -> Any:
@@ -44,7 +43,7 @@ def watch_received_blocks(worker: Any) -> None:
         for group_index, block_ids in enumerate(getattr(scheduler_output, RECEIVED_BLOCKS, ())):
             for view in _views([groups[group_index]]):
                 for block_id in block_ids:
-                    held = _blocks(view, block_id, 1).contiguous().view(torch.uint8)
+                    held = _blocks(view, block_id, 1).cpu().contiguous().view(torch.uint8)
                     worker.kvscrub_exposure += Exposure(int(held.count_nonzero()), held.numel())
         return result
 
@@ -60,15 +59,16 @@ def take_exposure(worker: Any) -> Exposure:
 @torch.inference_mode()
 def fill_cache(worker: Any, num_blocks: int, poison: bool) -> None:
     """Set every bit, which is NaN in any float type, or clear it. Block 0 is vLLM's scratch."""
-    for view in _views(releases.cache_views(worker.model_runner)):
-        _blocks(view, 1, num_blocks - 1).fill_(-1 if poison else 0)
+    for view in _views(releases.adapt(worker.model_runner).cache_views()):
+        blocks = _blocks(view, 1, num_blocks - 1)
+        bits = torch.full((blocks.element_size(),), 0xFF if poison else 0, dtype=torch.uint8)
+        blocks.copy_(bits.view(blocks.dtype).to(blocks.device))
 
 
-def _views(groups: list[releases.GroupViews]) -> Iterator[CacheView]:
+def _views(groups: list[GroupViews]) -> Iterator[CacheView]:
     return (view for group in groups for views in group.values() for view in views)
 
 
 def _blocks(view: CacheView, first: int, count: int) -> torch.Tensor:
     rows = view.rows_per_block or 1
-    words = view.tensor.view(_INTEGERS[view.tensor.element_size()])
-    return words.narrow(view.block_dim, first * rows, count * rows)
+    return view.tensor.narrow(view.block_dim, first * rows, count * rows)

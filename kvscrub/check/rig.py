@@ -7,9 +7,12 @@ from typing import Any
 
 from vllm import SamplingParams
 
+from kvscrub.adapters.hooks import require
 from kvscrub.check import probe
 from kvscrub.check.answers import Answer
-from kvscrub.plugin.patching import require, wrap
+from kvscrub.plugin import releases
+from kvscrub.plugin.patching import wrap
+from kvscrub.plugin.scheduler import block_tables
 
 _WORKING_BLOCKS = 4096
 _ANSWER_TOKENS = 3
@@ -66,12 +69,10 @@ class Rig:
     def _name_received_blocks(self, schedule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = schedule(*args, **kwargs)
         # The destination of a copy is meant to hold data.
-        copied = {copy.dst_block_id for copy in output.kv_cache_block_copies or ()}
-        tables = [request.block_ids for request in output.scheduled_new_reqs]
-        tables += filter(None, output.scheduled_cached_reqs.new_block_ids)
+        copied = releases.copy_destinations(output)
         received = [
             sorted(self._new_ids.intersection(itertools.chain(*group)) - copied)
-            for group in zip(*tables, strict=True)
+            for group in zip(*block_tables(output), strict=True)
         ]
         setattr(output, probe.RECEIVED_BLOCKS, received)
         self._new_ids.clear()

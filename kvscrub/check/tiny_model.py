@@ -1,4 +1,4 @@
-"""A random two-layer hybrid, one Mamba2 layer and one of attention, made without a download."""
+"""Random two-layer hybrids, one recurrent layer and one of attention, made without a download."""
 
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,34 @@ def mamba2_hybrid_config(width: int) -> Any:
         # Far above the usual, so that answers depend on the context.
         initializer_range=1.2 * width**-0.5,
     )
+
+
+def gdn_hybrid_config(width: int) -> Any:
+    """The head sizes are Qwen3.5's, since compiled GDN kernels take few others."""
+    return transformers.Qwen3NextConfig(
+        layer_types=["linear_attention", "full_attention"],
+        num_hidden_layers=2,
+        vocab_size=1024,
+        max_position_embeddings=2048,
+        hidden_size=width,
+        intermediate_size=width,
+        moe_intermediate_size=width,
+        shared_expert_intermediate_size=width,
+        num_experts=4,
+        num_experts_per_tok=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=256,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        tie_word_embeddings=False,
+        initializer_range=1.2 * width**-0.5,
+    )
+
+
+HYBRID_CONFIGS = {"Mamba2": mamba2_hybrid_config, "GDN": gdn_hybrid_config}
 
 
 def save_random_model(config: Any, folder: Path) -> Any:

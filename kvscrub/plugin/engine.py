@@ -5,8 +5,9 @@ from types import ModuleType
 from typing import Any
 
 from kvscrub.adapters.errors import KVScrubError
+from kvscrub.adapters.hooks import require
 from kvscrub.plugin.limits import scheduler_limits
-from kvscrub.plugin.patching import after_assignment, require
+from kvscrub.plugin.patching import after_assignment
 from kvscrub.plugin.scheduler import list_new_blocks
 from kvscrub.plugin.settings import Mode, Settings
 from kvscrub.plugin.status import WorkerStatus
@@ -57,8 +58,7 @@ def _take_over(engine: Any, scheduler: Any) -> None:
         return
 
     workers: list[WorkerStatus] = engine.collective_rpc("kvscrub_status")
-    limits = list(dict.fromkeys(limit for worker in workers for limit in worker["limits"]))
-    if limits := limits or scheduler_limits(scheduler):
+    if limits := _limits_of(workers) or scheduler_limits(scheduler):
         engine.collective_rpc("kvscrub_stand_by", args=(limits,))
         logger.warning(
             "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s.",
@@ -68,7 +68,7 @@ def _take_over(engine: Any, scheduler: Any) -> None:
 
     num_blocks = require(scheduler, "kv_cache_manager.block_pool.num_gpu_blocks")
     workers = engine.collective_rpc("kvscrub_start", args=(num_blocks,))
-    list_new_blocks(scheduler)
+    list_new_blocks(scheduler, with_groups=any(engine.collective_rpc("kvscrub_needs_groups")))
     largest = max(workers, key=lambda worker: worker["bytes_per_block"])
     logger.info(
         "kvscrub: back end %s, mode %s, %d bytes per block.",
@@ -76,3 +76,9 @@ def _take_over(engine: Any, scheduler: Any) -> None:
         largest["mode"],
         largest["bytes_per_block"],
     )
+    if limits := _limits_of(workers):
+        logger.warning("kvscrub protects this engine only in part: %s.", "; ".join(limits))
+
+
+def _limits_of(workers: list[WorkerStatus]) -> list[str]:
+    return list(dict.fromkeys(limit for worker in workers for limit in worker["limits"]))

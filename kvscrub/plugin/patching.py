@@ -1,6 +1,5 @@
-"""Finding and wrapping vLLM's hooks. A hook that is not there stops start-up."""
+"""Wrapping vLLM's methods, assignments and imports."""
 
-import functools
 import inspect
 import operator
 import sys
@@ -13,30 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kvscrub.adapters.errors import KVScrubError
+from kvscrub.adapters.hooks import MissingHookError, require
 
 Patch = Callable[[ModuleType], None]
-
-
-class MissingHookError(KVScrubError, RuntimeError):
-    def __init__(self, hook: str) -> None:
-        super().__init__(hook)
-        self.hook = hook
-
-    def __str__(self) -> str:
-        return (
-            f"kvscrub cannot protect this vLLM: it has no {self.hook}. Install a vLLM release "
-            "that kvscrub supports, or set KVSCRUB_MODE=off to run without protection."
-        )
-
-
-def require(owner: object, path: str) -> Any:
-    """The value of a dotted attribute path that the plugin depends on."""
-    try:
-        return functools.reduce(getattr, path.split("."), owner)
-    except AttributeError:
-        owner_name = getattr(owner, "__name__", type(owner).__name__)
-        raise MissingHookError(f"{owner_name}.{path}") from None
 
 
 def wrap(instance: object, name: str, around: Callable[..., Any]) -> None:

@@ -1,32 +1,54 @@
 """Everything that differs between vLLM's releases and model runners, found by probing."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from kvscrub.adapters.hooks import MissingHookError, require
+from kvscrub.adapters.runner import GroupViews, Runner, RunnerZeroer
+from kvscrub.adapters.selection import create_zeroer, vendor_of
 from kvscrub.adapters.views import CacheView
-from kvscrub.plugin.patching import MissingHookError, require
-
-GroupViews = dict[str, list[CacheView]]
-"""The views of each layer of one cache group."""
 
 
-def cache_views(runner: Any) -> list[GroupViews]:
-    """The runner's cache, group by group. Layers that borrow another's cache are left out."""
-    config = require(runner, "kv_cache_config")
-    tensors = config.kv_cache_tensors
-    if all(hasattr(tensor, "shared_by") for tensor in tensors):
-        owners = {name for tensor in tensors for name in tensor.shared_by}
-        views = _backend_shaped_views(runner, owners)
-    else:
-        owners = {name for tensor in tensors for name in require(tensor, "layers")}
-        views = _standard_views(runner, owners)
-    if unseen := owners - views.keys():
-        raise MissingHookError(f"view of the cache of {min(unseen)}")
-    return [
-        {name: views[name] for name in group.layer_names if name in owners}
-        for group in config.kv_cache_groups
-    ]
+def adapt(runner: Any) -> Runner:
+    load_vendors_own = vendor_of(runner.device.type).load_runner
+    return load_vendors_own()(runner) if load_vendors_own else VllmRunner(runner)
+
+
+class VllmRunner(Runner):
+    def cache_views(self) -> list[GroupViews]:
+        runner = self._runner
+        config = require(runner, "kv_cache_config")
+        tensors = config.kv_cache_tensors
+        if all(hasattr(tensor, "shared_by") for tensor in tensors):
+            owners = {name for tensor in tensors for name in tensor.shared_by}
+            views = _backend_shaped_views(runner, owners)
+        else:
+            owners = {name for tensor in tensors for name in require(tensor, "layers")}
+            views = _standard_views(runner, owners)
+        if unseen := owners - views.keys():
+            raise MissingHookError(f"view of the cache of {min(unseen)}")
+        return [
+            {name: views[name] for name in group.layer_names if name in owners}
+            for group in config.kv_cache_groups
+        ]
+
+    def create_zeroer(
+        self, num_blocks: int, backend: str, settings: Mapping[str, str]
+    ) -> RunnerZeroer:
+        return RunnerZeroer([create_zeroer(self.cache_views(), num_blocks, backend)])
+
+    def install(self, zeroer: RunnerZeroer) -> None:
+        runner = self._runner
+        require(runner, "_init_kv_zero_meta")
+        if _is_v2(runner):
+            runner.kv_block_zeroer = zeroer
+        else:
+            require(runner, "_zero_block_ids")
+            runner._kv_block_zeroer = zeroer
+            # V1's CPU runner overrides this method with a loop that ignores the zeroer.
+            runner._zero_block_ids = zeroer.zero_block_ids
 
 
 def _standard_views(runner: Any, owners: set[str]) -> GroupViews:
@@ -104,19 +126,10 @@ def has_host_resident_pool(kv_cache_config: Any) -> bool:
     return any(getattr(group, "host_resident", False) for group in kv_cache_config.kv_cache_groups)
 
 
-def replace_zeroer(runner: Any, zeroer: Any) -> None:
-    """Put `zeroer` where the runner looks for its own.
-
-    That keeps vLLM's order within a step: zero, copy blocks, restore state, run the model.
-    """
-    require(runner, "_init_kv_zero_meta")
-    if _is_v2(runner):
-        runner.kv_block_zeroer = zeroer
-    else:
-        require(runner, "_zero_block_ids")
-        runner._kv_block_zeroer = zeroer
-        # V1's CPU runner overrides this method with a loop that ignores the zeroer.
-        runner._zero_block_ids = zeroer.zero_block_ids
+def copy_destinations(scheduler_output: Any) -> set[int]:
+    """The blocks that a step fills from others. 0.23 copies none."""
+    copies = getattr(scheduler_output, "kv_cache_block_copies", None)
+    return {copy.dst_block_id for copy in copies or ()}
 
 
 def request_update_method(runner: Any) -> str:

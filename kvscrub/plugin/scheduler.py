@@ -1,12 +1,14 @@
 """The scheduler's side: every block that the pool hands out goes on the step's list to zero."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from kvscrub.plugin.patching import require, wrap
+from kvscrub.adapters.hooks import require
+from kvscrub.adapters.runner import GroupedIds
+from kvscrub.plugin.patching import wrap
 
 
-def list_new_blocks(scheduler: Any) -> None:
+def list_new_blocks(scheduler: Any, with_groups: bool = False) -> None:
     """Wrap the instance, not the class, because platforms bring schedulers of their own.
 
     The pool is the one place that every group's allocations pass, and prefix hits do not.
@@ -22,9 +24,30 @@ def list_new_blocks(scheduler: Any) -> None:
         output = schedule(*args, **kwargs)
         if new_ids:
             new_ids.extend(output.new_block_ids_to_zero or ())
-            output.new_block_ids_to_zero = list(dict.fromkeys(new_ids))
+            distinct = dict.fromkeys(new_ids)
+            listed = _with_groups(distinct, output) if with_groups else list(distinct)
+            output.new_block_ids_to_zero = listed
             new_ids.clear()
         return output
 
     wrap(require(scheduler, "kv_cache_manager.block_pool"), "get_new_blocks", record)
     wrap(scheduler, "schedule", send)
+
+
+def block_tables(output: Any) -> list[Sequence[list[int]]]:
+    """For each request whose blocks the step sends to the workers, its ids in each group."""
+    tables = [request.block_ids for request in output.scheduled_new_reqs]
+    return [*tables, *filter(None, output.scheduled_cached_reqs.new_block_ids)]
+
+
+def _with_groups(new_ids: Collection[int], output: Any) -> GroupedIds:
+    """Read from the tables, since a preemption can move a block to another group within a step."""
+    listed = GroupedIds(new_ids)
+    listed.groups = {
+        block_id: group
+        for table in block_tables(output)
+        for group, block_ids in enumerate(table)
+        for block_id in block_ids
+        if block_id in new_ids
+    }
+    return listed

@@ -3,11 +3,11 @@
 from typing import Any
 
 from kvscrub.adapters.errors import UnsafeLayoutError, UnsupportedDeviceError
+from kvscrub.adapters.hooks import MissingHookError, require
+from kvscrub.adapters.runner import GroupViews, RunnerZeroer
 from kvscrub.adapters.selection import create_zeroer, select_backend
-from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.plugin import releases
 from kvscrub.plugin.limits import worker_limits
-from kvscrub.plugin.patching import MissingHookError, require
 from kvscrub.plugin.settings import Settings
 from kvscrub.plugin.status import WorkerStatus
 
@@ -18,26 +18,31 @@ class Scrubber:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._limits: list[str] = []
-        self._zeroer: KVBlockZeroer | None = None
-        self._installed: _RunnerZeroer | None = None
+        self._zeroer: RunnerZeroer | None = None
+        self._is_started = False
+
+    @property
+    def needs_groups(self) -> bool:
+        return self._zeroer is not None and self._zeroer.needs_groups
 
     def prepare(self, wrapper: Any, kv_cache_config: Any) -> None:
         """Build the zeroer, or find out why it must not run.
 
         This comes before vLLM's warm-up, after which vLLM takes any compilation for a fault.
         """
+        num_blocks = kv_cache_config.num_blocks
         if not kv_cache_config.kv_cache_tensors:
             # A pipeline stage without a cache is sent the ids all the same.
-            self._zeroer = create_zeroer(None, kv_cache_config.num_blocks, self._settings.backend)
-            return
-        self._limits = worker_limits(wrapper.vllm_config, kv_cache_config)
-        if self._limits:
+            self._zeroer = RunnerZeroer([create_zeroer(None, num_blocks, self._settings.backend)])
             return
         runner = require(wrapper, "worker.model_runner")
+        adapted = releases.adapt(runner)
+        self._limits = worker_limits(wrapper.vllm_config, kv_cache_config) or adapted.limits()
+        if self._limits:
+            return
         try:
-            select_backend(runner.device, self._settings.backend)
-            _require_whole_blocks(releases.cache_views(runner), kv_cache_config.num_blocks)
-            self._build(runner, kv_cache_config.num_blocks)
+            _require_whole_blocks(adapted.cache_views(), num_blocks)
+            self._build(runner, num_blocks)
         except (UnsafeLayoutError, UnsupportedDeviceError) as error:
             self._limits = [str(error)]
 
@@ -49,8 +54,8 @@ class Scrubber:
         if zeroer.num_blocks != num_blocks:
             # An extensible cache has memory behind fewer blocks than it reserved.
             zeroer = self._build(runner, num_blocks)
-        self._installed = _RunnerZeroer(zeroer)
-        releases.replace_zeroer(runner, self._installed)
+        releases.adapt(runner).install(zeroer)
+        self._is_started = True
 
     def stand_by(self, limits: list[str]) -> None:
         """Leave vLLM as it is, because of `limits` or because there is no cache."""
@@ -63,28 +68,31 @@ class Scrubber:
             self._zeroer = None
 
     def status(self, rank: int) -> WorkerStatus:
-        bytes_per_block = self._zeroer.bytes_per_block if self._zeroer else 0
-        blocks_cleared = self._installed.blocks_cleared if self._installed else 0
+        zeroer = self._zeroer
+        # Before the start, any limit makes the engine hold back altogether.
+        limits = list(zeroer.limits if zeroer and self._is_started else self._limits)
         return WorkerStatus(
             rank=rank,
             mode=self._settings.mode.value,
-            protected=not self._limits,
-            limits=list(self._limits),
-            backend=self._zeroer.backend if self._zeroer else None,
-            bytes_per_block=bytes_per_block,
-            blocks_cleared=blocks_cleared,
-            bytes_cleared=blocks_cleared * bytes_per_block,
+            protected=not limits,
+            limits=limits,
+            backend=zeroer.backend if zeroer else None,
+            details=zeroer.details if zeroer else {},
+            bytes_per_block=zeroer.bytes_per_block if zeroer else 0,
+            blocks_cleared=zeroer.blocks_cleared if zeroer else 0,
+            bytes_cleared=zeroer.bytes_cleared if zeroer else 0,
         )
 
-    def _build(self, runner: Any, num_blocks: int) -> KVBlockZeroer:
+    def _build(self, runner: Any, num_blocks: int) -> RunnerZeroer:
         self.close()
-        views = releases.cache_views(runner)
-        self._zeroer = create_zeroer(views, num_blocks, self._settings.backend)
-        self._zeroer.warmup()
+        settings = self._settings
+        backend = select_backend(runner.device, settings.backend).backend
+        self._zeroer = releases.adapt(runner).create_zeroer(num_blocks, backend, settings.vendor)
+        self._zeroer.warmup(num_blocks)
         return self._zeroer
 
 
-def _require_whole_blocks(groups: list[releases.GroupViews], num_blocks: int) -> None:
+def _require_whole_blocks(groups: list[GroupViews], num_blocks: int) -> None:
     """A wrong count of rows per block would clear other requests' blocks, so prove it."""
     for group in groups:
         for name, views in group.items():
@@ -95,21 +103,3 @@ def _require_whole_blocks(groups: list[releases.GroupViews], num_blocks: int) ->
                         f"the {rows} rows of {name} are not {num_blocks} blocks of "
                         f"{view.rows_per_block} rows"
                     )
-
-
-class _RunnerZeroer:
-    """A zeroer in the shape that vLLM's runners expect of their own."""
-
-    # 0.26's warm-up compiles vLLM's own kernel from this, unless it is None.
-    _meta = None
-
-    def __init__(self, zeroer: KVBlockZeroer) -> None:
-        self._zeroer = zeroer
-        self.blocks_cleared = 0
-
-    def zero_block_ids(self, block_ids: list[int]) -> None:
-        self._zeroer.zero_block_ids(block_ids)
-        self.blocks_cleared += len(block_ids)
-
-    def warmup(self, num_blocks: int) -> None:
-        self._zeroer.warmup()

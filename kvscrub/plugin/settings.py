@@ -1,8 +1,8 @@
 """The plugin's settings, which come from the environment."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 
 from kvscrub.adapters.errors import InvalidValueError
@@ -17,6 +17,8 @@ class Mode(Enum):
 class Settings:
     mode: Mode
     backend: str | None = None
+    vendor: Mapping[str, str] = field(default_factory=dict)
+    """The value of each variable that a vendor's folder declares."""
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -24,9 +26,14 @@ class Settings:
         if mode is Mode.OFF:
             return cls(mode)
         # Here, so that `off` works even where the back ends cannot be imported.
-        from kvscrub.adapters.selection import backend_names
+        from kvscrub.adapters.selection import backend_names, vendors
 
-        return cls(mode, _read("KVSCRUB_BACKEND", backend_names()))
+        vendor_settings = {
+            variable: _read(variable, valid) or valid[0]
+            for vendor in vendors()
+            for variable, valid in vendor.settings.items()
+        }
+        return cls(mode, _read("KVSCRUB_BACKEND", backend_names()), vendor_settings)
 
 
 def _read(variable: str, valid: Sequence[str]) -> str | None:

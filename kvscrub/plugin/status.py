@@ -15,8 +15,10 @@ class WorkerStatus(TypedDict):
     protected: bool
     """Whether every block is zero when a request receives it."""
     limits: list[str]
-    """Why kvscrub holds back, if it does."""
+    """Why kvscrub holds back, altogether or in part."""
     backend: str | None
+    details: dict[str, str]
+    """The vendor's choices that are in force."""
     bytes_per_block: int
     blocks_cleared: int
     bytes_cleared: int
@@ -56,6 +58,7 @@ def status_when_off(rank: int) -> WorkerStatus:
         protected=False,
         limits=[],
         backend=None,
+        details={},
         bytes_per_block=0,
         blocks_cleared=0,
         bytes_cleared=0,

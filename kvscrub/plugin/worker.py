@@ -6,7 +6,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from kvscrub.plugin.patching import require, wrap
+from kvscrub.adapters.hooks import require
+from kvscrub.plugin.patching import wrap
 from kvscrub.plugin.scrubber import Scrubber
 from kvscrub.plugin.settings import Settings
 from kvscrub.plugin.status import WorkerStatus, status_when_off
@@ -17,7 +18,13 @@ def patch(module: ModuleType) -> None:
     wrapper_class._kvscrub = None
     require(wrapper_class, "initialize_from_config")
     require(wrapper_class, "shutdown")
-    for method in (kvscrub_configure, kvscrub_start, kvscrub_stand_by, kvscrub_status):
+    for method in (
+        kvscrub_configure,
+        kvscrub_start,
+        kvscrub_stand_by,
+        kvscrub_needs_groups,
+        kvscrub_status,
+    ):
         setattr(wrapper_class, method.__name__, method)
 
 
@@ -35,6 +42,10 @@ def kvscrub_start(wrapper: Any, num_blocks: int) -> WorkerStatus:
 
 def kvscrub_stand_by(wrapper: Any, limits: list[str]) -> None:
     wrapper._kvscrub.stand_by(limits)
+
+
+def kvscrub_needs_groups(wrapper: Any) -> bool:
+    return bool(wrapper._kvscrub.needs_groups)
 
 
 def kvscrub_status(wrapper: Any) -> WorkerStatus:

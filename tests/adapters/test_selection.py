@@ -29,7 +29,9 @@ def test_a_name_may_be_typed_in_any_case():
 
 @pytest.mark.parametrize("caches", [torch.ones(4, 8), None])
 def test_an_unknown_name_lists_the_known_ones(caches):
-    with pytest.raises(ValueError, match="no back end named 'triton'; choose from cuda, torch"):
+    with pytest.raises(
+        ValueError, match="no back end named 'triton'; choose from ascend, ascend-310p, cuda, torch"
+    ):
         create_zeroer(caches, 4, backend="triton")
 
 

@@ -62,6 +62,7 @@ class TestEveryKindOfCache:
             "backend": "cuda",
             "bytes_per_block": size,
             "blocks_cleared": cleared,
+            "details": {},
             "bytes_cleared": cleared * size,
         }
         assert log.count("kvscrub: ") == 1

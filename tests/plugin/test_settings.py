@@ -3,11 +3,14 @@ import pytest
 from kvscrub import KVScrubError
 from kvscrub.plugin.settings import Mode, Settings
 
+ATTENTION = "KVSCRUB_ASCEND_ATTENTION"
+AUTO = {ATTENTION: "auto"}
+
 
 @pytest.fixture
 def read(monkeypatch):
     def read(**variables):
-        for name in ("KVSCRUB_MODE", "KVSCRUB_BACKEND"):
+        for name in ("KVSCRUB_MODE", "KVSCRUB_BACKEND", ATTENTION):
             monkeypatch.delenv(name, raising=False)
         for name, value in variables.items():
             monkeypatch.setenv(f"KVSCRUB_{name}", value)
@@ -19,9 +22,10 @@ def read(monkeypatch):
 @pytest.mark.parametrize(
     ("variables", "settings"),
     [
-        ({}, Settings(Mode.ALLOCATE, None)),
-        ({"MODE": "", "BACKEND": "  "}, Settings(Mode.ALLOCATE, None)),
-        ({"MODE": " Allocate\r", "BACKEND": "TORCH "}, Settings(Mode.ALLOCATE, "torch")),
+        ({}, Settings(Mode.ALLOCATE, None, AUTO)),
+        ({"MODE": "", "BACKEND": "  "}, Settings(Mode.ALLOCATE, None, AUTO)),
+        ({"MODE": " Allocate\r", "BACKEND": "TORCH "}, Settings(Mode.ALLOCATE, "torch", AUTO)),
+        ({"ASCEND_ATTENTION": " Needed "}, Settings(Mode.ALLOCATE, None, {ATTENTION: "needed"})),
         ({"MODE": "OFF", "BACKEND": "misspelt"}, Settings(Mode.OFF, None)),
     ],
 )
@@ -33,7 +37,14 @@ def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
     ("variables", "message"),
     [
         ({"MODE": "0"}, "KVSCRUB_MODE='0' is not valid; use one of allocate, off"),
-        ({"BACKEND": "triton"}, "KVSCRUB_BACKEND='triton' is not valid; use one of cuda, torch"),
+        (
+            {"BACKEND": "triton"},
+            "'triton' is not valid; use one of ascend, ascend-310p, cuda, torch",
+        ),
+        (
+            {"ASCEND_ATTENTION": "on"},
+            f"{ATTENTION}='on' is not valid; use one of auto, all, needed",
+        ),
     ],
 )
 def test_any_other_value_lists_the_valid_ones(read, variables, message):

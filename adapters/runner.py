@@ -1,0 +1,100 @@
+"""A model runner as the plugin sees it, so that a vendor's folder can describe its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from kvscrub.adapters.views import CacheView
+from kvscrub.adapters.zeroer import KVBlockZeroer
+
+GroupViews: TypeAlias = dict[str, list[CacheView]]
+"""The views of each layer of one cache group."""
+
+
+class GroupedIds(list[int]):
+    """A step's new block ids, with the index of the cache group that received each.
+
+    A runner hands the scheduler's list to its zeroer as it is, so the groups need no hook.
+    """
+
+    groups: Mapping[int, int]
+
+
+def received_by(groups: Collection[int], block_ids: list[int]) -> list[int]:
+    """The ids that went to these cache groups. One whose group is not known may be any group's."""
+    group_of = block_ids.groups if isinstance(block_ids, GroupedIds) else {}
+    return [i for i in block_ids if i not in group_of or group_of[i] in groups]
+
+
+class RunnerZeroer:
+    """What stands in for a runner's own zeroer. `parts` share no byte and cover the cache."""
+
+    # 0.26's warm-up compiles vLLM's own kernel from this, unless it is None.
+    _meta = None
+
+    needs_groups = False
+    """Whether the scheduler should send `GroupedIds`."""
+
+    def __init__(self, parts: Sequence[KVBlockZeroer]) -> None:
+        self._parts = parts
+        self.backend = parts[0].backend
+        self.num_blocks = parts[0].num_blocks
+        self.bytes_per_block = sum(part.bytes_per_block for part in parts)
+        self.blocks_cleared = 0
+        self.bytes_cleared = 0
+
+    @property
+    def limits(self) -> list[str]:
+        """What it leaves uncleared at present, and why."""
+        return []
+
+    @property
+    def details(self) -> dict[str, str]:
+        """The vendor's choices that are in force."""
+        return {}
+
+    def zero_block_ids(self, block_ids: list[int]) -> None:
+        for part in self._parts:
+            part.zero_block_ids(block_ids)
+        self.blocks_cleared += len(block_ids)
+        self.bytes_cleared += len(block_ids) * self.bytes_per_block
+
+    def clear_all(self) -> None:
+        for part in self._parts:
+            part.clear_all()
+
+    def warmup(self, num_blocks: int) -> None:
+        for part in self._parts:
+            part.warmup()
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
+
+
+class Runner(ABC):
+    """Only `install` changes what the runner does."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+
+    def limits(self) -> list[str]:
+        """Features of this kind of runner that make kvscrub hold back."""
+        return []
+
+    @abstractmethod
+    def cache_views(self) -> list[GroupViews]:
+        """The cache, group by group. Layers that borrow another's cache are left out."""
+
+    @abstractmethod
+    def create_zeroer(
+        self, num_blocks: int, backend: str, settings: Mapping[str, str]
+    ) -> RunnerZeroer:
+        """`settings` has a value for each of the vendor's variables."""
+
+    @abstractmethod
+    def install(self, zeroer: RunnerZeroer) -> None:
+        """Put a zeroer from `create_zeroer` where the runner looks for its own.
+
+        That keeps vLLM's order within a step: zero, copy blocks, restore state, run the model.
+        """

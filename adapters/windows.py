@@ -1,0 +1,60 @@
+"""A region's byte ranges as strided integer tensors, for back ends that write with torch."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from kvscrub.adapters.layout import Region
+from kvscrub.adapters.ranges import Ranges
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Window(NamedTuple):
+    """Evenly spaced ranges of a storage, as `[blocks, ranges, words]`.
+
+    Integer words, because not every cache dtype has a fill, and because -0.0 is not zero bits.
+    """
+
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, int, int]
+    strides: tuple[int, int, int]
+
+
+def plan_windows(region: Region, num_blocks: int, widest_word: int) -> Iterator[Window]:
+    """Cover a region exactly, each window in the widest word that fits its alignment."""
+    stride = int(region.ranges.strides[0])
+    for run in _even_runs(region.ranges):
+        offset = run.start - region.storage.data_ptr()
+        word = math.gcd(widest_word, run.start, offset, run.length, run.step, stride)
+        yield Window(
+            _WORDS[word],
+            offset // word,
+            (num_blocks, run.repeats, run.length // word),
+            (stride // word, run.step // word, 1),
+        )
+
+
+class _Run(NamedTuple):
+    """`repeats` ranges of one length, `step` bytes apart."""
+
+    start: int
+    length: int
+    step: int = 0
+    repeats: int = 1
+
+
+def _even_runs(ranges: Ranges) -> Iterator[_Run]:
+    singles = map(_Run, ranges.starts.tolist(), ranges.lengths.tolist())
+    run = next(singles)
+    for single in singles:
+        step = run.step or single.start - run.start
+        if single.length == run.length and single.start == run.start + run.repeats * step:
+            run = _Run(run.start, run.length, step, run.repeats + 1)
+        else:
+            yield run
+            run = single
+    yield run

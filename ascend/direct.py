@@ -1,0 +1,145 @@
+"""The `ascend` back end: `zero_` on slices, which every Ascend chip has."""
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from kvscrub.adapters.block_ids import PackedIds
+from kvscrub.adapters.errors import InvalidValueError
+from kvscrub.adapters.layout import Layout, Region
+from kvscrub.adapters.views import ResolvedView
+from kvscrub.adapters.windows import plan_windows
+from kvscrub.adapters.zeroer import KVBlockZeroer
+from kvscrub.ascend import tiled
+
+# Under vLLM's logger, so that its handlers and levels apply.
+warn_once = functools.cache(logging.getLogger("vllm.kvscrub").warning)
+
+# An operator stages a strided tensor in a dense copy, and the scan copies to the host.
+_MAX_STAGED_BYTES = 64 << 20
+
+
+class DirectZeroer(KVBlockZeroer):
+    """One write for each run of neighbouring ids, in each window and each tiled tensor."""
+
+    def __init__(self, backend: str, layout: Layout) -> None:
+        super().__init__(backend, layout)
+        self._tiled = _distinct(view for view in layout.views if tiled.is_tiled(view.tensor))
+        self._windows = [
+            window for region in layout.regions for window in _plain_windows(region, layout)
+        ]
+
+    @property
+    def slow_because(self) -> str | None:
+        """Why clearing a block converts whole tensors, or None if it does not."""
+        return f"the {self.backend} back end has no other write" if self._tiled else None
+
+    @torch.inference_mode()
+    def _zero_blocks(self, ids: PackedIds) -> None:
+        spans = merge_neighbours(ids)
+        self._zero_tiled(self._tiled, spans)
+        self._zero_windows(spans)
+
+    @torch.inference_mode()
+    def _zero_all_blocks(self) -> None:
+        if self._tiled and self._is_capturing is not None and self._is_capturing():
+            raise InvalidValueError(
+                "clear_all cannot run under graph capture, which takes no write to a tiled tensor "
+                f"such as {self._tiled[0].name}"
+            )
+        everything = range(self.num_blocks)
+        in_part = []
+        for view in self._tiled:
+            if tiled.blocks_of(view, everything) is view.tensor and tiled.covers_storage(
+                view.tensor
+            ):
+                view.tensor.zero_()
+            else:
+                in_part.append(view)
+        self._zero_tiled(in_part, [everything])
+        self._zero_windows([everything])
+
+    @torch.inference_mode()
+    def _flag_dirty_blocks(self) -> torch.Tensor:
+        """On the host, since a 310P's reductions take few dtypes."""
+        everything = range(self.num_blocks)
+        dirty = torch.zeros(self.num_blocks, dtype=torch.bool, device="cpu")
+        for window in self._windows:
+            for piece in _pieces(window, everything):
+                dirty[piece] |= window[piece].cpu().flatten(1).any(1).bool()
+        for view in self._tiled:
+            # In one piece, since reading any slice converts the whole tensor.
+            rows = tiled.blocks_of(view, everything).cpu().movedim(view.block_dim, 0)
+            as_bytes = rows.contiguous().view(-1).view(torch.uint8)
+            dirty |= as_bytes.view(self.num_blocks, -1).any(1).bool()
+        return dirty
+
+    def _compile(self) -> None:
+        """Tensor writes need no compilation."""
+
+    def _release(self) -> None:
+        self._tiled.clear()
+        self._windows.clear()
+
+    def _zero_tiled(self, views: list[ResolvedView], spans: list[range]) -> None:
+        for view in views:
+            for span in spans:
+                self._zero_tiled_slice(view, span)
+
+    def _zero_tiled_slice(self, view: ResolvedView, span: range) -> None:
+        warn_once(
+            "kvscrub clears tiled (FRACTAL_NZ) blocks with slice writes, because %s. That is very "
+            "slow: each write converts its whole cache tensor three times.",
+            self.slow_because,
+        )
+        tiled.blocks_of(view, span).zero_()
+
+    def _zero_windows(self, spans: list[range]) -> None:
+        for window in self._windows:
+            for span in spans:
+                whole = [slice(span.start, span.stop)]
+                for piece in whole if window.is_contiguous() else _pieces(window, span):
+                    window[piece].zero_()
+
+
+def merge_neighbours(ids: Iterable[int]) -> list[range]:
+    spans: list[range] = []
+    for block_id in sorted(set(ids)):
+        first = spans.pop().start if spans and spans[-1].stop == block_id else block_id
+        spans.append(range(first, block_id + 1))
+    return spans
+
+
+def _pieces(window: torch.Tensor, span: range) -> Iterator[slice]:
+    blocks = max(1, _MAX_STAGED_BYTES * len(window) // window.nbytes)
+    return (slice(first, min(first + blocks, span.stop)) for first in span[::blocks])
+
+
+def _distinct(views: Iterable[ResolvedView]) -> list[ResolvedView]:
+    def identity(view: ResolvedView) -> object:
+        tensor = view.tensor
+        placement = (tensor.data_ptr(), tensor.shape, tensor.stride())
+        return placement, view.block_dim, view.rows_per_block
+
+    return list({identity(view): view for view in views}.values())
+
+
+def _plain_windows(region: Region, layout: Layout) -> Iterator[torch.Tensor]:
+    """Made with `view` and `as_strided`, as vllm-ascend makes its own state tensors."""
+    start = region.storage.data_ptr()
+    members = (v.tensor for v in layout.views if v.tensor.untyped_storage().data_ptr() == start)
+    member = max(members, key=_reachable_bytes).detach()
+    if tiled.is_tiled(member):
+        return
+    elements = _reachable_bytes(member) // member.itemsize
+    as_bytes = member.as_strided((elements,), (1,), 0).view(torch.uint8)
+    # The vector units have no 64-bit integers.
+    for window in plan_windows(region, layout.num_blocks, widest_word=4):
+        words = as_bytes[: len(as_bytes) - len(as_bytes) % window.dtype.itemsize].view(window.dtype)
+        yield words.as_strided(window.shape, window.strides, window.offset)
+
+
+def _reachable_bytes(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.itemsize * tensor.itemsize

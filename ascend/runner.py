@@ -1,0 +1,58 @@
+"""What all of vllm-ascend's model runners have in common. None of them is imported here."""
+
+from typing import Any
+
+from kvscrub.adapters.errors import UnsafeLayoutError
+from kvscrub.adapters.hooks import require
+from kvscrub.adapters.runner import GroupViews, Runner
+from kvscrub.adapters.views import CacheView
+from kvscrub.ascend import layers, releases
+
+
+class AscendRunner(Runner):
+    def __init__(self, runner: Any) -> None:
+        super().__init__(runner)
+        self._layers = require(runner, "compilation_config.static_forward_context")
+        self._zeroer_attribute = releases.zeroer_attribute(runner)
+
+    def limits(self) -> list[str]:
+        return list(releases.unserved_features(self._runner))
+
+    def cache_views(self) -> list[GroupViews]:
+        groups = []
+        for specs in self._specs:
+            groups.append({name: self._views_of(name)[0] for name in specs})
+            for name, views in groups[-1].items():
+                layers.require_one_page(name, views, self._num_blocks, specs[name])
+        return groups
+
+    @property
+    def _num_blocks(self) -> int:
+        return int(require(self._runner, "kv_cache_config.num_blocks"))
+
+    @property
+    def _specs(self) -> list[dict[str, Any]]:
+        return releases.layer_specs(require(self._runner, "kv_cache_config"))
+
+    def _views_of(self, name: str) -> tuple[list[CacheView], list[CacheView]]:
+        """A layer's data, and its static components. Each tensor has its own rows per block."""
+        cache = releases.layer_cache(self._runner, name)
+        data, static = layers.split_components(self._layers[name], cache)
+        if not data:
+            raise UnsafeLayoutError(f"{name} is bound to no cache that kvscrub can find")
+        views = []
+        for tensor in (*data, *static):
+            rows, spare_rows = divmod(len(tensor), self._num_blocks)
+            if spare_rows or tensor.device != self._runner.device:
+                raise UnsafeLayoutError(
+                    f"{name} has a tensor of {len(tensor)} rows on {tensor.device}, which is not "
+                    f"{self._num_blocks} blocks on {self._runner.device}"
+                )
+            views.append(CacheView(tensor, 0, rows))
+        return views[: len(data)], views[len(data) :]
+
+    def _replace_zeroer(self, zeroer: object) -> None:
+        require(self._runner, "_init_kv_zero_meta")
+        setattr(self._runner, self._zeroer_attribute, zeroer)
+        # Else a later call would bring vllm-ascend's own zeroer back.
+        self._runner._init_kv_zero_meta = lambda: None

@@ -1,0 +1,47 @@
+"""Tensors in one of the NPU's tiled formats, such as FRACTAL_NZ, which strides do not describe."""
+
+import torch
+import torch_npu
+
+from kvscrub.adapters.views import ResolvedView
+
+# NCHW, NHWC, ND and NCDHW.
+_PLAIN_FORMATS = (0, 1, 2, 30)
+_FRACTAL_NZ = 29
+_TILE_SIDE = 16
+
+
+def is_tiled(tensor: torch.Tensor) -> bool:
+    """The format belongs to the storage, so it is the same for every view."""
+    return int(torch_npu.get_npu_format(tensor)) not in _PLAIN_FORMATS
+
+
+def covers_storage(tensor: torch.Tensor) -> bool:
+    """Whether this is the tensor that the storage was tiled for, not a part or a reshaping."""
+    base = tensor._base
+    is_original = base is None or (base.shape, base.dtype) == (tensor.shape, tensor.dtype)
+    return is_original and tensor.is_contiguous() and not tensor.storage_offset()
+
+
+def has_gapless_blocks(view: ResolvedView) -> bool:
+    """Whether a block's bytes lie, in some order, just where the strides would put them.
+
+    FRACTAL_NZ tiles the last two dimensions, and pads them to whole tiles. A tile's width depends
+    on the dtype, so only the storage's size proves that there is no padding.
+    """
+    tensor = view.tensor
+    return (
+        int(torch_npu.get_npu_format(tensor)) == _FRACTAL_NZ
+        and (tensor.ndim, view.block_dim) == (4, 0)
+        and all(side % _TILE_SIDE == 0 for side in tensor.shape[-2:])
+        and covers_storage(tensor)
+        and tensor.untyped_storage().nbytes() == tensor.nbytes
+    )
+
+
+def blocks_of(view: ResolvedView, span: range) -> torch.Tensor:
+    """All of the tensor is returned as it is, since only a slice costs a conversion to write."""
+    first, count = span.start * view.rows_per_block, len(span) * view.rows_per_block
+    if count == view.tensor.shape[view.block_dim]:
+        return view.tensor
+    return view.tensor.narrow(view.block_dim, first, count)

@@ -2,11 +2,12 @@
 
 import functools
 import os
+import sys
 
 import pytest
 import torch
 
-from kvscrub.ascend.soc import Soc, detect_soc
+from kvscrub.ascend.soc import A2_OR_LATER, Soc, detect_soc
 
 
 @functools.cache
@@ -16,9 +17,11 @@ def _has_nvidia_gpu():
 
 HARDWARE = {
     "cuda": ("an NVIDIA GPU", _has_nvidia_gpu),
-    "ascend": ("an Ascend A2 or later", lambda: detect_soc() not in (None, Soc.ASCEND_310P)),
+    "ascend": ("an Ascend A2 or later", lambda: detect_soc() in A2_OR_LATER),
     "ascend_310p": ("an Ascend 310P", lambda: detect_soc() is Soc.ASCEND_310P),
 }
+MARKER_OF_MODEL = {"310P": "ascend_310p", "A2": "ascend"}
+PATHS_FOR_MODEL = ("tests/adapters/test_contract.py", "tests/ascend")
 
 
 def pytest_addoption(parser):
@@ -26,6 +29,11 @@ def pytest_addoption(parser):
         "--require-hardware",
         action="store_true",
         help="fail, rather than skip, the selected tests whose hardware is absent",
+    )
+    parser.addoption(
+        "--npu-model",
+        choices=[soc + triton for soc in MARKER_OF_MODEL for triton in ("", "+triton")],
+        help="run the Ascend tests, and no others, on a model of this chip",
     )
 
 
@@ -36,9 +44,41 @@ def pytest_configure(config):
     if not _has_nvidia_gpu():
         os.environ["TRITON_INTERPRET"] = "1"
 
+    config.addinivalue_line("markers", "npu_model(*socs): looks inside the model of these chips")
+    config.npu_model = None
+    if chosen := config.getoption("--npu-model"):
+        from tests.ascend.npu_model import libraries
+
+        soc, _, with_triton = chosen.partition("+")
+        if not with_triton:
+            sys.modules["triton"] = None
+        config.npu_model = libraries.install(soc)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The model takes over the process, and the other tests need it as it was."""
+    if config.npu_model and collection_path.name.startswith("test_"):
+        paths = (config.rootpath / path for path in PATHS_FOR_MODEL)
+        return not any(map(collection_path.is_relative_to, paths)) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if model := config.npu_model:
+
+        def is_for_model(item):
+            marker = item.get_closest_marker("npu_model")
+            is_for_hardware = item.get_closest_marker(MARKER_OF_MODEL[model.soc])
+            return model.soc in marker.args if marker else is_for_hardware
+
+        config.hook.pytest_deselected(items=[item for item in items if not is_for_model(item)])
+        items[:] = filter(is_for_model, items)
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("npu_model") and not item.config.npu_model:
+        pytest.skip("needs a process of its own; give --npu-model")
     for marker, (hardware, is_present) in HARDWARE.items():
         if item.get_closest_marker(marker) and not is_present():
             reason = f"needs {hardware}, and this machine has none"

@@ -27,6 +27,10 @@ class Target:
         pytest.param(Target("cuda", "cpu"), id="cuda-interpreted"),
         pytest.param(Target("torch", "cuda"), id="torch-gpu", marks=pytest.mark.cuda),
         pytest.param(Target("cuda", "cuda"), id="cuda-gpu", marks=pytest.mark.cuda),
+        pytest.param(Target("ascend", "npu"), id="ascend", marks=pytest.mark.ascend),
+        pytest.param(Target("torch", "npu"), id="torch-ascend", marks=pytest.mark.ascend),
+        pytest.param(Target("ascend-310p", "npu"), id="310p", marks=pytest.mark.ascend_310p),
+        pytest.param(Target("torch", "npu"), id="torch-310p", marks=pytest.mark.ascend_310p),
     ]
 )
 def target(request):

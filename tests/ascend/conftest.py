@@ -1,0 +1,80 @@
+import logging
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from tests.ascend.engine import Engine
+from tests.ascend.npu_model import platform
+
+
+@pytest.fixture
+def device(pytestconfig):
+    """The model of the NPU, with no fault injected."""
+    yield pytestconfig.npu_model
+    pytestconfig.npu_model.reset()
+
+
+@pytest.fixture
+def warnings():
+    """What kvscrub has warned of in this test."""
+    from kvscrub.ascend.direct import warn_once
+
+    warn_once.cache_clear()
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("vllm.kvscrub").addHandler(handler)
+    yield messages
+    logging.getLogger("vllm.kvscrub").removeHandler(handler)
+
+
+@pytest.fixture(scope="session")
+def vllm_ascend(pytestconfig, tmp_path_factory):
+    """Loads vLLM's plugins, as an engine does first. Gives the modules imported by then."""
+    if not platform.WHEEL.is_dir():
+        pytest.fail("vllm-ascend is not here: use ./run, with vLLM 0.35.0 or 0.23.0", pytrace=False)
+    platform.install(pytestconfig.npu_model, tmp_path_factory.mktemp("home"))
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    return set(sys.modules)
+
+
+@pytest.fixture
+def start(vllm_ascend, device, tmp_path, monkeypatch):
+    """Starts an engine from a model's config, with `settings` as KVSCRUB_ variables."""
+    # 0.35 writes its settings into the current directory.
+    monkeypatch.chdir(tmp_path)
+    with ExitStack() as running:
+
+        def start(config, settings=None, **options):
+            running.close()
+            for name, value in (settings or {}).items():
+                monkeypatch.setenv(f"KVSCRUB_{name}", value)
+            if device.soc == "310P":
+                options.setdefault("mamba_ssm_cache_dtype", "float16")
+            config.save_pretrained(tmp_path)
+            engine = Engine(device, tmp_path, **options)
+            running.callback(engine.shutdown)
+            engine.poison()
+            return engine
+
+        yield start
+
+
+@pytest.fixture
+def after_allocation(vllm_ascend, monkeypatch):
+    """Has a function called with the next runner, when it has its cache and kvscrub has not."""
+    from tests.ascend.npu_model.worker import WithoutLayers
+
+    def arrange(change):
+        def initialize_from_config(worker, config):
+            super(WithoutLayers, worker).initialize_from_config(config)
+            change(worker.model_runner)
+
+        monkeypatch.setattr(
+            WithoutLayers, "initialize_from_config", initialize_from_config, raising=False
+        )
+
+    return arrange

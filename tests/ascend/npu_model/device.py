@@ -1,0 +1,196 @@
+"""The device's behaviour: what it accepts, when it runs it, and what it costs."""
+
+import ctypes
+import sys
+from collections import Counter, deque
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch.utils._pytree import tree_map
+
+from tests.ascend.npu_model import memory
+
+aten = torch.ops.aten
+
+STREAM_HANDLE = 0x5EED
+SOC_CODES = {"310P": 202, "A2": 222}
+
+_METADATA_OPERATIONS = {
+    aten.as_strided.default,
+    aten.view.default,
+    aten._reshape_alias.default,
+    aten.unfold.default,
+    aten.view_as_real.default,
+    aten.view_as_complex.default,
+    aten.set_.source_Storage_storage_offset,
+    aten.set_.source_Tensor,
+}
+_ALLOWED_TO_KVSCRUB = {
+    aten.as_strided.default,
+    aten.view.default,
+    aten.zero_.default,
+    aten._copy_from.default,
+}
+_DTYPES_OF_310P = {
+    *(torch.float16, torch.float32, torch.bool),
+    *(torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64),
+}
+# Copied out, zeroed, and written back, each time through the whole storage.
+_CONVERSIONS_PER_PARTIAL_WRITE = 3
+
+
+class Refused(BaseException):
+    """A breach of the device's rules. No `except Exception` in the product can hide it."""
+
+
+class Device:
+    """Writes wait in a queue, as in torch_npu, until something drains it."""
+
+    def __init__(self, soc):
+        self.soc = soc
+        self.calls = Counter()
+        self._queue = deque()
+        self.reset()
+
+    def reset(self):
+        self.drain()
+        self.capturing = False
+        self.stream_handle = STREAM_HANDLE
+        self.memsets_until_failure = None
+        self.memset_failure = 507899
+        """A code to return, or an exception to raise."""
+
+    @contextmanager
+    def counting(self):
+        """Yields a counter that, after the block, holds the calls made inside it."""
+        before, made = self.calls.copy(), Counter()
+        yield made
+        made.update(self.calls - before)
+
+    def submit(self, kind, work):
+        self.calls[kind] += 1
+        self._queue.append(work)
+
+    def drain(self):
+        with torch.inference_mode():
+            while self._queue:
+                self._queue.popleft()()
+
+    def discard_queue(self):
+        self._queue.clear()
+
+    def read_stream_handle(self):
+        self.calls["stream read"] += 1
+        self.drain()
+        return self.stream_handle
+
+    def memset_async(self, address, room, value, count, stream):
+        """Bypasses the queue, and so overtakes whatever still waits in it."""
+        storage = memory.storage_around(address)
+        if storage is None or not 0 < count <= room:
+            raise Refused(f"a memset of {count} bytes at {address:#x}, with room for {room}")
+        if address + room > storage.data_ptr() + storage.nbytes():
+            raise Refused("a memset that claims room past the end of its storage")
+        if not storage.description.is_in_logical_order:
+            raise Refused(f"a memset by logical address in {storage.description}")
+        if stream != STREAM_HANDLE or self.capturing:
+            raise Refused("a memset on the wrong stream, or under capture")
+        self.calls["memset"] += 1
+        if self.memsets_until_failure == 0:
+            if isinstance(self.memset_failure, Exception):
+                raise self.memset_failure
+            return self.memset_failure
+        if self.memsets_until_failure:
+            self.memsets_until_failure -= 1
+        ctypes.memset(address, value, count)
+        return 0
+
+    def dispatch(self, operation, *args, **kwargs):
+        """Runs every torch operation that has an argument on the device."""
+        if _is_called_by_kvscrub():
+            self._check(operation, args)
+        if operation in _METADATA_OPERATIONS:
+            return operation.redispatch(_CPU, *args, **kwargs)
+        if operation is aten._copy_from.default:
+            return self._copy(*args)
+        if operation in (aten.zero_.default, aten.fill_.Scalar):
+            target = self._prepare_write(args[0])
+            self.submit("tensor write", partial(operation, target, *args[1:]))
+            return args[0]
+        return self._run_at_once(operation, args, kwargs)
+
+    def _check(self, operation, args):
+        if operation not in _ALLOWED_TO_KVSCRUB:
+            raise Refused(f"{operation} is not on the allow-list")
+        if operation in _METADATA_OPERATIONS:
+            return
+        for tensor in filter(_is_on_device, args):
+            description = memory.description_of(tensor)
+            if self.soc == "310P" and tensor.dtype not in _DTYPES_OF_310P:
+                raise Refused(f"a 310P has no {tensor.dtype}")
+            if description.format != memory.ND and tensor.dtype != description.dtype:
+                raise Refused("access to a tiled storage through another dtype")
+
+    def _prepare_write(self, tensor):
+        description = memory.description_of(tensor)
+        if description.format != memory.ND:
+            if self.capturing:
+                raise Refused("a write to a tiled storage under capture")
+            if tensor.shape != description.shape or not tensor.is_contiguous():
+                self.calls["conversion"] += _CONVERSIONS_PER_PARTIAL_WRITE
+        return memory.on_host(tensor)
+
+    def _copy(self, source, target, non_blocking=False):
+        if not _is_on_device(target):
+            self.drain()
+            self.calls["read"] += 1
+            self.calls["conversion"] += memory.description_of(source).format != memory.ND
+            return target.copy_(memory.on_host(source))
+        held = memory.on_host(source) if _is_on_device(source) else source
+        if not non_blocking and not _is_on_device(source):
+            held = held.clone()
+        written = self._prepare_write(target)
+        self.submit("copy", lambda: written.copy_(held))
+        return target
+
+    def _run_at_once(self, operation, args, kwargs):
+        """For vllm-ascend's own set-up and the tests' own reads, which the model does not judge."""
+        self.drain()
+        self.calls["other"] += 1
+        originals = {}
+
+        def to_host(value):
+            if isinstance(value, torch.device):
+                return torch.device("cpu")
+            if not _is_on_device(value):
+                return None if isinstance(value, torch.Generator) else value
+            alias = memory.on_host(value)
+            originals[id(alias)] = value, alias
+            return alias
+
+        def to_device(value):
+            if not isinstance(value, torch.Tensor):
+                return value
+            original, _ = originals.get(id(value), (None, None))
+            if original is not None and original.shape == value.shape:
+                return original
+            placed = memory.allocate(value.shape, dtype=value.dtype)
+            memory.on_host(placed).copy_(value)
+            return placed if original is None else original.set_(placed)
+
+        return tree_map(to_device, operation(*tree_map(to_host, args), **tree_map(to_host, kwargs)))
+
+
+_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
+
+
+def _is_on_device(value):
+    return isinstance(value, torch.Tensor) and value.device.type == "npu"
+
+
+def _is_called_by_kvscrub():
+    frame = sys._getframe()
+    while frame.f_globals["__name__"].startswith(("torch.", __package__)):
+        frame = frame.f_back
+    return frame.f_globals["__name__"].startswith("kvscrub.")

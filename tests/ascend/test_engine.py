@@ -1,0 +1,104 @@
+"""Ids travel from a real scheduler, through vllm-ascend's worker and runner, to the bytes."""
+
+import pickle
+import re
+
+import pytest
+
+from kvscrub.adapters.runner import GroupedIds, received_by
+from kvscrub.check.findings import is_clean
+from tests.ascend.engine import IS_0_23, NUM_BLOCKS, dense, hybrid, mtp
+
+pytestmark = pytest.mark.npu_model("310P", "A2")
+
+
+def test_loading_the_plugin_imports_no_runner(vllm_ascend):
+    assert "kvscrub.plugin.worker" in vllm_ascend
+    runner = re.compile(r"vllm_ascend\..*\.model_runner|kvscrub\.ascend\.runner")
+    assert not list(filter(runner.match, vllm_ascend))
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [(dense, {}), (hybrid, {}), (hybrid, mtp(1)), (hybrid, mtp(2))],
+    ids=["dense", "hybrid", "hybrid with one draft token", "hybrid with two"],
+)
+def test_every_new_block_is_zero_and_no_other_changes(start, device, config, options):
+    engine = start(config(), **options)
+    # As vllm-ascend's worker calls it, to build its own zeroer.
+    engine.runner._init_kv_zero_meta()
+    testimony = engine.serve()
+
+    assert len(testimony.handed_out) > NUM_BLOCKS
+    assert (testimony.stale, testimony.damaged) == (set(), set())
+    status = engine.status
+    assert (status["protected"], status["limits"]) == (True, [])
+    assert status["backend"] == {"310P": "ascend-310p", "A2": "ascend"}[device.soc]
+    assert status["blocks_cleared"] == len(testimony.handed_out)
+    assert not any(step.calls["conversion"] for step in testimony.steps)
+
+
+def test_without_kvscrub_requests_receive_stale_bytes(start):
+    engine = start(hybrid(), {"MODE": "off"})
+    assert "model.layers.0.linear_attn" in engine.serve().stale
+
+
+def test_prefix_hits_and_preempted_requests_keep_their_blocks(start):
+    engine = start(dense(), enable_prefix_caching=True, num_gpu_blocks_override=10)
+    engine.serve([300])
+    again = engine.serve([300])
+    crowded = engine.serve([255] * 4, new_tokens=6, seed=1)
+
+    assert (again.prefix_hits, crowded.preemptions > 0) == (256, True)
+    assert again.stale | again.damaged | crowded.stale | crowded.damaged == set()
+
+
+def test_a_hybrids_prefix_hit_keeps_its_state(start):
+    mode = {"mamba_cache_mode": "align"} if IS_0_23 else {}
+    engine = start(hybrid(), enable_prefix_caching=True, **mode)
+    first, again = engine.serve([900]), engine.serve([900])
+    assert again.prefix_hits
+    assert first.stale | first.damaged | again.stale | again.damaged == set()
+
+
+def test_a_reset_clears_every_group_and_converts_nothing(start, device):
+    engine = start(hybrid(), **mtp(2))
+    with device.counting() as calls:
+        engine.zeroer.clear_all()
+    assert not any(blocks.any() for group in engine.blocks() for blocks in group.values())
+    assert not calls["conversion"]
+
+
+def test_a_bad_id_stops_the_step_before_any_write(start, device):
+    engine = start(hybrid())
+    with device.counting() as calls, pytest.raises(ValueError, match=f"block id {NUM_BLOCKS} "):
+        engine.zeroer.zero_block_ids([1, NUM_BLOCKS])
+    assert not calls
+
+
+def test_the_groups_reach_a_worker_in_another_process():
+    ids = GroupedIds([4, 5, 6])
+    ids.groups = {4: 0, 5: 1}
+    assert received_by([1], pickle.loads(pickle.dumps(ids, pickle.HIGHEST_PROTOCOL))) == [5, 6]
+
+
+def test_it_holds_back_where_vllm_ascend_keeps_data_elsewhere(start, warnings, after_allocation):
+    # Marked, since the feature itself needs the device's kernels.
+    after_allocation(lambda runner: setattr(runner, "enable_hamming_sparse", True))
+    engine = start(dense())
+
+    assert engine.serve([40]).stale
+    assert (engine.status["protected"], engine.status["backend"]) == (False, None)
+    (warning,) = warnings
+    assert "Hamming sparse" in warning
+
+
+@pytest.mark.parametrize("mode", ["allocate", "off"])
+def test_the_checks_experiment_runs_on_the_device(start, monkeypatch, mode):
+    from kvscrub.check import experiment
+
+    monkeypatch.setattr(experiment, "_PROMPT_LENGTHS", (1,))
+    engine = start(hybrid(), {"MODE": mode} if mode == "off" else {})
+    findings = experiment.Experiment(engine.llm, print).run()
+    assert is_clean(findings) == (mode == "allocate")
+    assert bool(findings["poison"]["stale_bytes"]) == (mode == "off")

@@ -1,0 +1,127 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from tests.ascend.engine import ATTENTION, IS_0_23, NEUTRAL_SCALE, NUM_BLOCKS, dense, hybrid
+from tests.ascend.npu_model import memory
+from tests.engines.releases import needs_0_35
+
+pytestmark = pytest.mark.npu_model("A2")
+
+needs_triton = pytest.mark.skipif("'triton' not in config.getoption('--npu-model')")
+
+
+@needs_triton
+def test_attention_keeps_vllm_ascends_kernel(start):
+    engine = start(dense())
+    testimony = engine.serve([300])
+    assert testimony.stale == set()
+    assert engine.status["details"] == {"attention_write": "triton"}
+    assert testimony.steps[0].calls["Triton launch"]
+
+
+@needs_triton
+def test_ids_of_steps_in_flight_do_not_overwrite_each_other(start):
+    engine = start(dense())
+    engine.zeroer.zero_block_ids([3])
+    engine.zeroer.zero_block_ids([5])
+    for blocks in engine.blocks()[0].values():
+        assert [i for i in range(1, NUM_BLOCKS) if not blocks[i].any()] == [3, 5]
+
+
+@needs_triton
+def test_a_kernel_that_would_reach_into_other_blocks_is_not_used(start, after_allocation):
+    def build_it_with_wrong_rows_per_block(runner):
+        with pytest.MonkeyPatch.context() as patches:
+            if IS_0_23:
+                patches.setattr(runner, "kernel_block_sizes", [[64]])
+            else:
+                patches.setattr(runner.kv_cache_config, "num_blocks", NUM_BLOCKS // 2)
+            runner._init_kv_zero_meta()
+
+    after_allocation(build_it_with_wrong_rows_per_block)
+    engine = start(dense())
+    testimony = engine.serve()
+    assert (testimony.stale, testimony.damaged) == (set(), set())
+    assert engine.status["details"] == {"attention_write": "slices"}
+
+
+def test_without_triton_direct_writes_cover_everything(start, after_allocation, monkeypatch):
+    after_allocation(lambda runner: monkeypatch.setattr("vllm.triton_utils.HAS_TRITON", False))
+    engine = start(hybrid())
+    testimony = engine.serve()
+    assert (testimony.stale, testimony.damaged) == (set(), set())
+    assert engine.status["details"] == {"attention_write": "slices"}
+
+
+@pytest.mark.skipif(not IS_0_23, reason="0.35 keeps every state inside its page")
+def test_it_holds_back_where_planes_give_different_ids_the_same_bytes(start):
+    engine = start(hybrid(), block_size=1024)
+    assert not engine.status["protected"]
+    assert "shares bytes with" in engine.status["limits"][0]
+
+
+@torch.inference_mode()
+def declare_values_static(runner):
+    layer = runner.compilation_config.static_forward_context[ATTENTION]
+    layer.static_kv_cache_components = (1,)
+    torch.npu.synchronize()
+    memory.on_host(layer.kv_cache[1]).view(torch.uint8).fill_(NEUTRAL_SCALE)
+
+
+def test_a_static_component_survives_steps_and_resets(start, after_allocation):
+    after_allocation(declare_values_static)
+    engine = start(dense())
+    engine.zeroer.clear_all()
+    testimony = engine.serve([300, 40])
+    assert testimony.handed_out
+    assert (testimony.stale, testimony.lost_scales) == (set(), set())
+
+
+@needs_0_35
+def test_it_holds_back_where_state_overlays_static_data_with_no_refill(start, after_allocation):
+    after_allocation(declare_values_static)
+    assert "nothing would refill it" in start(hybrid()).status["limits"][0]
+
+
+@pytest.fixture
+def start_with_mxfp(start, tmp_path):
+    """As for a ModelSlim checkpoint that quantises the cache and no weight."""
+
+    def start_with_mxfp(config):
+        with torch.device("meta"):
+            weights = list(transformers.AutoModelForCausalLM.from_config(config).state_dict())
+        weights += [
+            f"model.layers.{layer}.mlp.experts.0.{part}_proj.weight"
+            for layer in range(config.num_hidden_layers)
+            for part in ("gate", "up", "down")
+        ]
+        description = dict.fromkeys(weights, "FLOAT")
+        description["kv_cache_type"] = "K_DYNAMIC_V_STATIC_MXFP8_PER_CHANNEL"
+        (tmp_path / "quant_model_description.json").write_text(json.dumps(description))
+        return start(config, quantization="ascend", kv_cache_dtype="mxfp8", dtype="bfloat16")
+
+    return start_with_mxfp
+
+
+@needs_0_35
+@pytest.mark.parametrize("config", [dense, hybrid])
+def test_mxfp_scales_are_in_every_attention_block_and_in_no_state(start_with_mxfp, config):
+    from vllm_ascend.worker.v2.utils import MXFPVScaleBlockZeroer
+
+    engine = start_with_mxfp(config())
+    # Waking from sleep looks for this class.
+    assert isinstance(engine.zeroer, MXFPVScaleBlockZeroer)
+    testimony = engine.serve()
+    assert (testimony.stale, testimony.damaged, testimony.lost_scales) == (set(), set(), set())
+
+    engine.zeroer.delegate.clear_all()
+    torch.npu.synchronize()
+    assert (
+        memory.on_host(engine.layers[ATTENTION].kv_cache[3])
+        .view(torch.uint8)
+        .eq(NEUTRAL_SCALE)
+        .all()
+    )

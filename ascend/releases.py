@@ -1,13 +1,15 @@
 """What differs between vllm-ascend 0.23 (the V1 runner) and 0.35 (V2), found by probing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from kvscrub.adapters.hooks import require
-from kvscrub.adapters.ranges import Ranges, concatenate
+from kvscrub.adapters.ranges import Ranges
+from kvscrub.ascend.triton_kernel import TritonKernel
 
 _KERNEL_WORD_BYTES = 4
 
@@ -59,27 +61,51 @@ def unserved_features(runner: Any) -> Iterator[str]:
         yield "Hamming sparse attention keeps hashes of the keys outside the cache"
 
 
-def triton_kernel_ranges(stock_zeroer: Any) -> Ranges | None:
-    """The bytes that vllm-ascend's Triton zeroer writes, read from its own address tables."""
-    parts = []
-    for kernel in getattr(stock_zeroer, "_zeroers", [stock_zeroer]):
-        match getattr(kernel, "_meta", ()):
+def clear_after_state_copies(runner: Any, zero_block_ids: Callable[[list[int]], None]) -> None:
+    """0.23 copies recurrent state on a second stream, and waits for it only after the next clear.
+
+    By then a finished request's blocks can be another's, so the same wait must come first.
+    """
+    copies_done = getattr(runner, "num_accepted_tokens_event", None)
+    if copies_done is None:
+        return
+
+    def wait_and_clear(block_ids: list[int]) -> None:
+        copies_done.synchronize()
+        zero_block_ids(block_ids)
+
+    require(runner, "_zero_block_ids")
+    runner._zero_block_ids = wait_and_clear
+
+
+def triton_kernels(stock_zeroer: Any) -> list[TritonKernel]:
+    """What vllm-ascend's Triton zeroer launches, read from its own tables. Empty if unknown."""
+    kernels = []
+    for zeroer in getattr(stock_zeroer, "_zeroers", [stock_zeroer]):
+        match getattr(zeroer, "_meta", ()):
             case None:
                 continue
             case (torch.Tensor() as addresses, int(page), int(), int()):
-                lengths = strides = np.full(len(addresses), page)
-            case (torch.Tensor() as addresses, torch.Tensor() as steps, pages, _, _, _):
-                lengths, strides = pages.cpu().numpy(), steps.cpu().numpy()
+                # 0.23 loops over the ids inside a grid of fixed size.
+                words = steps = torch.full((len(addresses),), page, device="cpu")
+                launch, programs_per_id = partial(_launch_with_new_staging, zeroer), 0
+            case (torch.Tensor() as addresses, steps, words, int(chunks), int(), int(segments)):
+                launch, programs_per_id = zeroer.zero_block_ids, segments * chunks
             case _:
-                return None
-        starts = addresses.cpu().numpy().astype(np.int64)
-        parts.append(Ranges(starts, lengths * _KERNEL_WORD_BYTES, strides * _KERNEL_WORD_BYTES))
-    return concatenate(parts) if parts else None
+                return []
+        ranges = Ranges(
+            addresses.cpu().numpy().astype(np.int64),
+            words.cpu().numpy() * _KERNEL_WORD_BYTES,
+            steps.cpu().numpy() * _KERNEL_WORD_BYTES,
+        )
+        kernels.append(TritonKernel(launch, ranges, programs_per_id))
+    return kernels
 
 
-def launch_triton_kernel(stock_zeroer: Any, block_ids: list[int]) -> None:
-    if hasattr(stock_zeroer, "_id_cap"):
-        # 0.23 stages every call's ids in one buffer, even while the last copy from it is pending.
-        # With no capacity it takes a new one, which torch keeps until its copy has run.
-        stock_zeroer._id_cap = 0
-    stock_zeroer.zero_block_ids(block_ids)
+def _launch_with_new_staging(zeroer: Any, block_ids: list[int]) -> None:
+    """0.23 stages every call's ids in one buffer, even while the last copy from it is pending.
+
+    With no capacity it takes a new one, which torch keeps until its copy has run.
+    """
+    zeroer._id_cap = 0
+    zeroer.zero_block_ids(block_ids)

@@ -51,8 +51,9 @@ class AscendRunner(Runner):
             views.append(CacheView(tensor, 0, rows))
         return views[: len(data)], views[len(data) :]
 
-    def _replace_zeroer(self, zeroer: object) -> None:
+    def _replace_zeroer(self, zeroer: Any) -> None:
         require(self._runner, "_init_kv_zero_meta")
         setattr(self._runner, self._zeroer_attribute, zeroer)
+        releases.clear_after_state_copies(self._runner, zeroer.zero_block_ids)
         # Else a later call would bring vllm-ascend's own zeroer back.
         self._runner._init_kv_zero_meta = lambda: None

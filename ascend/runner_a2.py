@@ -1,19 +1,20 @@
 """vllm-ascend on an A2 or later, where attention and recurrent state overlay each other."""
 
 import logging
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.adapters.layout import Layout, plan_layout
-from kvscrub.adapters.ranges import count_bytes, ranges_of
-from kvscrub.adapters.runner import GroupViews, RunnerZeroer, received_by
+from kvscrub.adapters.ranges import concatenate, count_bytes, ranges_of
+from kvscrub.adapters.runner import GroupViews, RunnerZeroer
 from kvscrub.adapters.selection import create_zeroer
 from kvscrub.adapters.views import CacheView
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.ascend import releases
 from kvscrub.ascend.runner import AscendRunner
+from kvscrub.ascend.scales import Scales
+from kvscrub.ascend.triton_kernel import TritonKernel
 
 logger = logging.getLogger("vllm.kvscrub")
 
@@ -24,18 +25,15 @@ class RunnerA2(AscendRunner):
     ) -> RunnerZeroer:
         views = self.cache_views()
         stock = self._stock_zeroer()
-        scales = _Scales(stock) if hasattr(stock, "delegate") else None
-        kernel = stock.delegate if scales else stock
+        scales = Scales(stock) if hasattr(stock, "delegate") else None
         self._require_static_data_survives(views, scales)
 
         whole = create_zeroer(views, num_blocks, backend)
+        layout = plan_layout(views, num_blocks)
         use_triton = backend == "ascend" and _has_triton()
-        rest = _left_by(kernel, plan_layout(views, num_blocks)) if use_triton else None
-        if rest is None:
-            return _ZeroerA2(whole, whole, None, scales)
-        # Compiles the kernel. Block 0 is vLLM's scratch.
-        stock.zero_block_ids([0])
-        return _ZeroerA2(whole, create_zeroer(rest, num_blocks, backend), kernel, scales)
+        kernels = _usable_kernels(stock.delegate if scales else stock, layout) if use_triton else []
+        rest = create_zeroer(_left_by(kernels, layout), num_blocks, backend) if kernels else whole
+        return _ZeroerA2(whole, rest, kernels, scales)
 
     def install(self, zeroer: RunnerZeroer) -> None:
         scales = zeroer.scales if isinstance(zeroer, _ZeroerA2) else None
@@ -47,25 +45,25 @@ class RunnerA2(AscendRunner):
         self._replace_zeroer(scales.wrap(zeroer, scaled_groups))
 
     def _stock_zeroer(self) -> Any:
-        """vllm-ascend builds one for some models only, so have it build one for the others."""
-        runner, attribute = self._runner, self._zeroer_attribute
-        if (stock := getattr(runner, attribute, None)) is not None:
-            return stock
-        had_attribute = hasattr(runner, attribute)
+        """Have vllm-ascend build a new one, and leave the runner as it was.
+
+        It has none for most models, and 0.23's own has its tables in memory that sleep discards.
+        """
+        members, attribute = vars(self._runner), self._zeroer_attribute
+        before = {attribute: members[attribute]} if attribute in members else {}
         try:
-            runner._init_kv_zero_meta()
-            return getattr(runner, attribute)
+            self._runner._init_kv_zero_meta()
+            return members[attribute]
         except Exception as error:
             # Unequal pages, say. Direct writes serve every layout.
             logger.info("kvscrub: vllm-ascend's zeroer refuses this cache: %r", error)
             return None
         finally:
-            vars(runner).pop(attribute, None)
-            if had_attribute:
-                setattr(runner, attribute, None)
+            members.pop(attribute, None)
+            members.update(before)
 
     def _require_static_data_survives(
-        self, groups: list[GroupViews], scales: "_Scales | None"
+        self, groups: list[GroupViews], scales: Scales | None
     ) -> None:
         static = {name: self._views_of(name)[1] for group in groups for name in group}
         if not any(static.values()):
@@ -84,57 +82,31 @@ class RunnerA2(AscendRunner):
                     )
 
 
-class _Scales:
-    """0.35's wrapper that rewrites the static MXFP scales in a block after each clear."""
-
-    def __init__(self, wrapper: Any) -> None:
-        self._wrapper = wrapper
-        self._pages = wrapper._scale_pages
-        self._states = [state for states in self._pages.layouts.values() for state in states]
-
-    def refills(self, layer: Any) -> bool:
-        return getattr(layer, "mxfp_v_scale", None) in self._states
-
-    def refill_all(self) -> None:
-        for state in self._states:
-            state.restore_cache()
-
-    def wrap(self, zeroer: RunnerZeroer, scaled_groups: set[int]) -> Any:
-        """The wrapper itself must stay, since waking from sleep looks for its class."""
-        self._wrapper.delegate = zeroer
-        self._pages.refill = partial(_refill_where_scaled, self._pages.refill, scaled_groups)
-        return self._wrapper
-
-
-def _refill_where_scaled(
-    refill: Callable[[list[int]], None], scaled_groups: set[int], block_ids: list[int]
-) -> None:
-    """In a block that another group received, the scales' bytes are that group's zeroed state."""
-    if scaled := received_by(scaled_groups, block_ids):
-        refill(scaled)
-
-
 class _ZeroerA2(RunnerZeroer):
     """vllm-ascend's Triton kernel where it is right, and direct writes for all that it leaves."""
 
     def __init__(
-        self, whole: KVBlockZeroer, rest: KVBlockZeroer, kernel: Any, scales: _Scales | None
+        self,
+        whole: KVBlockZeroer,
+        rest: KVBlockZeroer,
+        kernels: list[TritonKernel],
+        scales: Scales | None,
     ) -> None:
         super().__init__([whole])
         self.scales = scales
         self.needs_groups = scales is not None
         self._rest = rest
-        self._kernel = kernel
+        self._kernels = kernels
 
     @property
     def details(self) -> dict[str, str]:
-        return {"attention_write": "slices" if self._kernel is None else "triton"}
+        return {"attention_write": "triton" if self._kernels else "slices"}
 
     def zero_block_ids(self, block_ids: list[int]) -> None:
         # First, because it checks the ids, and the kernel would write wherever they point.
         self._rest.zero_block_ids(block_ids)
-        if self._kernel is not None:
-            releases.launch_triton_kernel(self._kernel, block_ids)
+        for kernel in self._kernels:
+            kernel.zero_block_ids(block_ids)
         self.blocks_cleared += len(block_ids)
         self.bytes_cleared += len(block_ids) * self.bytes_per_block
 
@@ -154,14 +126,26 @@ def _has_triton() -> bool:
     return bool(HAS_TRITON)
 
 
-def _left_by(kernel: Any, layout: Layout) -> list[CacheView] | None:
-    """The views that the kernel does not clear in full, or None if it must not be used.
+def _usable_kernels(stock_zeroer: Any, layout: Layout) -> list[TritonKernel]:
+    """A kernel is right only if every byte that it writes for an id is that block's own."""
+    kernels = [
+        kernel
+        for kernel in releases.triton_kernels(stock_zeroer)
+        if kernel.can_launch and count_bytes(layout.ranges, kernel.ranges) == layout.bytes_per_block
+    ]
+    try:
+        for kernel in kernels:
+            kernel.compile()
+    except Exception as error:
+        # vllm-ascend may never have launched it for this model, and would have started.
+        logger.warning("kvscrub writes slices, since vllm-ascend's kernel fails: %r", error)
+        return []
+    return kernels
 
-    It is right only if every byte that it writes for an id is one of that block's own.
-    """
-    written = releases.triton_kernel_ranges(kernel)
-    if written is None or count_bytes(layout.ranges, written) > layout.bytes_per_block:
-        return None
+
+def _left_by(kernels: list[TritonKernel], layout: Layout) -> list[CacheView]:
+    """The views that the kernels do not clear in full."""
+    written = concatenate([kernel.ranges for kernel in kernels])
     size = count_bytes(written)
     return [
         CacheView(view.tensor, view.block_dim, view.rows_per_block)

@@ -53,9 +53,16 @@ def _load_runner() -> type[Runner]:
 
 
 def _tiny_hybrid() -> TinyHybrid:
-    """vllm-ascend has no Mamba2 kernels, and a 310P computes in float16 only."""
-    float16 = {"dtype": "float16", "mamba_ssm_cache_dtype": "float16"}
-    return TinyHybrid("GDN", float16 if detect_soc() is Soc.ASCEND_310P else {})
+    """vllm-ascend has no Mamba2 kernels.
+
+    A 310P computes in float16 only, and there each look at a block converts the whole cache.
+    """
+    for_310p = {
+        "dtype": "float16",
+        "mamba_ssm_cache_dtype": "float16",
+        "num_gpu_blocks_override": 64,
+    }
+    return TinyHybrid("GDN", for_310p if detect_soc() is Soc.ASCEND_310P else {})
 
 
 VENDOR = Vendor(

@@ -2,11 +2,13 @@
 
 import pickle
 import re
+from functools import partial
 
 import pytest
 
 from kvscrub.adapters.runner import GroupedIds, received_by
 from kvscrub.check.findings import is_clean
+from kvscrub.check.job import Job
 from tests.ascend.engine import IS_0_23, NUM_BLOCKS, dense, hybrid, mtp
 
 pytestmark = pytest.mark.npu_model("310P", "A2")
@@ -61,6 +63,16 @@ def test_a_hybrids_prefix_hit_keeps_its_state(start):
     assert first.stale | first.damaged | again.stale | again.damaged == set()
 
 
+@pytest.mark.skipif(not IS_0_23, reason="0.35 copies state on the step's own stream")
+def test_a_clear_waits_for_the_last_steps_state_copy(start, device):
+    engine = start(hybrid(), **mtp(2))
+    state = engine.blocks()[-1 if 0 in engine.attention_groups else 0].values()
+    device.second_stream.extend(partial(blocks[3].fill_, 1) for blocks in state)
+    engine.runner._zero_block_ids([3])
+    device.wait_for_event()
+    assert not any(blocks[3].any() for blocks in state)
+
+
 def test_a_reset_clears_every_group_and_converts_nothing(start, device):
     engine = start(hybrid(), **mtp(2))
     with device.counting() as calls:
@@ -94,11 +106,20 @@ def test_it_holds_back_where_vllm_ascend_keeps_data_elsewhere(start, warnings, a
 
 
 @pytest.mark.parametrize("mode", ["allocate", "off"])
-def test_the_checks_experiment_runs_on_the_device(start, monkeypatch, mode):
-    from kvscrub.check import experiment
+def test_the_checks_engine_runs_on_the_device(vllm_ascend, device, tmp_path, monkeypatch, mode):
+    from kvscrub.check import engine_process, experiment
 
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(experiment, "_PROMPT_LENGTHS", (1,))
-    engine = start(hybrid(), {"MODE": mode} if mode == "off" else {})
-    findings = experiment.Experiment(engine.llm, print).run()
+    if mode == "off":
+        monkeypatch.setenv("KVSCRUB_MODE", mode)
+    flags = [
+        f"--worker-cls=tests.ascend.npu_model.worker.Worker{device.soc}",
+        "--load-format=dummy",
+        "--enforce-eager",
+        *(["--num-gpu-blocks-override=64"] if device.soc == "A2" else []),
+    ]
+    job = Job(engine_flags=flags, interpreted=False, scratch=str(tmp_path))
+    findings = engine_process._run(job, print)
     assert is_clean(findings) == (mode == "allocate")
     assert bool(findings["poison"]["stale_bytes"]) == (mode == "off")

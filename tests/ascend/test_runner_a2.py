@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -39,13 +40,63 @@ def test_a_kernel_that_would_reach_into_other_blocks_is_not_used(start, after_al
                 patches.setattr(runner, "kernel_block_sizes", [[64]])
             else:
                 patches.setattr(runner.kv_cache_config, "num_blocks", NUM_BLOCKS // 2)
-            runner._init_kv_zero_meta()
+            type(runner)._init_kv_zero_meta(runner)
 
-    after_allocation(build_it_with_wrong_rows_per_block)
+    def misconfigure(runner):
+        runner._init_kv_zero_meta = partial(build_it_with_wrong_rows_per_block, runner)
+
+    after_allocation(misconfigure)
     engine = start(dense())
     testimony = engine.serve()
     assert (testimony.stale, testimony.damaged) == (set(), set())
     assert engine.status["details"] == {"attention_write": "slices"}
+
+
+@needs_triton
+@needs_0_35
+def test_a_long_prefill_stays_within_the_launch_limit(start, device):
+    engine = start(dense(num_key_value_heads=2), num_gpu_blocks_override=4096)
+    with device.counting() as calls:
+        engine.zeroer.zero_block_ids(list(range(4096)))
+    # The interpreter would take minutes.
+    device.discard_queue()
+    # For each of K and V: 4,096 ids, 2 layers and 16 chunks make 131,072 programs.
+    assert calls["Triton launch"] == 2 * 3
+
+
+@needs_triton
+def test_it_keeps_no_table_that_sleep_could_discard(start, after_allocation):
+    tables = []
+
+    def build_it_with_the_cache(runner):
+        runner._init_kv_zero_meta()
+        stock = runner._kv_block_zeroer if IS_0_23 else runner.kv_block_zeroer._zeroers[0]
+        tables.append(stock._meta[0])
+
+    after_allocation(build_it_with_the_cache)
+    engine = start(dense())
+    # After sleep such a table is garbage. Here it points at one layer, so that nothing faults.
+    with torch.inference_mode():
+        addresses = memory.on_host(tables[0]).view(torch.int64)
+        addresses.fill_(addresses[0].item())
+    assert engine.serve([300]).stale == set()
+
+
+@needs_triton
+def test_a_kernel_that_does_not_compile_gives_way_to_direct_writes(
+    start, after_allocation, monkeypatch, warnings
+):
+    def fail(*args, **kwargs):
+        raise RuntimeError("no compiler")
+
+    launch = "triton.runtime.interpreter.GridExecutor.__call__"
+    with monkeypatch.context() as patches:
+        after_allocation(lambda runner: patches.setattr(launch, fail))
+        engine = start(dense())
+    assert engine.serve([300]).stale == set()
+    assert engine.status["details"] == {"attention_write": "slices"}
+    (warning,) = warnings
+    assert "no compiler" in warning
 
 
 def test_without_triton_direct_writes_cover_everything(start, after_allocation, monkeypatch):

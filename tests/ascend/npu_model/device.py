@@ -51,6 +51,8 @@ class Device:
         self.soc = soc
         self.calls = Counter()
         self._queue = deque()
+        self.second_stream = []
+        """Work that runs only when something waits for an event."""
         self.reset()
 
     def reset(self):
@@ -76,6 +78,11 @@ class Device:
         with torch.inference_mode():
             while self._queue:
                 self._queue.popleft()()
+
+    def wait_for_event(self):
+        self._queue.extend(self.second_stream)
+        self.second_stream.clear()
+        self.drain()
 
     def discard_queue(self):
         self._queue.clear()

@@ -48,7 +48,7 @@ def _runtime(device):
             pass
 
         def synchronize(self, *args):
-            device.drain()
+            device.wait_for_event()
 
         record = wait = synchronize
 

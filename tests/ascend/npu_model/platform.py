@@ -1,6 +1,7 @@
 """What the real vllm-ascend wheel needs, besides the device, to start an engine on the model."""
 
 import functools
+import math
 import os
 import sys
 from importlib import import_module
@@ -14,6 +15,7 @@ import torch
 
 from kvscrub.check.isolation import local_environment, rendezvous_through_files
 from tests.ascend.npu_model import libraries, memory
+from tests.ascend.npu_model.device import Refused
 
 WHEEL = Path(sys.prefix, "vllm-ascend")
 """Where `./run` unpacks it. On the search path, it would be every engine's platform."""
@@ -26,6 +28,7 @@ _VENDOR_PACKAGES = (
     "npugraph_ex",
     "triton.language.extra.cann",
 )
+_MAX_PROGRAMS = 65535
 _BUILD_STAMPS = {"310P": "_310P", "A2": "A2"}
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
 
@@ -150,6 +153,8 @@ def _queue_triton_launches(device):
         return memory.on_host(value) if is_on_device else value
 
     def submit(executor, *args, **kwargs):
+        if isinstance(executor.grid, tuple) and math.prod(executor.grid) > _MAX_PROGRAMS:
+            raise Refused(f"a Triton launch with the grid {executor.grid}")
         args, kwargs = list(map(on_host, args)), {k: on_host(v) for k, v in kwargs.items()}
         device.submit("Triton launch", lambda: launch(executor, *args, **kwargs))
 

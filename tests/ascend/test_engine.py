@@ -83,8 +83,10 @@ def test_a_reset_clears_every_group_and_converts_nothing(start, device):
 
 def test_a_bad_id_stops_the_step_before_any_write(start, device):
     engine = start(hybrid())
+    block_ids = GroupedIds([1, NUM_BLOCKS])
+    block_ids.groups = {1: 0, NUM_BLOCKS: 1}
     with device.counting() as calls, pytest.raises(ValueError, match=f"block id {NUM_BLOCKS} "):
-        engine.zeroer.zero_block_ids([1, NUM_BLOCKS])
+        engine.zeroer.zero_block_ids(block_ids)
     assert not calls
 
 

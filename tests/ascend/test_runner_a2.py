@@ -152,7 +152,9 @@ def start_with_mxfp(start, tmp_path):
         description = dict.fromkeys(weights, "FLOAT")
         description["kv_cache_type"] = "K_DYNAMIC_V_STATIC_MXFP8_PER_CHANNEL"
         (tmp_path / "quant_model_description.json").write_text(json.dumps(description))
-        return start(config, quantization="ascend", kv_cache_dtype="mxfp8", dtype="bfloat16")
+        # In float32, the state is long enough to reach the scales.
+        dtypes = {"dtype": "bfloat16", "mamba_ssm_cache_dtype": "float32"}
+        return start(config, quantization="ascend", kv_cache_dtype="mxfp8", **dtypes)
 
     return start_with_mxfp
 
@@ -165,14 +167,12 @@ def test_mxfp_scales_are_in_every_attention_block_and_in_no_state(start_with_mxf
     engine = start_with_mxfp(config())
     # Waking from sleep looks for this class.
     assert isinstance(engine.zeroer, MXFPVScaleBlockZeroer)
+    scales = memory.on_host(engine.layers[ATTENTION].kv_cache[3])
+    is_overlaid_by_poisoned_state = not scales.eq(NEUTRAL_SCALE).all()
+    assert is_overlaid_by_poisoned_state == (config is hybrid)
     testimony = engine.serve()
     assert (testimony.stale, testimony.damaged, testimony.lost_scales) == (set(), set(), set())
 
     engine.zeroer.delegate.clear_all()
     torch.npu.synchronize()
-    assert (
-        memory.on_host(engine.layers[ATTENTION].kv_cache[3])
-        .view(torch.uint8)
-        .eq(NEUTRAL_SCALE)
-        .all()
-    )
+    assert scales.eq(NEUTRAL_SCALE).all()

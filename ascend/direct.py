@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -27,9 +28,7 @@ class DirectZeroer(KVBlockZeroer):
     def __init__(self, backend: str, layout: Layout) -> None:
         super().__init__(backend, layout)
         self._tiled = _distinct(view for view in layout.views if tiled.is_tiled(view.tensor))
-        self._windows = [
-            window for region in layout.regions for window in _plain_windows(region, layout)
-        ]
+        self._windows = list(_plain_windows(layout))
 
     @property
     def slow_because(self) -> str | None:
@@ -52,9 +51,8 @@ class DirectZeroer(KVBlockZeroer):
         everything = range(self.num_blocks)
         in_part = []
         for view in self._tiled:
-            if tiled.blocks_of(view, everything) is view.tensor and tiled.covers_storage(
-                view.tensor
-            ):
+            has_no_spare_rows = tiled.blocks_of(view, everything) is view.tensor
+            if has_no_spare_rows and tiled.covers_storage(view.tensor):
                 view.tensor.zero_()
             else:
                 in_part.append(view)
@@ -126,17 +124,24 @@ def _distinct(views: Iterable[ResolvedView]) -> list[ResolvedView]:
     return list({identity(view): view for view in views}.values())
 
 
-def _plain_windows(region: Region, layout: Layout) -> Iterator[torch.Tensor]:
+def _plain_windows(layout: Layout) -> Iterator[torch.Tensor]:
+    tensors: dict[int, list[torch.Tensor]] = defaultdict(list)
+    for view in layout.views:
+        tensors[view.tensor.untyped_storage().data_ptr()].append(view.tensor)
+    for region in layout.regions:
+        member = max(tensors[region.storage.data_ptr()], key=_reachable_bytes).detach()
+        if not tiled.is_tiled(member):
+            yield from _windows_through(member, region, layout.num_blocks)
+
+
+def _windows_through(
+    member: torch.Tensor, region: Region, num_blocks: int
+) -> Iterator[torch.Tensor]:
     """Made with `view` and `as_strided`, as vllm-ascend makes its own state tensors."""
-    start = region.storage.data_ptr()
-    members = (v.tensor for v in layout.views if v.tensor.untyped_storage().data_ptr() == start)
-    member = max(members, key=_reachable_bytes).detach()
-    if tiled.is_tiled(member):
-        return
     elements = _reachable_bytes(member) // member.itemsize
     as_bytes = member.as_strided((elements,), (1,), 0).view(torch.uint8)
     # The vector units have no 64-bit integers.
-    for window in plan_windows(region, layout.num_blocks, widest_word=4):
+    for window in plan_windows(region, num_blocks, widest_word=4):
         words = as_bytes[: len(as_bytes) - len(as_bytes) % window.dtype.itemsize].view(window.dtype)
         yield words.as_strided(window.shape, window.strides, window.offset)
 

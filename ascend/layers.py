@@ -28,8 +28,7 @@ def split_components(layer: Any, cache: Any) -> tuple[list[torch.Tensor], list[t
 
 def require_one_page(name: str, views: list[CacheView], num_blocks: int, spec: Any) -> None:
     """Too many rows per block would reach into other requests' blocks."""
-    resolved = resolve_views(views, num_blocks)
-    size = count_bytes(*map(ranges_of, resolved)) if resolved else 0
+    size = count_bytes(*map(ranges_of, resolve_views(views, num_blocks)))
     if size > spec.page_size_bytes:
         raise UnsafeLayoutError(
             f"a block of {name} would have {size:,} bytes, but its page has "

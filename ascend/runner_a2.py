@@ -26,10 +26,10 @@ class RunnerA2(AscendRunner):
         views = self.cache_views()
         stock = self._stock_zeroer()
         scales = Scales(stock) if hasattr(stock, "delegate") else None
-        self._require_static_data_survives(views, scales)
+        layout = plan_layout(views, num_blocks)
+        self._require_static_data_survives(views, layout, scales)
 
         whole = create_zeroer(views, num_blocks, backend)
-        layout = plan_layout(views, num_blocks)
         use_triton = backend == "ascend" and _has_triton()
         kernels = _usable_kernels(stock.delegate if scales else stock, layout) if use_triton else []
         rest = create_zeroer(_left_by(kernels, layout), num_blocks, backend) if kernels else whole
@@ -63,14 +63,13 @@ class RunnerA2(AscendRunner):
             members.update(before)
 
     def _require_static_data_survives(
-        self, groups: list[GroupViews], scales: Scales | None
+        self, groups: list[GroupViews], cleared: Layout, scales: Scales | None
     ) -> None:
         static = {name: self._views_of(name)[1] for group in groups for name in group}
         if not any(static.values()):
             return
         # Proves that static data shares no byte with another id.
         plan_layout({"data": groups, "static": static}, self._num_blocks)
-        cleared = plan_layout(groups, self._num_blocks)
         for name, views in static.items():
             if views and not (scales and scales.refills(self._layers[name])):
                 kept = plan_layout(views, self._num_blocks)

@@ -206,7 +206,6 @@ def test_the_extensible_cache(gpu_host, layout):
     assert outcome == {"has unbacked tail": True, "last block cleared": True}
 
 
-@pytest.mark.skipif(RELEASE > (0, 26), reason="later releases treat the prompt as a prefill")
 class TestGdnCarryOver:
     """vLLM 0.26 takes a one-token prompt for a decode step, which reads its block's old state."""
 
@@ -218,6 +217,7 @@ class TestGdnCarryOver:
         seen = host.run(scenarios.observe, model, options, batches, False, environment=environment)
         return seen.answers[1::2]
 
+    @pytest.mark.skipif(RELEASE > (0, 26), reason="later releases treat the prompt as a prefill")
     def test_on_stock_the_answer_depends_on_the_previous_user(self, cpu_host):
         first, second = self.answers_after_two_users(cpu_host, OFF)
         (right,) = cpu_host.transformers_answers("gdn_hybrid", [[7]])

@@ -39,7 +39,7 @@ def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
         ({"MODE": "0"}, "KVSCRUB_MODE='0' is not valid; use one of allocate, off"),
         (
             {"BACKEND": "triton"},
-            "'triton' is not valid; use one of ascend, ascend-310p, cuda, torch",
+            "KVSCRUB_BACKEND='triton' is not valid; use one of ascend, ascend-310p, cuda, torch",
         ),
         (
             {"ASCEND_ATTENTION": "on"},

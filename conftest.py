@@ -21,7 +21,11 @@ HARDWARE = {
     "ascend_310p": ("an Ascend 310P", lambda: detect_soc() is Soc.ASCEND_310P),
 }
 MARKER_OF_MODEL = {"310P": "ascend_310p", "A2": "ascend"}
-PATHS_FOR_MODEL = ("tests/adapters/test_contract.py", "tests/ascend")
+PATHS_FOR_MODEL = (
+    "tests/adapters/test_contract.py",
+    "tests/adapters/test_stale_states.py",
+    "tests/ascend",
+)
 
 
 def pytest_addoption(parser):

@@ -45,12 +45,12 @@ class Layout:
         return sum(int(region.ranges.lengths.sum()) for region in self.regions)
 
 
-def plan_layout(caches: Caches, num_blocks: int) -> Layout:
+def plan_layout(caches: Caches, num_blocks: int, name: str = "caches") -> Layout:
     num_blocks = require_integer("num_blocks", num_blocks)
     if not 1 <= num_blocks <= MAX_BLOCKS:
         raise InvalidValueError(f"num_blocks must be from 1 to {MAX_BLOCKS:,}, not {num_blocks}")
 
-    views = resolve_views(caches, num_blocks)
+    views = resolve_views(caches, num_blocks, name)
     if (count := sum(map(count_ranges, views))) > MAX_RANGES_PER_BLOCK:
         raise UnsafeLayoutError(
             f"a block is scattered over {count:,} byte ranges, most of them in "

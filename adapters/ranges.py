@@ -1,8 +1,9 @@
 """The bytes that a view gives each block, as ranges of addresses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -28,6 +29,15 @@ class Ranges:
 
     def take(self, indices: Int64Array) -> "Ranges":
         return Ranges(self.starts[indices], self.lengths[indices], self.strides[indices])
+
+
+class Run(NamedTuple):
+    """`repeats` ranges of one length, `step` bytes apart."""
+
+    start: int
+    length: int
+    step: int = 0
+    repeats: int = 1
 
 
 def count_ranges(view: ResolvedView) -> int:
@@ -70,6 +80,19 @@ def count_bytes(*parts: Ranges) -> int:
         int(merge(ranges.take(np.flatnonzero(ranges.strides == stride))).lengths.sum())
         for stride in np.unique(ranges.strides)
     )
+
+
+def even_runs(ranges: Ranges) -> Iterator[Run]:
+    singles = map(Run, ranges.starts.tolist(), ranges.lengths.tolist())
+    run = next(singles)
+    for single in singles:
+        step = run.step or single.start - run.start
+        if single.length == run.length and single.start == run.start + run.repeats * step:
+            run = Run(run.start, run.length, step, run.repeats + 1)
+        else:
+            yield run
+            run = single
+    yield run
 
 
 def _run_and_repeats(view: ResolvedView) -> tuple[int, list[tuple[int, int]]]:

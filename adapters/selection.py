@@ -39,8 +39,12 @@ def create_zeroer(caches: Caches, num_blocks: int, backend: str | None = None) -
     if not layout.views:
         name = _TORCH.name if backend is None else _find(backend, layout.device).name
         return TorchZeroer(name, layout)
-    chosen = _find(select_backend(layout.device, backend).backend, layout.device)
+    chosen = backend_for(layout.device, backend)
     return chosen.load()(chosen.name, layout)
+
+
+def backend_for(device: torch.device, name: str | None) -> Backend:
+    return _find(select_backend(device, name).backend, device)
 
 
 def select_backend(device: torch.device, name: str | None = None) -> Choice:

@@ -8,6 +8,7 @@ import torch
 
 from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.runner import Runner
+from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.zeroer import KVBlockZeroer
 
 
@@ -18,6 +19,8 @@ class Backend:
     """Why the back end cannot serve a device, or None if it can."""
     load: Callable[[], Callable[[str, Layout], KVBlockZeroer]]
     """Imports the zeroer's class, and with it the vendor's libraries."""
+    plan_stale_clear: Callable[[Layout], Callable[[StaleRows], None] | None] = lambda layout: None
+    """For a back end that can read the mask on the device. What it returns holds no tensor."""
 
 
 @dataclass(frozen=True)

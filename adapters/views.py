@@ -37,11 +37,11 @@ class ResolvedView:
     rows_per_block: int
 
 
-def resolve_views(caches: Caches, num_blocks: int) -> list[ResolvedView]:
+def resolve_views(caches: Caches, num_blocks: int, name: str = "caches") -> list[ResolvedView]:
     """List the views in `caches` that hold any bytes. They all lie on one device."""
     views = [
-        _resolve(name, view, num_blocks)
-        for name, view in _walk(caches, "caches", ())
+        _resolve(path, view, num_blocks)
+        for path, view in _walk(caches, name, ())
         if view.tensor.numel()
     ]
     for view in views:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from kvscrub.adapters.layout import Region
-from kvscrub.adapters.ranges import Ranges
+from kvscrub.adapters.ranges import even_runs
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -27,7 +27,7 @@ class Window(NamedTuple):
 def plan_windows(region: Region, num_blocks: int, widest_word: int) -> Iterator[Window]:
     """Cover a region exactly, each window in the widest word that fits its alignment."""
     stride = int(region.ranges.strides[0])
-    for run in _even_runs(region.ranges):
+    for run in even_runs(region.ranges):
         offset = run.start - region.storage.data_ptr()
         word = math.gcd(widest_word, run.start, offset, run.length, run.step, stride)
         yield Window(
@@ -36,25 +36,3 @@ def plan_windows(region: Region, num_blocks: int, widest_word: int) -> Iterator[
             (num_blocks, run.repeats, run.length // word),
             (stride // word, run.step // word, 1),
         )
-
-
-class _Run(NamedTuple):
-    """`repeats` ranges of one length, `step` bytes apart."""
-
-    start: int
-    length: int
-    step: int = 0
-    repeats: int = 1
-
-
-def _even_runs(ranges: Ranges) -> Iterator[_Run]:
-    singles = map(_Run, ranges.starts.tolist(), ranges.lengths.tolist())
-    run = next(singles)
-    for single in singles:
-        step = run.step or single.start - run.start
-        if single.length == run.length and single.start == run.start + run.repeats * step:
-            run = _Run(run.start, run.length, step, run.repeats + 1)
-        else:
-            yield run
-            run = single
-    yield run

@@ -1,12 +1,22 @@
 """The interface that every back end implements."""
 
+import itertools
+import weakref
 from abc import ABC, abstractmethod
 
 import torch
 
 from kvscrub.adapters.block_ids import BlockIds, PackedIds, pack_block_ids
 from kvscrub.adapters.errors import InvalidValueError
-from kvscrub.adapters.layout import Layout
+from kvscrub.adapters.layout import Layout, plan_layout
+from kvscrub.adapters.stale_rows import StaleRows, check_rows, read_stale_ids
+from kvscrub.adapters.views import CacheView
+
+# Compiled code can pass an operator a number, but no object.
+_handles = itertools.count()
+_zeroers_by_handle: "weakref.WeakValueDictionary[int, KVBlockZeroer]" = (
+    weakref.WeakValueDictionary()
+)
 
 
 class KVBlockZeroer(ABC):
@@ -24,6 +34,8 @@ class KVBlockZeroer(ABC):
         self._layout: Layout | None = layout
         device_module = getattr(torch, layout.device.type, None)
         self._is_capturing = getattr(device_module, "is_current_stream_capturing", None)
+        self._handle = next(_handles)
+        _zeroers_by_handle[self._handle] = self
 
     @property
     def backend(self) -> str:
@@ -47,6 +59,28 @@ class KVBlockZeroer(ABC):
         if ids := pack_block_ids(block_ids, self._num_blocks):
             self._zero_blocks(ids)
 
+    def clear_stale_states(
+        self, has_initial_states: torch.Tensor | None, indices: torch.Tensor
+    ) -> None:
+        """Clear the blocks of the rows that have no state yet.
+
+        Args:
+            has_initial_states: `[rows]`, bool, on the caches' device, or None to do nothing.
+            indices: Each row's block ids, as `[rows]` or `[rows, slots]`, int32 or int64, on the
+                caches' device. An id that is negative or past the end is skipped.
+        """
+        layout = self._require_open()
+        if has_initial_states is None:
+            return
+        rows = check_rows(has_initial_states, indices, layout.device if layout.views else None)
+        if not layout.views:
+            return
+        if torch.compiler.is_compiling():
+            tensors = [view.tensor for view in layout.views]
+            torch.ops.kvscrub.clear_stale_states(*rows, tensors, self._handle)
+        else:
+            self._zero_stale_blocks(rows)
+
     def clear_all(self) -> None:
         """Clear every block."""
         self._require_open()
@@ -69,15 +103,21 @@ class KVBlockZeroer(ABC):
             self._release()
             self._layout = None
 
-    def _require_open(self) -> None:
+    def _require_open(self) -> Layout:
         if self._layout is None:
             raise InvalidValueError("this zeroer is closed")
+        return self._layout
 
     def _require_no_capture(self, method: str) -> None:
         if self._is_capturing is not None and self._is_capturing():
             raise InvalidValueError(
                 f"{method} cannot run under graph capture, which would freeze its block ids"
             )
+
+    def _zero_stale_blocks(self, rows: StaleRows) -> None:
+        """A back end that can read the mask on the device overrides this."""
+        if ids := read_stale_ids(rows, self._num_blocks):
+            self._zero_blocks(ids)
 
     @abstractmethod
     def _zero_blocks(self, ids: PackedIds) -> None:
@@ -98,3 +138,16 @@ class KVBlockZeroer(ABC):
     @abstractmethod
     def _release(self) -> None:
         """Drop the back end's own references to the caches, and its tables."""
+
+
+@torch.library.custom_op("kvscrub::clear_stale_states", mutates_args=["caches"])
+def _clear_from_compiled_code(
+    has_state: torch.Tensor, indices: torch.Tensor, caches: list[torch.Tensor], handle: int
+) -> None:
+    zeroer = _zeroers_by_handle[handle]
+    pairs = list(zip(caches, zeroer._require_open().views, strict=True))
+    if any(cache.data_ptr() != view.tensor.data_ptr() for cache, view in pairs):
+        # A compiler may pass copies, which it then writes back over the originals.
+        copies = [CacheView(cache, view.block_dim, view.rows_per_block) for cache, view in pairs]
+        zeroer = type(zeroer)(zeroer.backend, plan_layout(copies, zeroer.num_blocks))
+    zeroer._zero_stale_blocks(StaleRows(has_state, indices))

@@ -30,12 +30,12 @@ def run_time_parameters(function: Callable[..., None]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.annotation is tl.int64]
 
 
-def _kernel(function: Callable[..., None]) -> Any:
+def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=run_time_parameters(function))
 
 
 @triton.jit
-def _pointer(address: tl.tensor, element: tl.constexpr) -> tl.tensor:
+def pointer(address: tl.tensor, element: tl.constexpr) -> tl.tensor:
     return address.to(tl.int64).to(tl.pointer_type(element))
 
 
@@ -45,12 +45,18 @@ def _slot() -> tl.tensor:
 
 
 @triton.jit
-def _locate(table: tl.tensor, block_id: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def own_row(table: tl.tensor) -> tuple[tl.tensor, ...]:
+    row = pointer(table, tl.int64) + tl.program_id(0).to(tl.int64) * _COLUMNS
+    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+
+
+@triton.jit
+def _locate(row: tl.tuple, block_id: tl.tensor) -> tuple[tl.tensor, ...]:
     """The tile's address, and the offsets at which the block's bytes begin and end in it."""
-    row = _pointer(table, tl.int64) + tl.program_id(0).to(tl.int64) * _COLUMNS
-    begin = tl.load(row) + block_id.to(tl.int64) * tl.load(row + 1)
-    end = begin + tl.load(row + 2)
-    tile = begin - (begin & (_LINE - 1)) + tl.load(row + 3)
+    start, stride, length, offset = row
+    begin = start + block_id.to(tl.int64) * stride
+    end = begin + length
+    tile = begin - (begin & (_LINE - 1)) + offset
     return (
         tile,
         tl.maximum(begin - tile, 0).to(tl.int32),
@@ -77,12 +83,12 @@ def _edges(tile: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tuple[tl.tensor
     """Pointers to the bytes of the two vectors that the block may fill in part, and its mask."""
     lanes = tl.arange(0, 2 * _VECTOR)
     offsets = tl.where(lanes < _VECTOR, begin, end) // _VECTOR * _VECTOR + lanes % _VECTOR
-    return _pointer(tile, tl.int8) + offsets, (offsets >= begin) & (offsets < end)
+    return pointer(tile, tl.int8) + offsets, (offsets >= begin) & (offsets < end)
 
 
 @triton.jit
-def _zero_tile(table: tl.tensor, block_id: tl.tensor, RAGGED: tl.constexpr) -> None:
-    tile, begin, end = _locate(table, block_id)
+def zero_tile(row: tl.tuple, block_id: tl.tensor, RAGGED: tl.constexpr) -> None:
+    tile, begin, end = _locate(row, block_id)
     words, inside = _vectors(tile, begin, end)
     tl.store(words, 0, mask=inside)
     if RAGGED:
@@ -91,7 +97,7 @@ def _zero_tile(table: tl.tensor, block_id: tl.tensor, RAGGED: tl.constexpr) -> N
 
 
 # fmt: off
-@_kernel
+@kernel
 def zero_inline_blocks(
     table: tl.int64, count: tl.int64,
     w0: tl.int64, w1: tl.int64, w2: tl.int64, w3: tl.int64,
@@ -108,37 +114,37 @@ def zero_inline_blocks(
         word = w0.to(tl.int64)
         for index in tl.static_range(1, len(words)):
             word = tl.where(slot // 2 == index, words[index].to(tl.int64), word)
-        _zero_tile(table, (word >> (slot % 2 * 32)).to(tl.int32), RAGGED)
+        zero_tile(own_row(table), (word >> (slot % 2 * 32)).to(tl.int32), RAGGED)
 
 
-@_kernel
+@kernel
 def zero_listed_blocks(
     table: tl.int64, count: tl.int64, ids: tl.int64, RAGGED: tl.constexpr
 ) -> None:
     """Clear blocks whose int32 ids lie on the device."""
     slot = _slot()
     if slot < count:
-        _zero_tile(table, tl.load(_pointer(ids, tl.int32) + slot), RAGGED)
+        zero_tile(own_row(table), tl.load(pointer(ids, tl.int32) + slot), RAGGED)
 
 
-@_kernel
+@kernel
 def zero_all_blocks(table: tl.int64, count: tl.int64, RAGGED: tl.constexpr) -> None:
     slot = _slot()
     if slot < count:
-        _zero_tile(table, slot, RAGGED)
+        zero_tile(own_row(table), slot, RAGGED)
 
 
-@_kernel
+@kernel
 def flag_dirty_blocks(
     table: tl.int64, count: tl.int64, flags: tl.int64, RAGGED: tl.constexpr
 ) -> None:
     """Set the int8 flag of each block that holds a non-zero byte. Never clears a flag."""
     slot = _slot()
     if slot < count:
-        tile, begin, end = _locate(table, slot)
+        tile, begin, end = _locate(own_row(table), slot)
         words, inside = _vectors(tile, begin, end)
         dirty = tl.max((tl.load(words, mask=inside, other=0) != 0).to(tl.int32))
         if RAGGED:
             edge_bytes, on_edge = _edges(tile, begin, end)
             dirty |= tl.max((tl.load(edge_bytes, mask=on_edge, other=0) != 0).to(tl.int32))
-        tl.store(_pointer(flags, tl.int8) + slot, 1, mask=dirty != 0)
+        tl.store(pointer(flags, tl.int8) + slot, 1, mask=dirty != 0)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 
 from kvscrub.cuda.kernels import INTERPRETED, run_time_parameters
@@ -38,6 +39,11 @@ def compile_kernel(kernel: Any, ragged: bool) -> Launch:
         )
         return through_dispatcher
     return direct
+
+
+def gpu_index(device: torch.device) -> int:
+    """-1 under the interpreter, for which `torch.cuda.device` does nothing."""
+    return -1 if INTERPRETED else device.index
 
 
 def current_stream() -> int:

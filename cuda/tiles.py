@@ -33,5 +33,14 @@ def cut_into_tiles(ranges: Ranges) -> Tiles:
     positions = np.arange(len(owners)) - np.repeat(np.cumsum(counts) - counts, counts)
     return Tiles(
         table=np.stack([owners.starts, owners.strides, owners.lengths, positions * TILE_BYTES], 1),
-        ragged=bool(((ranges.starts | ranges.strides | ranges.lengths) % VECTOR_BYTES).any()),
+        ragged=is_ragged(ranges),
     )
+
+
+def is_ragged(ranges: Ranges) -> bool:
+    return bool(((ranges.starts | ranges.strides | ranges.lengths) % VECTOR_BYTES).any())
+
+
+def most_tiles_in(length: int) -> int:
+    """Enough for a range that starts anywhere in a line."""
+    return -(-(LINE_BYTES - 1 + length) // TILE_BYTES)

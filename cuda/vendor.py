@@ -1,9 +1,12 @@
 """NVIDIA's record for the selection."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
 
+from kvscrub.adapters.layout import Layout
+from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.vendor import Backend, Choice, Vendor
 from kvscrub.adapters.zeroer import KVBlockZeroer
 
@@ -34,4 +37,10 @@ def _load() -> type[KVBlockZeroer]:
     return CudaZeroer
 
 
-VENDOR = Vendor(backends=(Backend("cuda", _obstacle, _load),), choose=_choose)
+def _plan_stale_clear(layout: Layout) -> Callable[[StaleRows], None]:
+    from kvscrub.cuda.stale import plan_stale_clear
+
+    return plan_stale_clear(layout)
+
+
+VENDOR = Vendor(backends=(Backend("cuda", _obstacle, _load, _plan_stale_clear),), choose=_choose)

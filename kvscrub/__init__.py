@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kvscrub.adapters.errors import KVScrubError
+    from kvscrub.adapters.layer_states import clear_stale_decode_states
     from kvscrub.adapters.selection import create_zeroer
     from kvscrub.adapters.views import CacheView
     from kvscrub.adapters.zeroer import KVBlockZeroer
@@ -16,6 +17,7 @@ __all__ = [
     "CacheView",
     "KVBlockZeroer",
     "KVScrubError",
+    "clear_stale_decode_states",
     "create_zeroer",
     "status",
     "status_async",
@@ -27,6 +29,7 @@ _HOMES = {
     "CacheView": "kvscrub.adapters.views",
     "KVBlockZeroer": "kvscrub.adapters.zeroer",
     "KVScrubError": "kvscrub.adapters.errors",
+    "clear_stale_decode_states": "kvscrub.adapters.layer_states",
     "create_zeroer": "kvscrub.adapters.selection",
     "status": "kvscrub.plugin.status",
     "status_async": "kvscrub.plugin.status",
@@ -37,7 +40,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return value
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 from kvscrub.adapters.views import CacheView
 from kvscrub.adapters.zeroer import KVBlockZeroer
 
+GroupSpecs: TypeAlias = dict[str, Any]
+"""vLLM's spec for each layer of one cache group that has memory of its own."""
 GroupViews: TypeAlias = dict[str, list[CacheView]]
 """The views of each layer of one cache group."""
 
@@ -75,8 +77,9 @@ class RunnerZeroer:
 class Runner(ABC):
     """Only `install` changes what the runner does."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, specs: list[GroupSpecs]) -> None:
         self._runner = runner
+        self._specs = specs
 
     def limits(self) -> list[str]:
         """Features of this kind of runner that make kvscrub hold back."""

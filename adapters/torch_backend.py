@@ -1,5 +1,7 @@
 """The `torch` back end: batched tensor writes, on any device."""
 
+from array import array
+
 import torch
 
 from kvscrub.adapters.block_ids import PackedIds
@@ -42,7 +44,10 @@ class TorchZeroer(KVBlockZeroer):
         return dirty
 
     def _compile(self) -> None:
-        """Tensor writes need no compilation."""
+        """CUDA waits for the device when it first loads one of torch's kernels."""
+        index = ids_to_device(array("I", [0]), self._device).long()
+        for dtype in {window.dtype for window in self._windows}:
+            torch.empty(2, 2, 2, dtype=dtype, device=self._device).index_fill_(0, index, 0)
 
     def _release(self) -> None:
         self._windows.clear()

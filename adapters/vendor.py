@@ -49,4 +49,6 @@ class Vendor:
     """Environment variables of the plugin, each with its values, the default first."""
     load_runner: Callable[[], type[Runner]] | None = None
     """For a vendor that replaces vLLM's model runners with its own."""
+    has_own_prefix_lookup: bool = False
+    """Whether it replaces vLLM's search for prefix hits with one that treats Mamba groups well."""
     tiny_hybrid: Callable[[], TinyHybrid] = TinyHybrid

@@ -21,24 +21,6 @@ def zeroer_attribute(runner: Any) -> str:
     return "_kv_block_zeroer"
 
 
-def layer_specs(config: Any) -> list[dict[str, Any]]:
-    """For each cache group, the spec of each layer that has memory of its own."""
-    owners = {
-        name
-        for tensor in config.kv_cache_tensors
-        for name in (tensor.shared_by if hasattr(tensor, "shared_by") else tensor.layers)
-    }
-    return [
-        {name: _spec_of(group, name) for name in group.layer_names if name in owners}
-        for group in config.kv_cache_groups
-    ]
-
-
-def _spec_of(group: Any, layer_name: str) -> Any:
-    holder = group if hasattr(group, "kv_cache_specs") else require(group, "kv_cache_spec")
-    return holder.kv_cache_specs[layer_name] if hasattr(holder, "kv_cache_specs") else holder
-
-
 def layer_cache(runner: Any, layer_name: str) -> Any:
     """Some of 0.35's layers unpack what they are bound to, so prefer the runner's own record."""
     recorded = getattr(runner, "kv_caches_by_layer", None) or {}

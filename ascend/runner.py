@@ -4,14 +4,14 @@ from typing import Any
 
 from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.adapters.hooks import require
-from kvscrub.adapters.runner import GroupViews, Runner
+from kvscrub.adapters.runner import GroupSpecs, GroupViews, Runner
 from kvscrub.adapters.views import CacheView
 from kvscrub.ascend import layers, releases
 
 
 class AscendRunner(Runner):
-    def __init__(self, runner: Any) -> None:
-        super().__init__(runner)
+    def __init__(self, runner: Any, specs: list[GroupSpecs]) -> None:
+        super().__init__(runner, specs)
         self._layers = require(runner, "compilation_config.static_forward_context")
         self._zeroer_attribute = releases.zeroer_attribute(runner)
 
@@ -29,10 +29,6 @@ class AscendRunner(Runner):
     @property
     def _num_blocks(self) -> int:
         return int(require(self._runner, "kv_cache_config.num_blocks"))
-
-    @property
-    def _specs(self) -> list[dict[str, Any]]:
-        return releases.layer_specs(require(self._runner, "kv_cache_config"))
 
     def _views_of(self, name: str) -> tuple[list[CacheView], list[CacheView]]:
         """A layer's data, and its static components. Each tensor has its own rows per block."""

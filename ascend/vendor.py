@@ -75,5 +75,6 @@ VENDOR = Vendor(
     choose=_choose,
     settings={ATTENTION_SETTING: ("auto", "all", "needed")},
     load_runner=_load_runner,
+    has_own_prefix_lookup=True,
     tiny_hybrid=_tiny_hybrid,
 )

@@ -34,9 +34,7 @@ def _load_stale_ids(rows: tl.tuple, entries: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _zero_stale_tiles(
-    rows: tl.tuple, tile: tl.tuple, RAGGED: tl.constexpr
-) -> None:
+def _zero_stale_tiles(rows: tl.tuple, tile: tl.tuple, RAGGED: tl.constexpr) -> None:
     first, step = tl.program_id(1).to(tl.int64), tl.num_programs(1).to(tl.int64)
     while first < rows[0]:
         ids = _load_stale_ids(rows, first + step * tl.arange(0, _SCAN))

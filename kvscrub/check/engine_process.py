@@ -92,18 +92,20 @@ def _engine_args(job: Job) -> Any:
     if model is None:
         hybrid = vendor_of(default_device().type).tiny_hybrid()
         parser.set_defaults(**hybrid.engine_defaults)
-        model = _make_tiny_model(job, hybrid)
+        model, overrides = _make_tiny_model(job, hybrid)
+        parser.set_defaults(hf_overrides=overrides)
     parser.set_defaults(model=model, skip_tokenizer_init=_lacks_tokenizer(Path(model)))
     return EngineArgs.from_cli_args(parser.parse_args(job["engine_flags"]))
 
 
-def _make_tiny_model(job: Job, hybrid: TinyHybrid) -> str:
-    from kvscrub.check.tiny_model import HYBRID_CONFIGS, save_random_model
+def _make_tiny_model(job: Job, hybrid: TinyHybrid) -> tuple[str, dict[str, object]]:
+    from kvscrub.check.tiny_model import HYBRID_CONFIGS, overrides_for, save_random_model
 
     folder = Path(job["scratch"], "model")
     width = _TINY_WIDTH_INTERPRETED if job["interpreted"] else _TINY_WIDTH
-    save_random_model(HYBRID_CONFIGS[hybrid.recurrent_layer](width), folder)
-    return str(folder)
+    config = HYBRID_CONFIGS[hybrid.recurrent_layer](width)
+    save_random_model(config, folder)
+    return str(folder), overrides_for(config)
 
 
 def _lacks_tokenizer(model: Path) -> bool:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import transformers
 
+_MAMBA2_LAYER_TYPES = ["mamba", "attention"]
+
 
 def mamba2_hybrid_config(width: int) -> Any:
     return transformers.GraniteMoeHybridConfig(
-        layer_types=["mamba", "attention"],
+        layer_types=list(_MAMBA2_LAYER_TYPES),
         num_hidden_layers=2,
         # With fewer, vLLM's sampler answers NaN with a token past the end, and the GPU faults.
         vocab_size=1024,
@@ -61,6 +63,16 @@ def gdn_hybrid_config(width: int) -> Any:
 
 
 HYBRID_CONFIGS = {"Mamba2": mamba2_hybrid_config, "GDN": gdn_hybrid_config}
+
+
+def overrides_for(config: Any) -> dict[str, object]:
+    """From 5.13 Transformers renames Granite's layer types, which vLLM knows only from 0.26."""
+    if config.model_type != "granitemoehybrid":
+        return {}
+    from vllm.model_executor.models.granitemoehybrid import ALL_DECODER_LAYER_TYPES
+
+    is_known = set(config.layer_types) <= ALL_DECODER_LAYER_TYPES.keys()
+    return {} if is_known else {"layer_types": _MAMBA2_LAYER_TYPES}
 
 
 def save_random_model(config: Any, folder: Path) -> Any:

@@ -2,7 +2,8 @@
 
 The engine decides and the workers follow. `engine` sends each worker the settings, and once all
 of them can clear every layer, has `scheduler` list each block that the pool hands out. `worker`
-puts a zeroer for those blocks where the model runner keeps its own.
+puts a zeroer for those blocks where the model runner keeps its own. `releases` holds all
+that differs between vLLM's releases, with the cures for faults that zeroing cannot reach.
 """
 
 from kvscrub.plugin.settings import Mode, Settings
@@ -17,9 +18,11 @@ def register() -> None:
         return
     # Here, because vLLM only logs an entry point that fails to import, but stops if a call fails.
     from kvscrub.plugin import engine, patching, worker
+    from kvscrub.plugin.releases import draft_groups
 
     patching.when_imported("vllm.v1.engine.core", engine.patch)
     patching.when_imported("vllm.v1.worker.worker_base", worker.patch)
+    patching.when_imported(draft_groups.PLANNER, draft_groups.patch)
     _registered = True
 
 

@@ -8,6 +8,7 @@ from kvscrub.adapters.errors import KVScrubError
 from kvscrub.adapters.hooks import require
 from kvscrub.plugin.limits import scheduler_limits
 from kvscrub.plugin.patching import after_assignment
+from kvscrub.plugin.releases.tested import warning_if_untested
 from kvscrub.plugin.scheduler import list_new_blocks
 from kvscrub.plugin.settings import Mode, Settings
 from kvscrub.plugin.status import WorkerStatus
@@ -76,6 +77,8 @@ def _take_over(engine: Any, scheduler: Any) -> None:
         largest["mode"],
         largest["bytes_per_block"],
     )
+    if untested := warning_if_untested():
+        logger.warning(untested)
     if limits := _limits_of(workers):
         logger.warning("kvscrub protects this engine only in part: %s.", "; ".join(limits))
 

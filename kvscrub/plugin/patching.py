@@ -4,7 +4,8 @@ import inspect
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -18,7 +19,7 @@ Patch = Callable[[ModuleType], None]
 
 
 def wrap(instance: object, name: str, around: Callable[..., Any]) -> None:
-    """Replace a method of one object with `around(original, *args, **kwargs)`."""
+    """Replace a method of one object, or a module's function, with `around(original, ...)`."""
     original = require(instance, name)
     # A cycle would keep the object, and any cache that it holds, until a garbage collection.
     is_own_method = inspect.ismethod(original) and original.__self__ is instance
@@ -28,6 +29,19 @@ def wrap(instance: object, name: str, around: Callable[..., Any]) -> None:
         return around(get_original(), *args, **kwargs)
 
     setattr(instance, name, wrapper)
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an instance or a module another attribute for a while."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
 
 
 def after_assignment(owner: type, name: str, callback: Callable[[Any, Any], None]) -> None:

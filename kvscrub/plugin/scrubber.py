@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import torch
+
 from kvscrub.adapters.errors import UnsafeLayoutError, UnsupportedDeviceError
 from kvscrub.adapters.hooks import MissingHookError, require
-from kvscrub.adapters.runner import GroupViews, RunnerZeroer
+from kvscrub.adapters.runner import GroupViews, Runner, RunnerZeroer
 from kvscrub.adapters.selection import create_zeroer, select_backend
 from kvscrub.plugin import releases
 from kvscrub.plugin.limits import worker_limits
+from kvscrub.plugin.releases import graph_guard
 from kvscrub.plugin.settings import Settings
 from kvscrub.plugin.status import WorkerStatus
 
@@ -20,6 +23,7 @@ class Scrubber:
         self._limits: list[str] = []
         self._zeroer: RunnerZeroer | None = None
         self._is_started = False
+        self._guards_graphs = False
 
     @property
     def needs_groups(self) -> bool:
@@ -42,19 +46,24 @@ class Scrubber:
             return
         try:
             _require_whole_blocks(adapted.cache_views(), num_blocks)
-            self._build(runner, num_blocks)
+            self._build(adapted, runner.device, num_blocks)
         except (UnsafeLayoutError, UnsupportedDeviceError) as error:
             self._limits = [str(error)]
 
-    def start(self, runner: Any, num_blocks: int) -> None:
+    def start(self, worker: Any, num_blocks: int) -> None:
         """Take over the runner's zeroing, for a cache that now has its final size."""
         zeroer = self._zeroer
         if zeroer is None:
             raise MissingHookError("call of WorkerWrapperBase.initialize_from_config")
+        runner = worker.model_runner
+        adapted = releases.adapt(runner)
         if zeroer.num_blocks != num_blocks:
             # An extensible cache has memory behind fewer blocks than it reserved.
-            zeroer = self._build(runner, num_blocks)
-        releases.adapt(runner).install(zeroer)
+            zeroer = self._build(adapted, runner.device, num_blocks)
+        adapted.install(zeroer)
+        self._guards_graphs = graph_guard.is_needed(runner)
+        if self._guards_graphs:
+            graph_guard.install(worker)
         self._is_started = True
 
     def stand_by(self, limits: list[str]) -> None:
@@ -71,23 +80,24 @@ class Scrubber:
         zeroer = self._zeroer
         # Before the start, any limit makes the engine hold back altogether.
         limits = list(zeroer.limits if zeroer and self._is_started else self._limits)
+        details = zeroer.details if zeroer else {}
         return WorkerStatus(
             rank=rank,
             mode=self._settings.mode.value,
             protected=not limits,
             limits=limits,
             backend=zeroer.backend if zeroer else None,
-            details=zeroer.details if zeroer else {},
+            details=details | {"graph_guard": "on"} if self._guards_graphs else details,
             bytes_per_block=zeroer.bytes_per_block if zeroer else 0,
             blocks_cleared=zeroer.blocks_cleared if zeroer else 0,
             bytes_cleared=zeroer.bytes_cleared if zeroer else 0,
         )
 
-    def _build(self, runner: Any, num_blocks: int) -> RunnerZeroer:
+    def _build(self, runner: Runner, device: torch.device, num_blocks: int) -> RunnerZeroer:
         self.close()
         settings = self._settings
-        backend = select_backend(runner.device, settings.backend).backend
-        self._zeroer = releases.adapt(runner).create_zeroer(num_blocks, backend, settings.vendor)
+        backend = select_backend(device, settings.backend).backend
+        self._zeroer = runner.create_zeroer(num_blocks, backend, settings.vendor)
         self._zeroer.warmup(num_blocks)
         return self._zeroer
 

@@ -4,12 +4,21 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import TypeVar
 
 from kvscrub.adapters.errors import InvalidValueError
+
+Choice = TypeVar("Choice", bound=Enum)
 
 
 class Mode(Enum):
     ALLOCATE = "allocate"
+    OFF = "off"
+
+
+class DraftGroups(Enum):
+    AUTO = "auto"
+    ON = "on"
     OFF = "off"
 
 
@@ -19,10 +28,11 @@ class Settings:
     backend: str | None = None
     vendor: Mapping[str, str] = field(default_factory=dict)
     """The value of each variable that a vendor's folder declares."""
+    draft_groups: DraftGroups = DraftGroups.AUTO
 
     @classmethod
     def from_environment(cls) -> "Settings":
-        mode = Mode(_read("KVSCRUB_MODE", [mode.value for mode in Mode]) or Mode.ALLOCATE)
+        mode = _read_choice("KVSCRUB_MODE", Mode.ALLOCATE)
         if mode is Mode.OFF:
             return cls(mode)
         # Here, so that `off` works even where the back ends cannot be imported.
@@ -33,7 +43,14 @@ class Settings:
             for vendor in vendors()
             for variable, valid in vendor.settings.items()
         }
-        return cls(mode, _read("KVSCRUB_BACKEND", backend_names()), vendor_settings)
+        backend = _read("KVSCRUB_BACKEND", backend_names())
+        draft_groups = _read_choice("KVSCRUB_DRAFT_GROUPS", DraftGroups.AUTO)
+        return cls(mode, backend, vendor_settings, draft_groups)
+
+
+def _read_choice(variable: str, default: Choice) -> Choice:
+    choices = type(default)
+    return choices(_read(variable, [choice.value for choice in choices]) or default)
 
 
 def _read(variable: str, valid: Sequence[str]) -> str | None:

@@ -18,7 +18,7 @@ class WorkerStatus(TypedDict):
     """Why kvscrub holds back, altogether or in part."""
     backend: str | None
     details: dict[str, str]
-    """The vendor's choices that are in force."""
+    """The vendor's choices that are in force, and the graph guard if it is."""
     bytes_per_block: int
     blocks_cleared: int
     bytes_cleared: int

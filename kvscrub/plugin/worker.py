@@ -36,7 +36,7 @@ def kvscrub_configure(wrapper: Any, settings: Settings) -> None:
 
 
 def kvscrub_start(wrapper: Any, num_blocks: int) -> WorkerStatus:
-    wrapper._kvscrub.start(wrapper.worker.model_runner, num_blocks)
+    wrapper._kvscrub.start(wrapper.worker, num_blocks)
     return kvscrub_status(wrapper)
 
 

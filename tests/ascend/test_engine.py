@@ -5,7 +5,9 @@ import re
 from functools import partial
 
 import pytest
+import torch
 
+import kvscrub
 from kvscrub.adapters.runner import GroupedIds, received_by
 from kvscrub.check.findings import is_clean
 from kvscrub.check.job import Job
@@ -125,3 +127,23 @@ def test_the_checks_engine_runs_on_the_device(vllm_ascend, device, tmp_path, mon
     findings = engine_process._run(job, print)
     assert is_clean(findings) == (mode == "allocate")
     assert bool(findings["poison"]["stale_bytes"]) == (mode == "off")
+
+
+@pytest.mark.skipif(not IS_0_23, reason="0.35 has no draft groups")
+@pytest.mark.parametrize("setting", ["auto", "on"])
+def test_draft_groups_are_flagged_only_when_asked_for(start, warnings, setting):
+    options = mtp(2) | {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
+    engine = start(hybrid(), {"DRAFT_GROUPS": setting}, **options)
+    groups = engine.scheduler.kv_cache_config.kv_cache_groups
+    flagged = [group.layer_names for group in groups if group.is_eagle_group]
+    assert flagged == ([["mtp.layers.0.self_attn.attn"]] if setting == "on" else [])
+    assert warnings == []
+
+
+def test_stale_states_are_refused_under_capture(device):
+    state = torch.ones(4, 16, dtype=torch.float16).to("npu")
+    rows = torch.tensor([False]).to("npu"), torch.tensor([1]).to("npu")
+    device.capturing = True
+    with pytest.raises(kvscrub.KVScrubError, match="cannot clear stale states under graph capture"):
+        kvscrub.clear_stale_decode_states(*rows, state)
+    assert state.cpu().all()

@@ -67,7 +67,7 @@ def test_an_engine_that_dies_of_poison_is_a_finding(cpu_host):
     assert not is_clean(findings)
 
 
-@pytest.mark.skipif(RELEASE > (0, 26), reason="later releases have no such carry-over")
+@pytest.mark.skipif(RELEASE > (0, 30), reason="later releases have no such carry-over")
 @pytest.mark.parametrize(("mode", "changed"), [("off", 1), ("allocate", 0)])
 def test_the_gdn_carry_over_shows_as_changed_answers(cpu_host, mode, changed):
     options = cpu_host.engine_defaults | {"dtype": "float16"}

@@ -1,4 +1,4 @@
-"""`kvscrub check` on the two faults that stock vLLM 0.35 shows on a GPU."""
+"""`kvscrub check` on the faults that stock vLLM shows on a GPU."""
 
 import json
 import subprocess
@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from tests.engines import models
-from tests.engines.releases import needs_0_35
+from tests.engines.releases import RELEASE, needs_0_35
 
-pytestmark = [pytest.mark.cuda, needs_0_35]
+pytestmark = pytest.mark.cuda
 
 
 def stock_column_of_clean_check(*arguments):
@@ -22,6 +22,7 @@ def stock_column_of_clean_check(*arguments):
     return result["stock"]
 
 
+@needs_0_35
 def test_a_mamba2_hybrid_with_the_default_cache_and_cuda_graphs():
     stock = stock_column_of_clean_check(
         "--attention-backend=TRITON_ATTN",
@@ -30,6 +31,17 @@ def test_a_mamba2_hybrid_with_the_default_cache_and_cuda_graphs():
     assert stock["earlier_traffic"]["stale_bytes"] > 0
 
 
+@pytest.mark.skipif(RELEASE > (0, 26), reason="the fault needs the V1 runner")
+def test_a_one_token_prompt_on_a_full_decode_graph():
+    stock = stock_column_of_clean_check(
+        "--attention-backend=TRITON_ATTN",
+        '--compilation-config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}',
+        "--kv-cache-memory-bytes=268435456",
+    )
+    assert stock["earlier_traffic"]["changed_answers"] == 2
+
+
+@needs_0_35
 def test_llama_with_flex_attention(tmp_path):
     stock = stock_column_of_clean_check(
         models.folder_of("dense", str(tmp_path)),

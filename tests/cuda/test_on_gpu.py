@@ -27,7 +27,6 @@ def zeroed_rows(cache):
 def test_calls_behind_a_stalled_stream_neither_wait_nor_mix_their_ids(backend):
     cache = ones(40_000, 64)
     zeroer = create_zeroer(cache, len(cache), backend)
-    # CUDA waits for the device when it first loads one of torch's kernels.
     zeroer.warmup()
     unused = random.Random(0).sample(range(len(cache)), len(cache))
     calls = [[unused.pop() for _ in range(count)] for count in [1, 33, 32, 700] * 25]

@@ -38,6 +38,7 @@ CONFIGS = {
         **COMMON | {"num_key_value_heads": 2}, first_k_dense_replace=2, q_lora_rank=None
     ),
     "mamba2_hybrid": lambda: mamba2_hybrid_config(64),
+    "wide_mamba2_hybrid": lambda: mamba2_hybrid_config(512),
     "mamba2_only": lambda: transformers.Mamba2Config(
         vocab_size=1024,
         hidden_size=64,

@@ -5,9 +5,24 @@ import pytest
 RELEASE = tuple(int(part) for part in version("vllm").split(".")[:2])
 RUNNERS = ["V2"] if RELEASE >= (0, 34) else ["V1", "V2"]
 
+# The default, where it can be had: later releases are built for a newer torch than some hosts have,
+# and compile only on their own. The graphs that matter are there either way.
+FULL_GRAPHS = {"enforce_eager": False} | (
+    {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+    if RELEASE > (0, 26)
+    else {}
+)
+
+# Before 0.35 a hybrid must ask for the mode of prefix caching that all of them support.
+ALIGNED_STATE = {"mamba_cache_mode": "align"} if RELEASE < (0, 35) else {}
+
 needs_0_35 = pytest.mark.skipif(RELEASE < (0, 35), reason="this release has no such feature")
 
 
 def selecting(runner):
     """The environment that makes vLLM use a runner."""
     return {} if len(RUNNERS) == 1 else {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))}
+
+
+def has_graph_fault(runner):
+    return runner == "V1" or RELEASE < (0, 28)

@@ -2,6 +2,9 @@
 
 import functools
 import gc
+import itertools
+import random
+import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,17 +41,37 @@ def engine(model, options):
         gc.collect()
 
 
-def greedy():
+def random_prompt(seed, length):
+    return random.Random(seed).choices(range(9, 999), k=length)
+
+
+def greedy(tokens=ANSWER_TOKENS, **options):
     from vllm import SamplingParams
 
     return SamplingParams(
-        temperature=0, max_tokens=ANSWER_TOKENS, ignore_eos=True, detokenize=False
+        temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options
     )
 
 
 def generate(llm, prompts):
     requests = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
     return llm.generate(requests, greedy(), use_tqdm=False)
+
+
+def generate_staggered(llm, arrivals, **options):
+    """Each arrival is the step at which a request comes, its prompt, and its answer's length."""
+    llm_engine, outputs = llm.llm_engine, {}
+    names = [uuid.uuid4().hex for _ in arrivals]
+    for step in itertools.count():
+        for name, (due, prompt, tokens) in zip(names, arrivals, strict=True):
+            if due == step:
+                request = {"prompt_token_ids": list(prompt)}
+                llm_engine.add_request(name, request, greedy(tokens, **options))
+        if llm_engine.has_unfinished_requests():
+            outputs |= {output.request_id: output for output in llm_engine.step()}
+        elif step > max(due for due, _, _ in arrivals):
+            break
+    return [outputs[name] for name in names]
 
 
 def answers_of(outputs):
@@ -93,8 +116,10 @@ def _adjust_model_loading():
     # vLLM inspects each new architecture in a process of its own, at ten seconds apiece.
     registry._run_in_subprocess = lambda inspect: inspect()
 
-    # 0.26 marks each part of Olmo's fused convolution, and its loader misses the mark.
+    # From 0.26 each part of Olmo's fused convolution bears a mark, which its loader misses.
     if make_loader := getattr(olmo, "_make_fused_conv1d_weight_loader", None):
         olmo._make_fused_conv1d_weight_loader = lambda *sizes: (
-            lambda parameter, part: make_loader(*sizes)(parameter, part, part.shard_id)
+            lambda parameter, part, *mark: make_loader(*sizes)(
+                parameter, part, *(mark or [part.shard_id])
+            )
         )

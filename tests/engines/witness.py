@@ -39,9 +39,9 @@ class Witness:
         setattr(runner, method, lambda output: self._watch(update, output))
 
     @torch.inference_mode()
-    def poison(self):
+    def poison(self, byte=0xFF):
         for _, blocks in self._blocks():
-            blocks[1:] = 0xFF
+            blocks[1:] = byte
 
     def _blocks(self):
         """Each cache tensor of each layer, as bytes, with one block per index of axis 0."""
@@ -66,7 +66,9 @@ class Witness:
     def _watch(self, update, scheduler_output):
         before = self._snapshot()
         result = update(scheduler_output)
-        sources = {dst: src for src, dst in scheduler_output.kv_cache_block_copies or ()}
+        sources = {
+            dst: src for src, dst in getattr(scheduler_output, "kv_cache_block_copies", None) or ()
+        }
         self.testimony.copies += len(sources)
         for (layer, old), (_, new) in zip(before, self._snapshot(), strict=True):
             assert max(self._new_ids, default=0) < len(new)

@@ -83,6 +83,23 @@ def test_start_up_stops_rather_than_run_unprotected(cpu_host, owner, attribute, 
         cpu_host.run(start_without, *arguments, owner, attribute, environment=selecting("V2"))
 
 
+def start_as(version, model, options):
+    import vllm
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(vllm, "__version__", version)
+        with scenarios.engine(model, options) as llm:
+            return kvscrub.status(llm)[0]["protected"]
+
+
+def test_a_newer_release_whose_hooks_fit_runs_with_one_warning(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    assert cpu_host.run(start_as, "0.36.0rc1.dev7", *arguments)
+    (line,) = [line for line in cpu_host.last_log.splitlines() if "kvscrub is tested" in line]
+    assert "WARNING" in line
+    assert "tested with vLLM 0.23 to 0.35, and this is 0.36.0rc1.dev7" in line
+
+
 def test_a_misspelt_setting_stops_start_up(cpu_host):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults, []
     with pytest.raises(HostError, match="KVSCRUB_MODE='alocate' is not valid; use one of allocate"):

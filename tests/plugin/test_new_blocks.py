@@ -5,13 +5,14 @@ import itertools
 import pytest
 
 from tests.engines import scenarios
-from tests.engines.releases import RELEASE, RUNNERS, needs_0_35, selecting
+from tests.engines.releases import ALIGNED_STATE, RELEASE, RUNNERS, needs_0_35, selecting
 
 OFF = {"KVSCRUB_MODE": "off"}
 PREFIX = list(range(30, 70))
 BATCHES = [[[7], [9, 10], PREFIX], [[*PREFIX[:37], 5, 6, 7]], [[*PREFIX, 1, 2, 3, 4, 5]]]
 PROMPTS = list(itertools.chain(*BATCHES))
 ONE_SHORT_PROMPT = [[[9, 10]]]
+COPIES_BLOCKS = RELEASE >= (0, 26)
 
 every_runner = pytest.mark.parametrize("runner", RUNNERS)
 
@@ -19,8 +20,9 @@ every_runner = pytest.mark.parametrize("runner", RUNNERS)
 def options_for(host, name):
     extra = {
         # Hits that end inside a block, for which vLLM copies that block.
-        "mamba2_hybrid": {"enable_prefix_caching": True, "prefix_match_unit": 8}
-        | ({"mamba_cache_mode": "align"} if RELEASE < (0, 35) else {}),
+        "mamba2_hybrid": {"enable_prefix_caching": True}
+        | ({"prefix_match_unit": 8} if COPIES_BLOCKS else {})
+        | ALIGNED_STATE,
         "gdn_hybrid": {"dtype": "float16", "gdn_prefill_backend": "triton"},
     }
     return host.engine_defaults | extra.get(name, {})
@@ -50,7 +52,7 @@ class TestEveryKindOfCache:
         assert seen.answers == host.transformers_answers(name, PROMPTS)
         if name in ("dense", "sliding_window", "mamba2_hybrid"):
             assert seen.cached_tokens > 0
-        if name == "mamba2_hybrid":
+        if name == "mamba2_hybrid" and COPIES_BLOCKS:
             assert seen.testimony.copies > 0
 
         size, cleared = seen.status["bytes_per_block"], len(seen.testimony.handed_out)
@@ -65,7 +67,7 @@ class TestEveryKindOfCache:
             "details": {},
             "bytes_cleared": cleared * size,
         }
-        assert log.count("kvscrub: ") == 1
+        assert (log.count("kvscrub: "), log.count("kvscrub is")) == (1, 0)
         assert f"kvscrub: back end cuda, mode allocate, {size} bytes per block." in log
 
     def test_stock_hands_out_stale_bytes(self, cpu_host, name, runner):
@@ -207,7 +209,7 @@ def test_the_extensible_cache(gpu_host, layout):
 
 
 class TestGdnCarryOver:
-    """vLLM 0.26 takes a one-token prompt for a decode step, which reads its block's old state."""
+    """Up to 0.30, GDN takes a one-token prompt for a decode, which reads its block's old state."""
 
     def answers_after_two_users(self, host, environment):
         batches = [[list(range(100, 110))], [[7]], [list(range(200, 210))], [[7]]]
@@ -217,7 +219,7 @@ class TestGdnCarryOver:
         seen = host.run(scenarios.observe, model, options, batches, False, environment=environment)
         return seen.answers[1::2]
 
-    @pytest.mark.skipif(RELEASE > (0, 26), reason="later releases treat the prompt as a prefill")
+    @pytest.mark.skipif(RELEASE > (0, 30), reason="later releases treat the prompt as a prefill")
     def test_on_stock_the_answer_depends_on_the_previous_user(self, cpu_host):
         first, second = self.answers_after_two_users(cpu_host, OFF)
         (right,) = cpu_host.transformers_answers("gdn_hybrid", [[7]])

@@ -1,7 +1,7 @@
 import pytest
 
 from kvscrub import KVScrubError
-from kvscrub.plugin.settings import Mode, Settings
+from kvscrub.plugin.settings import DraftGroups, Mode, Settings
 
 ATTENTION = "KVSCRUB_ASCEND_ATTENTION"
 AUTO = {ATTENTION: "auto"}
@@ -10,7 +10,7 @@ AUTO = {ATTENTION: "auto"}
 @pytest.fixture
 def read(monkeypatch):
     def read(**variables):
-        for name in ("KVSCRUB_MODE", "KVSCRUB_BACKEND", ATTENTION):
+        for name in ("KVSCRUB_MODE", "KVSCRUB_BACKEND", "KVSCRUB_DRAFT_GROUPS", ATTENTION):
             monkeypatch.delenv(name, raising=False)
         for name, value in variables.items():
             monkeypatch.setenv(f"KVSCRUB_{name}", value)
@@ -26,6 +26,7 @@ def read(monkeypatch):
         ({"MODE": "", "BACKEND": "  "}, Settings(Mode.ALLOCATE, None, AUTO)),
         ({"MODE": " Allocate\r", "BACKEND": "TORCH "}, Settings(Mode.ALLOCATE, "torch", AUTO)),
         ({"ASCEND_ATTENTION": " Needed "}, Settings(Mode.ALLOCATE, None, {ATTENTION: "needed"})),
+        ({"DRAFT_GROUPS": "On\t"}, Settings(Mode.ALLOCATE, None, AUTO, DraftGroups.ON)),
         ({"MODE": "OFF", "BACKEND": "misspelt"}, Settings(Mode.OFF, None)),
     ],
 )
@@ -37,6 +38,7 @@ def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
     ("variables", "message"),
     [
         ({"MODE": "0"}, "KVSCRUB_MODE='0' is not valid; use one of allocate, off"),
+        ({"DRAFT_GROUPS": "1"}, "KVSCRUB_DRAFT_GROUPS='1' is not valid; use one of auto, on, off"),
         (
             {"BACKEND": "triton"},
             "KVSCRUB_BACKEND='triton' is not valid; use one of ascend, ascend-310p, cuda, torch",

@@ -4,14 +4,18 @@ import functools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
-from triton.runtime import interpreter
+from triton.runtime import autotuner, interpreter
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker.cpu import buffer_utils
 
-_LINEAR_ATTENTION_PACKAGE = ".flash_linear_attention.ops."
+_V1_CPU_RUNNER = "vllm.v1.worker.cpu_model_runner"
+# The first is its name before 0.26.
+_LINEAR_ATTENTION_PACKAGES = (".fla.ops.", ".flash_linear_attention.ops.")
 
 
 def stand_in_for_device_calls() -> None:
@@ -24,6 +28,8 @@ def stand_in_for_device_calls() -> None:
         (torch.cuda, "get_device_capability", (8, 0)),
         # 0.26's V2 runner wants host memory that the device can address, which here is any.
         (buffer_utils, "is_uva_available", True),
+        # Times a kernel on the device. 0.23 has no setting that turns autotuning off.
+        (autotuner.Autotuner, "_bench", [0.0]),
     ]
     for owner, name, result in stand_ins:
         setattr(owner, name, lambda *args, result=result, **kwargs: result)
@@ -32,6 +38,12 @@ def stand_in_for_device_calls() -> None:
 def keep_decode_attention_in_one_piece() -> None:
     """Splitting it over many programs fills a GPU. The interpreter runs them one by one."""
     triton_attn.MIN_LAUNCH_GRID_SIZE_2D = 0
+
+
+def keep_triton_kernels() -> None:
+    """0.23's CPU runner swaps them for C++ operators, which a CUDA wheel lacks."""
+    if find_spec(_V1_CPU_RUNNER):
+        import_module(_V1_CPU_RUNNER).CPUModelRunner._postprocess_triton = lambda runner: None
 
 
 def protect_arguments_from_grid_callbacks() -> None:
@@ -63,7 +75,7 @@ def adapt_linear_attention_kernels() -> None:
     When interpreted, a counter is a plain int, and an alias is left without its semantics.
     """
     for name, module in list(sys.modules.items()):
-        if _LINEAR_ATTENTION_PACKAGE not in name:
+        if not any(package in name for package in _LINEAR_ATTENTION_PACKAGES):
             continue
         names = vars(module)
         names["range"] = lambda *bounds: map(_CastableInt, range(*bounds))

@@ -1,0 +1,26 @@
+"""Everything that differs between vLLM's releases and model runners, found by probing.
+
+| Module         | Why it exists                                           | Can go from       |
+|----------------|---------------------------------------------------------|-------------------|
+| `runner`       | V1 and V2 keep their zeroer and take a step differently | 0.34 (V1 is gone) |
+| `views`        | The cache is bound to layers in three different ways    | 0.29 and 0.34     |
+| `graph_guard`  | A prompt can replay a decode graph on another's state   | 0.34 (V2: 0.28)   |
+| `draft_groups` | Every cache group can be taken for the drafter's        | 0.33              |
+| `tested`       | A release that nobody has tested deserves a warning     | never             |
+"""
+
+from kvscrub.plugin.releases.runner import (
+    VllmRunner,
+    adapt,
+    copy_destinations,
+    has_host_resident_pool,
+    request_update_method,
+)
+
+__all__ = [
+    "VllmRunner",
+    "adapt",
+    "copy_destinations",
+    "has_host_resident_pool",
+    "request_update_method",
+]

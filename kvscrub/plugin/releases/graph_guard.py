@@ -1,0 +1,96 @@
+"""Keeps a recurrent model's prefills off the full decode graphs.
+
+V1, and V2 before 0.28, choose a graph by the batch's shape, which a prompt of one token, or of
+1 + k under k speculative tokens, shares with a decode step. The recurrent layers' metadata
+builder then sees a prefill and does not refresh the graph's state indices. So the replay reads
+and writes the slots of an earlier batch, for every row. No zeroing can cure that.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from kvscrub.adapters.hooks import MissingHookError, require
+from kvscrub.plugin.patching import replaced, wrap
+from kvscrub.plugin.releases.runner import is_v2
+
+_V1_CHOICE = "_determine_batch_execution_and_padding"
+_V2_CHOICE = "get_uniform_token_count"
+
+
+def is_needed(runner: Any) -> bool:
+    """The same on all pipeline stages, which must pad alike: each knows every group's spec."""
+    chooses_by_shape = not hasattr(runner, "gather_batch_req_state")
+    return bool(
+        chooses_by_shape
+        and require(runner, "compilation_config.cudagraph_mode").has_full_cudagraphs()
+        and require(runner, "kv_cache_config.has_mamba_layers")
+    )
+
+
+def install(worker: Any) -> None:
+    """Have the runner take a batch with a prefill for a mixed one.
+
+    That acts before data-parallel ranks agree on a graph mode, so they all leave the full graph.
+    """
+    runner = worker.model_runner
+    as_mixed_batch = _mixed_batch_in_v2() if is_v2(runner) else _mixed_batch_in_v1(runner)
+    padded_tails_are_prefills = not _builder_decodes_padded_tails()
+
+    def guard(execute: Callable[..., Any], scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        if not holds_prefill(scheduler_output, padded_tails_are_prefills):
+            return execute(scheduler_output, *args, **kwargs)
+        with as_mixed_batch():
+            return execute(scheduler_output, *args, **kwargs)
+
+    wrap(runner, "execute_model", guard)
+    if runner.parallel_config.pipeline_parallel_size > 1:
+        # A stage's worker asks for the same choice ahead of the runner, to size what it receives.
+        wrap(worker, "execute_model", guard)
+
+
+def holds_prefill(step: Any, padded_tails_are_prefills: bool) -> bool:
+    """Whether a row has no state yet, or brings more than one token besides its drafts.
+
+    This runs in every step, so it has no Python loop over the rows that are decoding.
+    """
+    new, running = step.scheduled_new_reqs, step.scheduled_cached_reqs
+    rows = len(new) + len(running.req_ids)
+    if not rows:
+        # An idle data-parallel rank's dummy step, which must not cost the others their graph.
+        return False
+    drafts = step.scheduled_spec_decode_tokens
+    if step.total_num_scheduled_tokens - sum(map(len, drafts.values())) > rows:
+        return True
+    if 0 in running.num_computed_tokens or any(not row.num_computed_tokens for row in new):
+        return True
+    admitted = (*(row.req_id for row in new), *running.resumed_req_ids)
+    return padded_tails_are_prefills and any(req_id in drafts for req_id in admitted)
+
+
+def _builder_decodes_padded_tails() -> bool:
+    """From 0.25 the scheduler pads a prompt's last token with drafts. Mamba knows it from 0.30."""
+    mamba = import_module("vllm.v1.attention.backends.mamba_attn")
+    classify = require(mamba, "BaseMambaAttentionMetadataBuilder._compute_common_metadata")
+    return "num_decode_draft_tokens_cpu" in inspect.signature(classify).parameters
+
+
+def _mixed_batch_in_v1(runner: Any) -> Callable[[], AbstractContextManager[None]]:
+    if "force_uniform_decode" not in inspect.signature(require(runner, _V1_CHOICE)).parameters:
+        raise MissingHookError(f"force_uniform_decode in {_V1_CHOICE}")
+    # Weakly, or the runner would hold itself, and so its cache, until a garbage collection.
+    runner = weakref.proxy(runner)
+    return lambda: replaced(
+        runner, _V1_CHOICE, partial(getattr(runner, _V1_CHOICE), force_uniform_decode=False)
+    )
+
+
+def _mixed_batch_in_v2() -> Callable[[], AbstractContextManager[None]]:
+    """The count that this function returns is also what a rank reports to the others."""
+    module = import_module("vllm.v1.worker.gpu.model_runner")
+    require(module, _V2_CHOICE)
+    return partial(replaced, module, _V2_CHOICE, lambda *batch_shape: None)

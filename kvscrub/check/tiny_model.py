@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.integrations import hub_kernels
+
+from kvscrub.plugin.patching import replaced
 
 _MAMBA2_LAYER_TYPES = ["mamba", "attention"]
 
@@ -78,7 +81,9 @@ def overrides_for(config: Any) -> dict[str, object]:
 def save_random_model(config: Any, folder: Path) -> Any:
     """Write the same checkpoint on every call, and return the Transformers model."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    # Else some versions' Mamba layers go to the network for their kernels.
+    with replaced(hub_kernels, "_kernels_available", False):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     # State must fade slowly for anything left in it to show in an answer.
     slow_decay = {"A_log": -2.0, "dt_bias": -1.0}
     for name, parameter in model.named_parameters():

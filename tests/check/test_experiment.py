@@ -25,7 +25,7 @@ def leave_one_byte_of_each_block(worker):
 
     def clear_badly(block_ids):
         clear(block_ids)
-        layer.kv_cache[block_ids, -1, -1, -1] = 2.0
+        layer.kv_cache[(block_ids, *[-1] * (layer.kv_cache.ndim - 1))] = 2.0
 
     zeroer.zero_block_ids = runner._zero_block_ids = clear_badly
 

@@ -31,7 +31,7 @@ def test_a_mamba2_hybrid_with_the_default_cache_and_cuda_graphs():
     assert stock["earlier_traffic"]["stale_bytes"] > 0
 
 
-@pytest.mark.skipif(RELEASE > (0, 26), reason="the fault needs the V1 runner")
+@pytest.mark.skipif(RELEASE > (0, 26), reason="later releases may default to a sound runner")
 def test_a_one_token_prompt_on_a_full_decode_graph():
     stock = stock_column_of_clean_check(
         "--attention-backend=TRITON_ATTN",

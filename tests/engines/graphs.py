@@ -27,6 +27,8 @@ class Step:
     graph: str
     peers_graph: str
     builder_sees_prefill: bool = False
+    drafter_sees_decode_batch: bool | None = None
+    """In V2, whose drafter chooses a graph for the same batch."""
     rows: list = field(default_factory=list)
     """For each request, its tokens with state, and its tokens in this step."""
 
@@ -130,11 +132,20 @@ class GraphSpy:
 
         def spy(own_manager, *arguments, **options):
             batches = [arguments[:3], (1, self._width, self._width)]
-            widest = dict.fromkeys(options.keys() & {"max_query_len"}, self._width)
-            self._agree(lambda rank: choose(manager, *batches[rank], 2, rank, **widest)[0].cg_mode)
+            self._agree(lambda rank: choose(manager, *batches[rank], 2, rank)[0].cg_mode)
             return choose(own_manager, *arguments, **options)
 
+        def drafters_spy(own_manager, rows, tokens, *arguments, **options):
+            step = self.steps[-1]
+            if step.drafter_sees_decode_batch is None:
+                uniform_count = options.get("uniform_token_count", *arguments[:1])
+                step.drafter_sees_decode_batch = uniform_count is not None
+            return choose(own_manager, rows, tokens, *arguments, **options)
+
         patches.setattr(model_runner, "dispatch_cg_and_sync_dp", spy)
+        for drafter_class in type(runner.speculator).__mro__:
+            if hasattr(module := inspect.getmodule(drafter_class), "dispatch_cg_and_sync_dp"):
+                patches.setattr(module, "dispatch_cg_and_sync_dp", drafters_spy)
 
     def _agree(self, choose_on):
         def as_member(rank):

@@ -31,6 +31,8 @@ CONFIGS = {
     "eagle": lambda: transformers.LlamaConfig(
         **COMMON | {"num_key_value_heads": 2, "num_hidden_layers": 1}
     ),
+    # With the hybrids' one KV head.
+    "narrow_eagle": lambda: transformers.LlamaConfig(**COMMON | {"num_hidden_layers": 1}),
     "sliding_window": lambda: transformers.Olmo3Config(
         **COMMON, sliding_window=16, layer_types=["sliding_attention", "full_attention"]
     ),
@@ -93,6 +95,8 @@ def folder_of(name, parent):
 def greedy_tokens(name, parent, prompts, count):
     """What Transformers answers."""
     _, model = build(name, parent)
+    # Where vLLM serves a model through Transformers' own class, it makes that class ask for this.
+    model.base_model.do_not_compile = True
     answers = []
     for prompt in prompts:
         tokens = list(prompt)
@@ -122,4 +126,8 @@ def _as_eagle_head(weights):
     return layer | {"fc.weight": torch.randn(64, 128) / 10}
 
 
-_CHECKPOINT_EDITS = {"gdn_hybrid": _with_vllms_norm_names, "eagle": _as_eagle_head}
+_CHECKPOINT_EDITS = {
+    "gdn_hybrid": _with_vllms_norm_names,
+    "eagle": _as_eagle_head,
+    "narrow_eagle": _as_eagle_head,
+}

@@ -26,3 +26,9 @@ def selecting(runner):
 
 def has_graph_fault(runner):
     return runner == "V1" or RELEASE < (0, 28)
+
+
+def skip_unless_served(model, runner):
+    first_release = {"mamba2_hybrid": (0, 25), "mamba2_only": (0, 26)}.get(model, RELEASE)
+    if runner == "V2" and first_release > RELEASE:
+        pytest.skip("this release's V2 runner cannot serve the model")

@@ -164,6 +164,12 @@ class TestAutoFlagsOnlyWhereThatHelps:
         assert all(flagged[figure] <= stock[figure] for figure in stock)
         assert (stock["overstated"], auto_flags) == (0, False)
 
+    def test_a_target_with_two_block_sizes(self, compare):
+        stock, flagged, auto_flags = compare(hybrid() | {"model.layers.7.attention": "narrow"})
+        assert flagged["hit tokens"] > 2 * stock["hit tokens"]
+        assert flagged["shared prefix"] >= stock["shared prefix"]
+        assert (flagged["overstated"], auto_flags) == (0, True)
+
     @needs_packing
     @pytest.mark.parametrize("retention", [0, None])
     def test_the_packed_path(self, compare, retention):

@@ -5,7 +5,7 @@ import pytest
 import kvscrub
 from tests.engines import scenarios
 from tests.engines.graphs import GraphSpy
-from tests.engines.releases import RELEASE, RUNNERS, has_graph_fault, selecting
+from tests.engines.releases import RELEASE, RUNNERS, has_graph_fault, selecting, skip_unless_served
 
 pytestmark = pytest.mark.hooks
 
@@ -22,8 +22,9 @@ def spy_on_steps(model, options, arrivals):
         return spy.steps, status["details"]
 
 
-def steps_with_prompts(host, drafts, environment):
+def steps_with_prompts(host, runner, drafts, mode="allocate"):
     """Chunks have a decode step's width, so that every batch has a decode batch's shape."""
+    skip_unless_served(MODEL, runner)
     width = 1 + drafts
     options = host.engine_defaults | {
         "long_prefill_token_threshold": width,
@@ -31,9 +32,10 @@ def steps_with_prompts(host, drafts, environment):
         "enable_prefix_caching": False,
     }
     if drafts:
-        drafter = {"method": "eagle", "model": host.model("eagle")}
+        drafter = {"method": "eagle", "model": host.model("narrow_eagle")}
         options["speculative_config"] = drafter | {"num_speculative_tokens": drafts}
     arrivals = [(0, [9] * width, 8 * width), (2, [7], 2), (4, [8] * 2 * width, 1)]
+    environment = selecting(runner) | {"KVSCRUB_MODE": mode}
     return host.run(spy_on_steps, host.model(MODEL), options, arrivals, environment=environment)
 
 
@@ -45,12 +47,14 @@ def prefills_on_full_graphs(steps):
 @pytest.mark.parametrize("runner", RUNNERS)
 class TestPromptsInTheShapeOfADecodeStep:
     def test_only_they_leave_the_graph_and_both_ranks_agree(self, cpu_host, runner, drafts):
-        steps, details = steps_with_prompts(cpu_host, drafts, selecting(runner))
+        steps, details = steps_with_prompts(cpu_host, runner, drafts)
 
         assert sum(step.builder_sees_prefill for step in steps) == (4 if drafts else 3)
         assert prefills_on_full_graphs(steps) == []
         assert [step.graph for step in steps] == [step.peers_graph for step in steps]
         assert details == ({"graph_guard": "on"} if has_graph_fault(runner) else {})
+        if drafts and runner == "V2":
+            assert all(step.drafter_sees_decode_batch is (step.graph == "FULL") for step in steps)
         off_graph = [step for step in steps if step.graph != "FULL"]
         assert len(off_graph) < len(steps)
         if has_graph_fault(runner):
@@ -59,7 +63,7 @@ class TestPromptsInTheShapeOfADecodeStep:
     def test_stock_replays_them(self, cpu_host, runner, drafts):
         if not has_graph_fault(runner):
             pytest.skip("this runner does not choose by shape")
-        steps, _ = steps_with_prompts(cpu_host, drafts, selecting(runner) | {"KVSCRUB_MODE": "off"})
+        steps, _ = steps_with_prompts(cpu_host, runner, drafts, mode="off")
         width = 1 + drafts
         rows = {row for batch in prefills_on_full_graphs(steps) for row in batch}
         first_chunk, last_chunk = (0, width), (width, width)
@@ -97,7 +101,12 @@ def graph_of_an_idle_rank(model, options):
 
 
 def test_an_idle_ranks_dummy_step_leaves_the_others_their_graph(cpu_host):
-    drafter = {"method": "eagle", "model": cpu_host.model("eagle"), "num_speculative_tokens": 2}
+    skip_unless_served(MODEL, "V2")
+    drafter = {
+        "method": "eagle",
+        "model": cpu_host.model("narrow_eagle"),
+        "num_speculative_tokens": 2,
+    }
     options = cpu_host.engine_defaults | {"speculative_config": drafter}
     arguments = cpu_host.model(MODEL), options | {"num_gpu_blocks_override": 40}
     assert cpu_host.run(graph_of_an_idle_rank, *arguments, environment=selecting("V2")) == ["FULL"]

@@ -5,19 +5,29 @@ import itertools
 import pytest
 
 from tests.engines import scenarios
-from tests.engines.releases import ALIGNED_STATE, RELEASE, RUNNERS, needs_0_35, selecting
+from tests.engines.releases import (
+    ALIGNED_STATE,
+    RELEASE,
+    RUNNERS,
+    needs_0_35,
+    selecting,
+    skip_unless_served,
+)
 
 OFF = {"KVSCRUB_MODE": "off"}
 PREFIX = list(range(30, 70))
 BATCHES = [[[7], [9, 10], PREFIX], [[*PREFIX[:37], 5, 6, 7]], [[*PREFIX, 1, 2, 3, 4, 5]]]
 PROMPTS = list(itertools.chain(*BATCHES))
 ONE_SHORT_PROMPT = [[[9, 10]]]
+PLAIN_MODELS = ["dense", "sliding_window", "mamba2_only"]
+HYBRIDS = ["mamba2_hybrid", "gdn_hybrid"]
 COPIES_BLOCKS = RELEASE >= (0, 26)
 
 every_runner = pytest.mark.parametrize("runner", RUNNERS)
 
 
-def options_for(host, name):
+def options_for(host, name, runner=None):
+    skip_unless_served(name, runner)
     extra = {
         # Hits that end inside a block, for which vLLM copies that block.
         "mamba2_hybrid": {"enable_prefix_caching": True}
@@ -32,16 +42,19 @@ def assert_protected(seen):
     testimony = seen.testimony
     assert testimony.stale == set()
     assert testimony.damaged == set()
-    assert len(testimony.handed_out) > len(set(testimony.handed_out)), "no block was recycled"
+    assert testimony.cleared
+    # 0.23 goes through its whole pool first, so there the poison stands in for earlier requests.
+    if RELEASE > (0, 23):
+        assert len(testimony.handed_out) > len(set(testimony.handed_out)), "no block was recycled"
 
 
 @every_runner
-@pytest.mark.parametrize(
-    "name", ["dense", "sliding_window", "mamba2_hybrid", "mamba2_only", "gdn_hybrid"]
-)
 class TestEveryKindOfCache:
+    @pytest.mark.parametrize(
+        "name", [*PLAIN_MODELS, *(pytest.param(name, marks=pytest.mark.hooks) for name in HYBRIDS)]
+    )
     def test_with_kvscrub(self, host, name, runner):
-        options, environment = options_for(host, name), selecting(runner)
+        options, environment = options_for(host, name, runner), selecting(runner)
         seen = host.run(
             scenarios.observe, host.model(name), options, BATCHES, environment=environment
         )
@@ -70,11 +83,12 @@ class TestEveryKindOfCache:
         assert (log.count("kvscrub: "), log.count("kvscrub is")) == (1, 0)
         assert f"kvscrub: back end cuda, mode allocate, {size} bytes per block." in log
 
+    @pytest.mark.parametrize("name", PLAIN_MODELS + HYBRIDS)
     def test_stock_hands_out_stale_bytes(self, cpu_host, name, runner):
         seen = cpu_host.run(
             scenarios.observe,
             cpu_host.model(name),
-            options_for(cpu_host, name),
+            options_for(cpu_host, name, runner),
             ONE_SHORT_PROMPT,
             environment=selecting(runner) | OFF,
         )
@@ -82,6 +96,7 @@ class TestEveryKindOfCache:
         assert (seen.status["mode"], seen.status["protected"]) == ("off", False)
 
 
+@pytest.mark.hooks
 @every_runner
 def test_a_drafters_layers(host, runner):
     drafter = {"method": "eagle", "model": host.model("eagle"), "num_speculative_tokens": 2}
@@ -121,6 +136,7 @@ def observe_mla(model, options):
         return scenarios.observe(model, options, BATCHES)
 
 
+@pytest.mark.hooks
 @every_runner
 def test_mla(cpu_host, runner):
     options = cpu_host.engine_defaults | {"load_format": "dummy", "enable_prefix_caching": False}
@@ -141,6 +157,7 @@ def observe_split_blocks(model, options):
             return rows, scenarios.observe_engine(llm, BATCHES)
 
 
+@pytest.mark.hooks
 @every_runner
 def test_blocks_split_into_kernel_rows(cpu_host, runner):
     options = cpu_host.engine_defaults | {"block_size": 32}
@@ -208,12 +225,13 @@ def test_the_extensible_cache(gpu_host, layout):
     assert outcome == {"has unbacked tail": True, "last block cleared": True}
 
 
+@pytest.mark.hooks
 class TestGdnCarryOver:
     """Up to 0.30, GDN takes a one-token prompt for a decode, which reads its block's old state."""
 
     def answers_after_two_users(self, host, environment):
         batches = [[list(range(100, 110))], [[7]], [list(range(200, 210))], [[7]]]
-        options = options_for(host, "gdn_hybrid") | {"num_gpu_blocks_override": 4}
+        options = options_for(host, "gdn_hybrid") | {"num_gpu_blocks_override": 3}
         options |= {"enable_prefix_caching": False, "max_model_len": 16}
         model = host.model("gdn_hybrid")
         seen = host.run(scenarios.observe, model, options, batches, False, environment=environment)

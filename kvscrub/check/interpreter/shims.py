@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from triton.runtime import autotuner, interpreter
+from vllm.utils import torch_utils
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker.cpu import buffer_utils
 
@@ -67,6 +68,13 @@ def tensors_pass_for_device_tensors() -> Iterator[None]:
         yield
     finally:
         del tensor_class.is_xpu
+
+
+def copy_without_pinning() -> None:
+    """vLLM's CPU worker replaces this function, but 0.23's Mamba builder has bound it by then."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.v1.attention.") and "async_tensor_h2d" in vars(module):
+            vars(module)["async_tensor_h2d"] = torch_utils.async_tensor_h2d
 
 
 def adapt_linear_attention_kernels() -> None:

@@ -18,6 +18,7 @@ class InterpreterWorker(CPUWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        shims.copy_without_pinning()
         shims.adapt_linear_attention_kernels()
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:

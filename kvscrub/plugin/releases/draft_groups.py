@@ -47,15 +47,18 @@ def _group_and_flag(
     if not _drops_trailing_block(vllm_config) or any(group.is_eagle_group for group in groups):
         return groups
 
-    drafters = _groups_of_drafter(kv_cache_spec, groups)
-    if drafters and (settings.draft_groups is DraftGroups.ON or _helps(vllm_config, groups)):
-        for index in drafters:
-            groups[index].is_eagle_group = True
-            setattr(groups[index], _FLAGGED_HERE, True)
-        _log_once(logging.INFO, f"kvscrub: the drafter's cache groups are {drafters}.")
-    elif drafters and vllms_warning is not None:
+    drafter = _drafters_layers(kv_cache_spec)
+    if drafter and (
+        settings.draft_groups is DraftGroups.ON or _helps(vllm_config, groups, drafter)
+    ):
+        flagged = [at for at, group in enumerate(groups) if drafter.intersection(group.layer_names)]
+        for at in flagged:
+            groups[at].is_eagle_group = True
+            setattr(groups[at], _FLAGGED_HERE, True)
+        _log_once(logging.INFO, f"kvscrub: the drafter's cache groups are {flagged}.")
+    elif drafter and vllms_warning is not None:
         vllms_warning(vllm_config, groups)
-    elif not drafters and any(map(_is_mamba, kv_cache_spec.values())):
+    elif not drafter and any(map(_is_mamba, kv_cache_spec.values())):
         _log_once(
             logging.WARNING,
             "kvscrub cannot tell which cache groups are the drafter's, so vLLM takes all of "
@@ -80,7 +83,7 @@ def _drops_trailing_block(vllm_config: Any) -> bool:
     return bool(getattr(speculation, "use_eagle_block_drop", speculation.use_eagle)())
 
 
-def _groups_of_drafter(specs: Mapping[str, Any], groups: list[Any]) -> list[int]:
+def _drafters_layers(specs: Mapping[str, Any]) -> set[str]:
     """The target's layers are registered first, and the drafter's last.
 
     Some runners move the recurrent layers to the end, so the last of the others counts too.
@@ -89,33 +92,45 @@ def _groups_of_drafter(specs: Mapping[str, Any], groups: list[Any]) -> list[int]
     others = [name for name in names if not _is_mamba(specs[name])]
     for prefix in map(_prefix, names[-1:] + others[-1:]):
         if prefix != _prefix(names[0]):
-            return [at for at, g in enumerate(groups) if prefix in map(_prefix, g.layer_names)]
-    return []
+            return {name for name in names if _prefix(name) == prefix}
+    return set()
 
 
 def _prefix(layer_name: str) -> str:
     return layer_name.partition(".")[0]
 
 
-def _helps(vllm_config: Any, groups: list[Any]) -> bool:
-    """Before 0.26, a hit can claim more tokens than its blocks hold.
+def _helps(vllm_config: Any, groups: list[Any], drafter: set[str]) -> bool:
+    """In two kinds of hybrid. In the others that were measured, the flags lose hits or do nothing.
 
-    The lookup lets each draft group look one block further, and a Mamba group never gives that
-    block back. Later releases exempt Mamba by name. A sliding window or a second block size hides
-    the fault, and there the flags lose hits. Connectors read the flags too, which is untested.
+    Connectors read the flags too, which is untested.
     """
-    from vllm.v1.core.kv_cache_coordinator import HybridKVCacheCoordinator
     from vllm.v1.kv_cache_interface import FullAttentionSpec
 
-    specs = [spec_of(group, name) for group in groups for name in group.layer_names]
-    return (
-        any(map(_is_mamba, specs))
-        and all(isinstance(spec, FullAttentionSpec) or _is_mamba(spec) for spec in specs)
-        and len({spec.block_size for spec in specs}) == 1
-        and "MambaSpec" not in HybridKVCacheCoordinator.find_longest_cache_hit.__code__.co_names
-        and not vendor_of(vllm_config.device_config.device_type).has_own_prefix_lookup
-        and vllm_config.kv_transfer_config is None
-    )
+    specs = {name: spec_of(group, name) for group in groups for name in group.layer_names}
+    attention = {name: spec for name, spec in specs.items() if not _is_mamba(spec)}
+    if (
+        len(attention) == len(specs)
+        or not all(isinstance(spec, FullAttentionSpec) for spec in attention.values())
+        or vendor_of(vllm_config.device_config.device_type).has_own_prefix_lookup
+        or vllm_config.kv_transfer_config is not None
+    ):
+        return False
+    if len({spec.block_size for spec in specs.values()}) == 1:
+        return _lookup_overstates_hits()
+    # Taken for the drafter's, the target's group with the larger blocks gives up one of those.
+    of_target = {spec.block_size for name, spec in attention.items() if name not in drafter}
+    return len(of_target) > 1 and {specs[name].block_size for name in drafter} == {min(of_target)}
+
+
+def _lookup_overstates_hits() -> bool:
+    """It lets each draft group look one block further, and a Mamba group never gives that back.
+
+    So a hit can claim more tokens than its blocks hold. From 0.26 it exempts Mamba by name.
+    """
+    from vllm.v1.core.kv_cache_coordinator import HybridKVCacheCoordinator
+
+    return "MambaSpec" not in HybridKVCacheCoordinator.find_longest_cache_hit.__code__.co_names
 
 
 def _is_mamba(spec: Any) -> bool:

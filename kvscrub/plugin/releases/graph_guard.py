@@ -9,7 +9,7 @@ and writes the slots of an earlier batch, for every row. No zeroing can cure tha
 import inspect
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -20,6 +20,8 @@ from kvscrub.plugin.releases.runner import is_v2
 
 _V1_CHOICE = "_determine_batch_execution_and_padding"
 _V2_CHOICE = "get_uniform_token_count"
+
+_ReplaceChoices = Callable[[], list[AbstractContextManager[None]]]
 
 
 def is_needed(runner: Any) -> bool:
@@ -38,22 +40,38 @@ def install(worker: Any) -> None:
     That acts before data-parallel ranks agree on a graph mode, so they all leave the full graph.
     """
     runner = worker.model_runner
-    as_mixed_batch = _mixed_batch_in_v2() if is_v2(runner) else _mixed_batch_in_v1(runner)
-    padded_tails_are_prefills = not _builder_decodes_padded_tails()
-
-    def guard(execute: Callable[..., Any], scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        if not holds_prefill(scheduler_output, padded_tails_are_prefills):
-            return execute(scheduler_output, *args, **kwargs)
-        with as_mixed_batch():
-            return execute(scheduler_output, *args, **kwargs)
-
-    wrap(runner, "execute_model", guard)
+    guard = _Guard(_mixed_batch_in_v2(runner) if is_v2(runner) else _mixed_batch_in_v1(runner))
+    wrap(runner, "execute_model", guard.begin_step)
     if runner.parallel_config.pipeline_parallel_size > 1:
         # A stage's worker asks for the same choice ahead of the runner, to size what it receives.
-        wrap(worker, "execute_model", guard)
+        wrap(worker, "execute_model", guard.begin_step)
+    if getattr(runner, "speculator", None) is not None:
+        # V2's drafter chooses for itself, and its graph expects the target's padding.
+        wrap(runner, "sample_tokens", guard.continue_step)
 
 
-def holds_prefill(step: Any, padded_tails_are_prefills: bool) -> bool:
+class _Guard:
+    def __init__(self, replace_choices: _ReplaceChoices) -> None:
+        self._replace_choices = replace_choices
+        self._padded_tails_are_prefills = not _builder_decodes_padded_tails()
+        self._step_holds_prefill = False
+
+    def begin_step(
+        self, method: Callable[..., Any], scheduler_output: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._step_holds_prefill = _holds_prefill(scheduler_output, self._padded_tails_are_prefills)
+        return self.continue_step(method, scheduler_output, *args, **kwargs)
+
+    def continue_step(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._step_holds_prefill:
+            return method(*args, **kwargs)
+        with ExitStack() as until_return:
+            for replacement in self._replace_choices():
+                until_return.enter_context(replacement)
+            return method(*args, **kwargs)
+
+
+def _holds_prefill(step: Any, padded_tails_are_prefills: bool) -> bool:
     """Whether a row has no state yet, or brings more than one token besides its drafts.
 
     This runs in every step, so it has no Python loop over the rows that are decoding.
@@ -79,18 +97,23 @@ def _builder_decodes_padded_tails() -> bool:
     return "num_decode_draft_tokens_cpu" in inspect.signature(classify).parameters
 
 
-def _mixed_batch_in_v1(runner: Any) -> Callable[[], AbstractContextManager[None]]:
+def _mixed_batch_in_v1(runner: Any) -> _ReplaceChoices:
     if "force_uniform_decode" not in inspect.signature(require(runner, _V1_CHOICE)).parameters:
         raise MissingHookError(f"force_uniform_decode in {_V1_CHOICE}")
     # Weakly, or the runner would hold itself, and so its cache, until a garbage collection.
     runner = weakref.proxy(runner)
-    return lambda: replaced(
-        runner, _V1_CHOICE, partial(getattr(runner, _V1_CHOICE), force_uniform_decode=False)
-    )
+
+    def replace_choices() -> list[AbstractContextManager[None]]:
+        as_mixed = partial(getattr(runner, _V1_CHOICE), force_uniform_decode=False)
+        return [replaced(runner, _V1_CHOICE, as_mixed)]
+
+    return replace_choices
 
 
-def _mixed_batch_in_v2() -> Callable[[], AbstractContextManager[None]]:
+def _mixed_batch_in_v2(runner: Any) -> _ReplaceChoices:
     """The count that this function returns is also what a rank reports to the others."""
-    module = import_module("vllm.v1.worker.gpu.model_runner")
-    require(module, _V2_CHOICE)
-    return partial(replaced, module, _V2_CHOICE, lambda *batch_shape: None)
+    of_runner = import_module("vllm.v1.worker.gpu.model_runner")
+    require(of_runner, _V2_CHOICE)
+    of_drafter = map(inspect.getmodule, type(runner.speculator).__mro__)
+    modules = {module for module in (of_runner, *of_drafter) if hasattr(module, _V2_CHOICE)}
+    return lambda: [replaced(module, _V2_CHOICE, lambda *shape: None) for module in modules]

@@ -4,14 +4,14 @@ Prints a Markdown table. Exits 1 unless kvscrub completes sooner in every row.
 """
 
 import random
-import statistics
 import sys
-import time
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from types import SimpleNamespace
 
 import torch
+from timing import summarize, time_one_call
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.utils import AttentionGroup
@@ -21,8 +21,6 @@ import kvscrub
 
 Clear = Callable[[list[int]], None]
 CALLS = 50
-# Long enough to outlast the host's side of any call, which device time must not include.
-STALL_CYCLES = 4_000_000
 
 
 def separate(layers: int, rows: int, row_bytes: int) -> list[torch.Tensor]:
@@ -62,31 +60,9 @@ def verify(clear: Clear, caches: list[torch.Tensor], num_blocks: int, count: int
             sys.exit(f"{clear} did not clear exactly the blocks that it was given")
 
 
-def time_one_call(clear: Clear, num_blocks: int, count: int) -> tuple[float, float, float]:
-    """Microseconds until the call returns, on the device, and until it has completed."""
-    block_ids = random.sample(range(num_blocks), count)
-    torch.cuda.synchronize()
-    called = time.perf_counter()
-    clear(block_ids)
-    returned = time.perf_counter()
-    torch.cuda.synchronize()
-    completed = time.perf_counter()
-
-    block_ids = random.sample(range(num_blocks), count)
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(STALL_CYCLES)
-    start.record()
-    clear(block_ids)
-    end.record()
-    end.synchronize()
-    return (returned - called) * 1e6, start.elapsed_time(end) * 1e3, (completed - called) * 1e6
-
-
-def summarize(samples: list[tuple[float, float, float]]) -> tuple[float, float, str]:
-    hosts, devices, dones = zip(*samples, strict=True)
-    host, device = statistics.median(hosts), statistics.median(devices)
-    lower, done, upper = statistics.quantiles(dones, n=4)
-    return device, done, f"{host:,.1f} / {device:,.1f} / {done:,.1f} ± {(upper - lower) / 2:.1f}"
+def time_fresh_ids(clear: Clear, num_blocks: int, count: int) -> tuple[float, float, float]:
+    first, second = (partial(clear, random.sample(range(num_blocks), count)) for _ in range(2))
+    return time_one_call(first, second)
 
 
 def main() -> int:
@@ -102,7 +78,7 @@ def main() -> int:
         for count in counts:
             for clear in rivals:
                 verify(clear, caches, num_blocks, count)
-            rounds = [[time_one_call(c, num_blocks, count) for c in rivals] for _ in range(CALLS)]
+            rounds = [[time_fresh_ids(c, num_blocks, count) for c in rivals] for _ in range(CALLS)]
             stock, ours = (summarize(list(samples)) for samples in zip(*rounds, strict=True))
             speedups.append(stock[1] / ours[1])
             bandwidth = count * zeroer.bytes_per_block / ours[0] / 1e3

@@ -39,7 +39,7 @@ class GraphSpy:
         self._local = threading.local()
 
     @contextmanager
-    def on_next_engine(self):
+    def on_next_engine(self, adjust=id):
         """Attaches after vLLM's warm-up, when the graphs would have been captured."""
         from vllm.model_executor.layers.attention import Attention
         from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -57,6 +57,7 @@ class GraphSpy:
 
         def warm_up_and_attach(worker):
             result = warm_up(worker)
+            adjust(worker.vllm_config)
             self.attach(worker.model_runner, patches)
             return result
 

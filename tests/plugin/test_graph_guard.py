@@ -13,10 +13,10 @@ MODEL = "mamba2_hybrid"
 needs_v1 = pytest.mark.skipif("V1" not in RUNNERS, reason="this release has no V1 runner")
 
 
-def spy_on_steps(model, options, arrivals):
+def spy_on_steps(model, options, arrivals, adjust=id):
     scenarios.prepare_vllm()
     spy = GraphSpy()
-    with spy.on_next_engine(), scenarios.engine(model, options) as llm:
+    with spy.on_next_engine(adjust), scenarios.engine(model, options) as llm:
         scenarios.generate_staggered(llm, arrivals)
         (status,) = kvscrub.status(llm)
         return spy.steps, status["details"]
@@ -110,6 +110,19 @@ def test_an_idle_ranks_dummy_step_leaves_the_others_their_graph(cpu_host):
     options = cpu_host.engine_defaults | {"speculative_config": drafter}
     arguments = cpu_host.model(MODEL), options | {"num_gpu_blocks_override": 40}
     assert cpu_host.run(graph_of_an_idle_rank, *arguments, environment=selecting("V2")) == ["FULL"]
+
+
+def mark_as_a_stage_with_sequence_parallelism(config):
+    config.parallel_config.pipeline_parallel_size = 2
+    config.compilation_config.pass_config.enable_sp = True
+
+
+@pytest.mark.skipif(RELEASE > (0, 31), reason="this worker does not ask ahead")
+def test_a_pipeline_stages_worker_gets_the_same_answer_as_its_runner(cpu_host):
+    arguments = cpu_host.model(MODEL), cpu_host.engine_defaults, [(0, [7], 2)]
+    adjust = mark_as_a_stage_with_sequence_parallelism
+    steps, _ = cpu_host.run(spy_on_steps, *arguments, adjust, environment=selecting("V1"))
+    assert [step.graph for step in steps] == ["NONE", "NONE", "FULL", "FULL"]
 
 
 @needs_v1

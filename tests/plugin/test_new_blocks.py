@@ -140,6 +140,7 @@ def observe_mla(model, options):
 @every_runner
 def test_mla(cpu_host, runner):
     options = cpu_host.engine_defaults | {"load_format": "dummy", "enable_prefix_caching": False}
+    options["num_gpu_blocks_override"] = 8
     seen = cpu_host.run(observe_mla, cpu_host.model("mla"), options, environment=selecting(runner))
     assert_protected(seen)
     latent_width, tokens, layers = 512 + 64, 16, 2

@@ -55,9 +55,9 @@ def test_a_zeroer_clears_exactly_the_new_rows_blocks(target, on_device, make_vie
 def test_a_layer_clears_exactly_the_new_rows_slots(target, on_device, name):
     arena = target.arena(ARENA_BYTES)
     states = LAYOUTS[name](arena)
-    mask, indices = on_device([False, True, False]), on_device([5, 2, 1])
+    mask, indices = on_device([False, True, False]), on_device([[5, 0, 1], [2, 2, 2], [4, 3, 3]])
     kvscrub.clear_stale_decode_states(mask, indices, None, *states, backend=target.backend)
-    arena.assert_cleared_exactly(states, BLOCKS, [5, 1])
+    arena.assert_cleared_exactly(states, BLOCKS, [0, 1, 3, 4, 5])
 
 
 @pytest.mark.parametrize(

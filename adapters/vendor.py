@@ -1,14 +1,16 @@
 """What a vendor's folder tells the selection about itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 
+from kvscrub.adapters import non_finite
 from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.runner import Runner
 from kvscrub.adapters.stale_rows import StaleRows
+from kvscrub.adapters.views import ResolvedView
 from kvscrub.adapters.zeroer import KVBlockZeroer
 
 
@@ -21,6 +23,8 @@ class Backend:
     """Imports the zeroer's class, and with it the vendor's libraries."""
     plan_stale_clear: Callable[[Layout], Callable[[StaleRows], None] | None] = lambda layout: None
     """For a back end that can read the mask on the device. What it returns holds no tensor."""
+    find_non_finite: Callable[[ResolvedView, Sequence[int]], list[int]] = non_finite.find_non_finite
+    """Those of the sorted ids in which a view of floats holds a NaN or an infinity."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,16 @@
 """Ascend's record for the selection. The SoC decides, never what happens to be installed."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from kvscrub.adapters.errors import UnsupportedDeviceError
+from kvscrub.adapters.non_finite import find_non_finite
 from kvscrub.adapters.runner import Runner
 from kvscrub.adapters.vendor import Backend, Choice, TinyHybrid, Vendor
+from kvscrub.adapters.views import ResolvedView
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.ascend.soc import A2_OR_LATER, Soc, detect_soc
 
@@ -42,6 +45,19 @@ def _load_memset() -> type[KVBlockZeroer]:
     return MemsetZeroer
 
 
+def _find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
+    """On the host, since a 310P's operators take few dtypes."""
+    from kvscrub.ascend.tiled import is_tiled
+
+    if block_ids and is_tiled(view.tensor):
+        # In one piece, since reading any slice converts the whole tensor.
+        view = replace(view, tensor=view.tensor.cpu())
+    return find_non_finite(view, block_ids, on_host=True)
+
+
+_backend: Callable[..., Backend] = partial(Backend, find_non_finite=_find_non_finite)
+
+
 def _load_runner() -> type[Runner]:
     if detect_soc() is Soc.ASCEND_310P:
         from kvscrub.ascend.runner_310p import Runner310P
@@ -67,10 +83,10 @@ def _tiny_hybrid() -> TinyHybrid:
 
 VENDOR = Vendor(
     backends=(
-        Backend("ascend-310p", partial(_obstacle, [Soc.ASCEND_310P], "a 310P"), _load_memset),
-        Backend("ascend", partial(_obstacle, A2_OR_LATER, "an A2 or later"), _load_direct),
+        _backend("ascend-310p", partial(_obstacle, [Soc.ASCEND_310P], "a 310P"), _load_memset),
+        _backend("ascend", partial(_obstacle, A2_OR_LATER, "an A2 or later"), _load_direct),
         # The common one needs index_fill_, which a 310P lacks, and knows no tiled format.
-        Backend("torch", lambda device: None, _load_direct),
+        _backend("torch", lambda device: None, _load_direct),
     ),
     choose=_choose,
     settings={ATTENTION_SETTING: ("auto", "all", "needed")},

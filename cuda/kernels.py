@@ -148,3 +148,29 @@ def flag_dirty_blocks(
             edge_bytes, on_edge = _edges(tile, begin, end)
             dirty |= tl.max((tl.load(edge_bytes, mask=on_edge, other=0) != 0).to(tl.int32))
         tl.store(pointer(flags, tl.int8) + slot, 1, mask=dirty != 0)
+
+
+@kernel
+def flag_non_finite_blocks(
+    table: tl.int64,
+    count: tl.int64,
+    ids: tl.int64,
+    flags: tl.int64,
+    mask: tl.int64,
+    pattern: tl.int64,
+    WIDTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    """Set a slot's int8 flag if its block has a `WIDTH`-byte value with `pattern` under `mask`."""
+    slot = _slot()
+    if slot < count:
+        tile, begin, end = _locate(own_row(table), tl.load(pointer(ids, tl.int32) + slot))
+        integer: tl.constexpr = tl.int8 if WIDTH == 1 else tl.int16 if WIDTH == 2 else tl.int32
+        # As in `_vectors`, the products let Triton see a mask that is the same across a vector.
+        unit: tl.constexpr = WIDTH if RAGGED else _VECTOR
+        first, stop = begin // unit * (unit // WIDTH), end // unit * (unit // WIDTH)
+        lanes = tl.arange(0, _TILE // WIDTH)
+        values = tl.multiple_of(tile.to(tl.pointer_type(integer)), _VECTOR) + lanes
+        bits = tl.load(values, mask=(lanes >= first) & (lanes < stop), other=0).to(tl.int32)
+        hits = (bits & mask.to(tl.int32)) == pattern.to(tl.int32)
+        tl.store(pointer(flags, tl.int8) + slot, 1, mask=tl.max(hits.to(tl.int32)) != 0)

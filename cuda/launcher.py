@@ -14,6 +14,7 @@ Launch = Callable[[Grid, int, tuple[int, ...]], None]
 """Takes the grid, the current stream's handle, and the kernel's run-time arguments."""
 
 _NUM_WARPS = 4
+_MAX_GRID_Y = 65_535
 
 
 def compile_kernel(kernel: Any, ragged: bool) -> Launch:
@@ -39,6 +40,11 @@ def compile_kernel(kernel: Any, ragged: bool) -> Launch:
         )
         return through_dispatcher
     return direct
+
+
+def grid_for_blocks(num_tiles: int, count: int) -> Grid:
+    depth = -(-count // _MAX_GRID_Y)
+    return num_tiles, -(-count // depth), depth
 
 
 def gpu_index(device: torch.device) -> int:

@@ -1,6 +1,6 @@
 """NVIDIA's record for the selection."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.vendor import Backend, Choice, Vendor
+from kvscrub.adapters.views import ResolvedView
 from kvscrub.adapters.zeroer import KVBlockZeroer
 
 
@@ -43,4 +44,13 @@ def _plan_stale_clear(layout: Layout) -> Callable[[StaleRows], None]:
     return plan_stale_clear(layout)
 
 
-VENDOR = Vendor(backends=(Backend("cuda", _obstacle, _load, _plan_stale_clear),), choose=_choose)
+def _find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
+    from kvscrub.cuda.non_finite import find_non_finite
+
+    return find_non_finite(view, block_ids)
+
+
+VENDOR = Vendor(
+    backends=(Backend("cuda", _obstacle, _load, _plan_stale_clear, _find_non_finite),),
+    choose=_choose,
+)

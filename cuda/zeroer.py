@@ -11,12 +11,18 @@ from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.transfer import ids_to_device
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.cuda import kernels, stale, stale_kernels
-from kvscrub.cuda.launcher import Grid, Launch, compile_kernel, current_stream, gpu_index
+from kvscrub.cuda.launcher import (
+    Grid,
+    Launch,
+    compile_kernel,
+    current_stream,
+    gpu_index,
+    grid_for_blocks,
+)
 from kvscrub.cuda.tiles import cut_into_tiles
 
 _INLINE_WORDS = struct.Struct(f"<{kernels.INLINE_WORDS}q")
 _MAX_INLINE_IDS = 2 * kernels.INLINE_WORDS
-_MAX_GRID_Y = 65_535
 _KERNELS = (
     kernels.zero_inline_blocks,
     kernels.zero_listed_blocks,
@@ -85,8 +91,7 @@ class CudaZeroer(KVBlockZeroer):
             _captured_tables[self._table_address] = self._table
 
     def _launch_per_block(self, kernel: Any, count: int, arguments: tuple[int, ...]) -> None:
-        depth = -(-count // _MAX_GRID_Y)
-        self._launch(kernel, (self._num_tiles, -(-count // depth), depth), (count, *arguments))
+        self._launch(kernel, grid_for_blocks(self._num_tiles, count), (count, *arguments))
 
     def _launch(self, kernel: Any, grid: Grid, arguments: tuple[int, ...]) -> None:
         if self._gpu_index >= 0 and torch.cuda.current_device() != self._gpu_index:

@@ -10,12 +10,22 @@ import json, re, triton
 from triton.backends.compiler import GPUTarget
 from kvscrub.cuda import kernels, stale_kernels, zeroer
 
-accesses = {}
-for kernel in (*zeroer._KERNELS, stale_kernels.zero_stale_runs):
-    types = dict.fromkeys(kernels.run_time_parameters(kernel.fn), "i64") | {"RAGGED": "constexpr"}
-    source = triton.compiler.ASTSource(kernel, types, {"RAGGED": True})
+def accesses_of(kernel, constants):
+    types = dict.fromkeys(kernels.run_time_parameters(kernel.fn), "i64")
+    types |= dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(kernel, types, constants)
     code = triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
-    accesses[kernel.__name__] = sorted(set(re.findall(r"(?:ld|st)\.global\S*", code)))
+    return sorted(set(re.findall(r"(?:ld|st)\.global\S*", code)))
+
+accesses = {
+    kernel.__name__: accesses_of(kernel, {"RAGGED": True})
+    for kernel in (*zeroer._KERNELS, stale_kernels.zero_stale_runs)
+}
+scan = kernels.flag_non_finite_blocks
+for width in (1, 2, 4):
+    for ragged in (False, True):
+        constants = {"WIDTH": width, "RAGGED": ragged}
+        accesses[f"scan {width} {ragged}"] = accesses_of(scan, constants)
 print(json.dumps(accesses))
 """
 
@@ -26,6 +36,9 @@ def test_even_unaligned_pages_are_written_16_bytes_at_a_time():
     accesses = json.loads(output)
 
     assert "ld.global.v4.b32" in accesses.pop("flag_dirty_blocks")
+    for width in (1, 2, 4):
+        assert "ld.global.v4.b32" in accesses.pop(f"scan {width} False")
+        assert "st.global.b8" in accesses.pop(f"scan {width} True")
     assert len(accesses) == 5
     for instructions in accesses.values():
         stores = [instruction for instruction in instructions if instruction.startswith("st")]

@@ -1,0 +1,35 @@
+"""The scan for NaN and infinity: one launch for a view, with one flag per block as its scratch."""
+
+from array import array
+from collections.abc import Sequence
+
+import torch
+
+from kvscrub.adapters.non_finite import NON_FINITE_BITS
+from kvscrub.adapters.ranges import ranges_of
+from kvscrub.adapters.transfer import ids_to_device
+from kvscrub.adapters.views import ResolvedView
+from kvscrub.cuda.kernels import flag_non_finite_blocks
+from kvscrub.cuda.launcher import gpu_index, grid_for_blocks
+from kvscrub.cuda.tiles import cut_into_tiles
+
+
+def find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
+    if not block_ids:
+        return []
+    tensor = view.tensor
+    tiles = cut_into_tiles(ranges_of(view))
+    table = torch.from_numpy(tiles.table).to(tensor.device)
+    ids = ids_to_device(array("I", block_ids), tensor.device)
+    flags = torch.zeros(len(ids), dtype=torch.int8, device=tensor.device)
+    with torch.cuda.device(gpu_index(tensor.device)):
+        flag_non_finite_blocks[grid_for_blocks(len(table), len(ids))](
+            table.data_ptr(),
+            len(ids),
+            ids.data_ptr(),
+            flags.data_ptr(),
+            *NON_FINITE_BITS[tensor.dtype],
+            WIDTH=tensor.itemsize,
+            RAGGED=tiles.ragged,
+        )
+    return [block_id for block_id, flag in zip(block_ids, flags.tolist(), strict=True) if flag]

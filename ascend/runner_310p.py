@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvscrub.adapters.block_ids import pack_block_ids
 from kvscrub.adapters.layout import plan_layout
-from kvscrub.adapters.runner import GroupViews, RunnerZeroer, received_by
+from kvscrub.adapters.runner import Cleared, GroupViews, RunnerZeroer, received_by
 from kvscrub.adapters.selection import create_zeroer
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.ascend import layers
@@ -78,7 +78,7 @@ class _Zeroer310P(RunnerZeroer):
             "attention_write": "slices" if self._slow_because else "memset",
         }
 
-    def zero_block_ids(self, block_ids: list[int]) -> None:
+    def _zero(self, block_ids: list[int], count: Cleared) -> None:
         # All are checked before any pool writes.
         pack_block_ids(block_ids, self.num_blocks)
         # Read once, so that a step in which the memset fails is still cleared in full.
@@ -88,9 +88,9 @@ class _Zeroer310P(RunnerZeroer):
             if cleared_attention or not pool.is_attention:
                 share = self._share_of(pool, block_ids)
                 pool.zeroer.zero_block_ids(share)
-                self.bytes_cleared += len(share) * pool.zeroer.bytes_per_block
+                count["bytes"] += len(share) * pool.zeroer.bytes_per_block
                 cleared.update(share)
-        self.blocks_cleared += len(cleared)
+        count["blocks"] += len(cleared)
         if cleared_attention and not self._clears_attention:
             warn_once("kvscrub now protects this worker only in part: %s.", *self.limits)
 

@@ -7,7 +7,7 @@ from typing import Any
 from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.adapters.layout import Layout, plan_layout
 from kvscrub.adapters.ranges import concatenate, count_bytes, ranges_of
-from kvscrub.adapters.runner import GroupViews, RunnerZeroer
+from kvscrub.adapters.runner import Cleared, GroupViews, RunnerZeroer
 from kvscrub.adapters.selection import create_zeroer
 from kvscrub.adapters.views import CacheView
 from kvscrub.adapters.zeroer import KVBlockZeroer
@@ -101,13 +101,13 @@ class _ZeroerA2(RunnerZeroer):
     def details(self) -> dict[str, str]:
         return {"attention_write": "triton" if self._kernels else "slices"}
 
-    def zero_block_ids(self, block_ids: list[int]) -> None:
+    def _zero(self, block_ids: list[int], count: Cleared) -> None:
         # First, because it checks the ids, and the kernel would write wherever they point.
         self._rest.zero_block_ids(block_ids)
         for kernel in self._kernels:
             kernel.zero_block_ids(block_ids)
-        self.blocks_cleared += len(block_ids)
-        self.bytes_cleared += len(block_ids) * self.bytes_per_block
+        count["blocks"] += len(block_ids)
+        count["bytes"] += len(block_ids) * self.bytes_per_block
 
     def clear_all(self) -> None:
         super().clear_all()

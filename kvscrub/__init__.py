@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from kvscrub.adapters.views import CacheView
     from kvscrub.adapters.zeroer import KVBlockZeroer
     from kvscrub.ascend.drop_in import AscendKVBlockZeroer
+    from kvscrub.plugin.audit import audit, audit_async
+    from kvscrub.plugin.reset import empty_cache, empty_cache_async, reset, reset_async
     from kvscrub.plugin.status import status, status_async
 
 __all__ = [
@@ -17,8 +19,14 @@ __all__ = [
     "CacheView",
     "KVBlockZeroer",
     "KVScrubError",
+    "audit",
+    "audit_async",
     "clear_stale_decode_states",
     "create_zeroer",
+    "empty_cache",
+    "empty_cache_async",
+    "reset",
+    "reset_async",
     "status",
     "status_async",
 ]
@@ -29,8 +37,14 @@ _HOMES = {
     "CacheView": "kvscrub.adapters.views",
     "KVBlockZeroer": "kvscrub.adapters.zeroer",
     "KVScrubError": "kvscrub.adapters.errors",
+    "audit": "kvscrub.plugin.audit",
+    "audit_async": "kvscrub.plugin.audit",
     "clear_stale_decode_states": "kvscrub.adapters.layer_states",
     "create_zeroer": "kvscrub.adapters.selection",
+    "empty_cache": "kvscrub.plugin.reset",
+    "empty_cache_async": "kvscrub.plugin.reset",
+    "reset": "kvscrub.plugin.reset",
+    "reset_async": "kvscrub.plugin.reset",
     "status": "kvscrub.plugin.status",
     "status_async": "kvscrub.plugin.status",
 }

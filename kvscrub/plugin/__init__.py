@@ -4,9 +4,17 @@ The engine decides and the workers follow. `engine` sends each worker the settin
 of them can clear every layer, has `scheduler` list each block that the pool hands out. `worker`
 puts a zeroer for those blocks where the model runner keeps its own. `releases` holds all
 that differs between vLLM's releases, with the cures for faults that zeroing cannot reach.
+
+An operator's calls run from the caller (`status`, `reset`, `audit`, or `routes` for a server)
+through the engine (`resetter`, `auditor`) to the workers.
 """
 
 from kvscrub.plugin.settings import Mode, Settings
+
+NOT_LOADED = (
+    "the plugin is not loaded, either because KVSCRUB_MODE is off or because VLLM_PLUGINS is set "
+    "and does not list kvscrub"
+)
 
 _registered = False
 

@@ -6,10 +6,12 @@ from typing import Any
 
 from kvscrub.adapters.errors import KVScrubError
 from kvscrub.adapters.hooks import require
+from kvscrub.plugin import auditor, resetter
+from kvscrub.plugin.freeing import FreedBlocks, clear_when_idle
 from kvscrub.plugin.limits import scheduler_limits
 from kvscrub.plugin.patching import after_assignment
 from kvscrub.plugin.releases.tested import warning_if_untested
-from kvscrub.plugin.scheduler import list_new_blocks
+from kvscrub.plugin.scheduler import list_freed_blocks, list_new_blocks
 from kvscrub.plugin.settings import Mode, Settings
 from kvscrub.plugin.status import WorkerStatus
 
@@ -31,6 +33,14 @@ def patch(module: ModuleType) -> None:
     require(module, "SchedulerOutput.new_block_ids_to_zero")
     after_assignment(engine_class, "model_executor", _configure_workers)
     after_assignment(engine_class, "scheduler", _take_over)
+    for method in (
+        resetter.kvscrub_reset_obstacle,
+        resetter.kvscrub_hold,
+        resetter.kvscrub_empty,
+        resetter.kvscrub_release,
+        auditor.kvscrub_audit,
+    ):
+        setattr(engine_class, method.__name__, method)
 
 
 def _configure_workers(engine: Any, executor: Any) -> None:
@@ -51,25 +61,31 @@ def _configure_workers(engine: Any, executor: Any) -> None:
 
 def _take_over(engine: Any, scheduler: Any) -> None:
     """Runs when the cache has its final size and no request has been scheduled."""
-    if require(engine, "_kvscrub_settings").mode is Mode.OFF:
+    mode = require(engine, "_kvscrub_settings").mode
+    if mode is Mode.OFF:
         return
+    engine._kvscrub_holds = resetter.Holds()
+    num_blocks = require(scheduler, "kv_cache_manager.block_pool.num_gpu_blocks")
     if not require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
-        engine.collective_rpc("kvscrub_stand_by", args=([],))
+        engine.collective_rpc("kvscrub_stand_by", args=([], num_blocks))
         logger.info("kvscrub: this model has no cache, so there is nothing to clear.")
         return
 
     workers: list[WorkerStatus] = engine.collective_rpc("kvscrub_status")
-    if limits := _limits_of(workers) or scheduler_limits(scheduler):
-        engine.collective_rpc("kvscrub_stand_by", args=(limits,))
+    if limits := _limits_of(workers) + scheduler_limits(scheduler):
+        engine.collective_rpc("kvscrub_stand_by", args=(limits, num_blocks))
         logger.warning(
             "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s.",
             "; ".join(limits),
         )
         return
 
-    num_blocks = require(scheduler, "kv_cache_manager.block_pool.num_gpu_blocks")
     workers = engine.collective_rpc("kvscrub_start", args=(num_blocks,))
     list_new_blocks(scheduler, with_groups=any(engine.collective_rpc("kvscrub_needs_groups")))
+    if mode is Mode.FREE:
+        freed = FreedBlocks(scheduler.kv_cache_manager.block_pool)
+        list_freed_blocks(scheduler, freed)
+        clear_when_idle(engine, freed)
     largest = max(workers, key=lambda worker: worker["bytes_per_block"])
     logger.info(
         "kvscrub: back end %s, mode %s, %d bytes per block.",

@@ -4,11 +4,14 @@ from typing import Any
 
 from kvscrub.plugin import releases
 
+CONNECTOR = "a KV connector is configured, and a clear could erase what it transfers"
+"""The one limit under which the cache can still be reset, at a moment with no transfer."""
+
 
 def worker_limits(vllm_config: Any, kv_cache_config: Any) -> list[str]:
     limits = []
     if vllm_config.kv_transfer_config is not None:
-        limits.append("a KV connector is configured, and a clear could erase what it transfers")
+        limits.append(CONNECTOR)
     if releases.has_host_resident_pool(kv_cache_config):
         limits.append("part of the cache is in a host-resident pool, with block ids of its own")
     layers = vllm_config.compilation_config.static_forward_context.values()

@@ -1,18 +1,21 @@
 """One worker's zeroer, from start-up to shutdown."""
 
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
 
-from kvscrub.adapters.errors import UnsafeLayoutError, UnsupportedDeviceError
+from kvscrub.adapters.errors import InvalidValueError, UnsafeLayoutError, UnsupportedDeviceError
 from kvscrub.adapters.hooks import MissingHookError, require
-from kvscrub.adapters.runner import GroupViews, Runner, RunnerZeroer
+from kvscrub.adapters.runner import Cleared, GroupViews, Runner, RunnerZeroer
 from kvscrub.adapters.selection import create_zeroer, select_backend
 from kvscrub.plugin import releases
-from kvscrub.plugin.limits import worker_limits
+from kvscrub.plugin.idle_cache import IdleCache
+from kvscrub.plugin.limits import CONNECTOR, worker_limits
 from kvscrub.plugin.releases import graph_guard
-from kvscrub.plugin.settings import Settings
-from kvscrub.plugin.status import WorkerStatus
+from kvscrub.plugin.settings import Mode, Settings
+from kvscrub.plugin.status import WorkerStatus, nothing_cleared
 
 
 class Scrubber:
@@ -24,6 +27,8 @@ class Scrubber:
         self._zeroer: RunnerZeroer | None = None
         self._is_started = False
         self._guards_graphs = False
+        self._planned_blocks = self._num_blocks = 0
+        self.idle_cache: IdleCache | None = None
 
     @property
     def needs_groups(self) -> bool:
@@ -39,6 +44,7 @@ class Scrubber:
             # A pipeline stage without a cache is sent the ids all the same.
             self._zeroer = RunnerZeroer([create_zeroer(None, num_blocks, self._settings.backend)])
             return
+        self._planned_blocks = num_blocks
         runner = require(wrapper, "worker.model_runner")
         adapted = releases.adapt(runner)
         self._limits = worker_limits(wrapper.vllm_config, kv_cache_config) or adapted.limits()
@@ -65,11 +71,16 @@ class Scrubber:
         if self._guards_graphs:
             graph_guard.install(worker)
         self._is_started = True
+        self._serve_operators(worker, num_blocks)
+        if self._settings.mode is Mode.FREE:
+            # vLLM's warm-up has written to blocks that no request will free.
+            zeroer.clear_all()
 
-    def stand_by(self, limits: list[str]) -> None:
-        """Leave vLLM as it is, because of `limits` or because there is no cache."""
+    def stand_by(self, worker: Any, limits: list[str], num_blocks: int) -> None:
+        """Leave vLLM's steps as they are, because of `limits` or because there is no cache."""
         self.close()
         self._limits = limits
+        self._serve_operators(worker, num_blocks)
 
     def close(self) -> None:
         if self._zeroer is not None:
@@ -77,10 +88,12 @@ class Scrubber:
             self._zeroer = None
 
     def status(self, rank: int) -> WorkerStatus:
-        zeroer = self._zeroer
+        # One that was built while holding back serves no step.
+        zeroer = None if self._limits else self._zeroer
         # Before the start, any limit makes the engine hold back altogether.
         limits = list(zeroer.limits if zeroer and self._is_started else self._limits)
         details = zeroer.details if zeroer else {}
+        counts = self._counts()
         return WorkerStatus(
             rank=rank,
             mode=self._settings.mode.value,
@@ -89,9 +102,41 @@ class Scrubber:
             backend=zeroer.backend if zeroer else None,
             details=details | {"graph_guard": "on"} if self._guards_graphs else details,
             bytes_per_block=zeroer.bytes_per_block if zeroer else 0,
-            blocks_cleared=zeroer.blocks_cleared if zeroer else 0,
-            bytes_cleared=zeroer.bytes_cleared if zeroer else 0,
+            blocks_cleared=sum(count["blocks"] for count in counts.values()),
+            bytes_cleared=sum(count["bytes"] for count in counts.values()),
+            cleared_by_cause=counts,
         )
+
+    def _counts(self) -> dict[str, Cleared]:
+        counts = nothing_cleared()
+        if self._zeroer is not None:
+            counts["allocate"].update(self._zeroer.cleared_as_new)
+            counts["free"].update(self._zeroer.cleared_as_freed)
+        if self.idle_cache is not None:
+            counts["reset"].update(self.idle_cache.cleared_by_reset)
+        return counts
+
+    def _serve_operators(self, worker: Any, num_blocks: int) -> None:
+        self._num_blocks = num_blocks
+        # A cycle would keep the cache until a garbage collection.
+        get_zeroer = partial(Scrubber._zeroer_for_idle_cache, weakref.proxy(self))
+        self.idle_cache = IdleCache(worker, get_zeroer)
+        # On the instance, since vLLM refuses a worker extension whose names the class has too.
+        if not hasattr(worker, "clear_kv_cache"):
+            worker.clear_kv_cache = self.idle_cache.clear_all
+
+    def _zeroer_for_idle_cache(self, worker: Any) -> RunnerZeroer | None:
+        _refuse([limit for limit in self._limits if limit != CONNECTOR])
+        if not self._planned_blocks:
+            return None
+        if self._zeroer is not None:
+            return self._zeroer
+        adapted = releases.adapt(worker.model_runner)
+        _refuse(adapted.limits())
+        # An extensible cache has by now either kept the shapes that it planned, or shrunk them.
+        _require_whole_blocks(adapted.cache_views(), self._planned_blocks, self._num_blocks)
+        with releases.compiling_on_purpose():
+            return self._build(adapted, worker.model_runner.device, self._num_blocks)
 
     def _build(self, runner: Runner, device: torch.device, num_blocks: int) -> RunnerZeroer:
         self.close()
@@ -102,14 +147,19 @@ class Scrubber:
         return self._zeroer
 
 
-def _require_whole_blocks(groups: list[GroupViews], num_blocks: int) -> None:
+def _refuse(limits: list[str]) -> None:
+    if limits:
+        raise InvalidValueError("; ".join(limits))
+
+
+def _require_whole_blocks(groups: list[GroupViews], *block_counts: int) -> None:
     """A wrong count of rows per block would clear other requests' blocks, so prove it."""
     for group in groups:
         for name, views in group.items():
             for view in views:
                 rows = view.tensor.shape[view.block_dim]
-                if divmod(rows, num_blocks) != (view.rows_per_block, 0):
+                if all(divmod(rows, count) != (view.rows_per_block, 0) for count in block_counts):
                     raise UnsafeLayoutError(
-                        f"the {rows} rows of {name} are not {num_blocks} blocks of "
+                        f"the {rows} rows of {name} are not {block_counts[0]} blocks of "
                         f"{view.rows_per_block} rows"
                     )

@@ -13,6 +13,7 @@ Choice = TypeVar("Choice", bound=Enum)
 
 class Mode(Enum):
     ALLOCATE = "allocate"
+    FREE = "free"
     OFF = "off"
 
 

@@ -1,11 +1,10 @@
 """Asking a running engine what kvscrub does in it."""
 
-import asyncio
-import inspect
 from typing import Any, TypedDict
 
-from kvscrub.adapters.errors import InvalidTypeError
+from kvscrub.adapters.runner import Cleared
 from kvscrub.plugin import is_registered
+from kvscrub.plugin.client import call_engines, front_end_of, require_async
 from kvscrub.plugin.settings import Mode
 
 
@@ -22,33 +21,32 @@ class WorkerStatus(TypedDict):
     bytes_per_block: int
     blocks_cleared: int
     bytes_cleared: int
+    cleared_by_cause: dict[str, Cleared]
 
 
 def status(llm: Any) -> list[WorkerStatus]:
     """The status of each worker of a `vllm.LLM`."""
-    if _is_async(llm):
-        raise InvalidTypeError("for an AsyncLLM, use `await kvscrub.status_async(llm)`")
+    front_end = front_end_of(llm, "await kvscrub.status_async(llm)")
     if not is_registered():
-        return _all_off(getattr(llm, "llm_engine", llm).vllm_config)
+        return _all_off(front_end.vllm_config)
     workers: list[WorkerStatus] = llm.collective_rpc("kvscrub_status")
     return workers
 
 
 async def status_async(llm: Any) -> list[WorkerStatus]:
     """The status of each worker of an `AsyncLLM`, one data-parallel engine after the other."""
-    if not _is_async(llm):
-        raise InvalidTypeError("for an LLM, use `kvscrub.status(llm)`")
-    client = llm.engine_core
+    require_async(llm, "kvscrub.status(llm)")
+    return [worker for workers in await status_by_engine(llm) for worker in workers]
+
+
+async def status_by_engine(llm: Any) -> list[list[WorkerStatus]]:
     if not is_registered():
-        return [worker for _ in client.core_engines for worker in _all_off(llm.vllm_config)]
-    # The public collective_rpc returns the first engine's answers only.
-    answers = await asyncio.gather(
-        *(
-            client._call_utility_async("collective_rpc", "kvscrub_status", engine=engine)
-            for engine in client.core_engines
-        )
-    )
-    return [worker for workers in answers for worker in workers]
+        return [_all_off(llm.vllm_config) for _ in llm.engine_core.core_engines]
+    return await call_engines(llm, "collective_rpc", "kvscrub_status")
+
+
+def nothing_cleared() -> dict[str, Cleared]:
+    return {cause: Cleared(blocks=0, bytes=0) for cause in ("allocate", "free", "reset")}
 
 
 def status_when_off(rank: int) -> WorkerStatus:
@@ -62,13 +60,8 @@ def status_when_off(rank: int) -> WorkerStatus:
         bytes_per_block=0,
         blocks_cleared=0,
         bytes_cleared=0,
+        cleared_by_cause=nothing_cleared(),
     )
-
-
-def _is_async(llm: Any) -> bool:
-    if isinstance(llm, type) or not hasattr(llm, "collective_rpc"):
-        raise InvalidTypeError(f"expected a vLLM LLM or AsyncLLM, not {type(llm).__name__}")
-    return inspect.iscoroutinefunction(llm.collective_rpc)
 
 
 def _all_off(vllm_config: Any) -> list[WorkerStatus]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvscrub.adapters.runner import GroupedIds
+from kvscrub.adapters.runner import StepIds
 from tests.ascend.engine import IS_0_23, hybrid
 
 pytestmark = pytest.mark.npu_model("310P", "A2")
@@ -26,7 +26,7 @@ def test_the_documented_counts(start, device, pytestconfig):
     release = "0.23.0" if IS_0_23 else "0.35.0rc1"
 
     def row(name, zeroer, groups):
-        block_ids = GroupedIds(groups)
+        block_ids = StepIds(groups)
         block_ids.groups = groups
         with device.counting() as calls:
             zeroer.zero_block_ids(block_ids)

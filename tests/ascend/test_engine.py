@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvscrub
-from kvscrub.adapters.runner import GroupedIds, received_by
+from kvscrub.adapters.runner import StepIds, received_by
 from kvscrub.check.findings import is_clean
 from kvscrub.check.job import Job
 from tests.ascend.engine import IS_0_23, NUM_BLOCKS, dense, hybrid, mtp
@@ -85,7 +85,7 @@ def test_a_reset_clears_every_group_and_converts_nothing(start, device):
 
 def test_a_bad_id_stops_the_step_before_any_write(start, device):
     engine = start(hybrid())
-    block_ids = GroupedIds([1, NUM_BLOCKS])
+    block_ids = StepIds([1, NUM_BLOCKS])
     block_ids.groups = {1: 0, NUM_BLOCKS: 1}
     with device.counting() as calls, pytest.raises(ValueError, match=f"block id {NUM_BLOCKS} "):
         engine.zeroer.zero_block_ids(block_ids)
@@ -93,7 +93,7 @@ def test_a_bad_id_stops_the_step_before_any_write(start, device):
 
 
 def test_the_groups_reach_a_worker_in_another_process():
-    ids = GroupedIds([4, 5, 6])
+    ids = StepIds([4, 5, 6])
     ids.groups = {4: 0, 5: 1}
     assert received_by([1], pickle.loads(pickle.dumps(ids, pickle.HIGHEST_PROTOCOL))) == [5, 6]
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from kvscrub.adapters.runner import GroupedIds
+from kvscrub.adapters.runner import StepIds
 from tests.ascend.engine import ATTENTION, IS_0_23, dense, hybrid, mtp
 
 pytestmark = pytest.mark.npu_model("310P")
@@ -33,7 +33,7 @@ def test_attention_never_takes_more_writes_than_vllm_ascends_zeroer(start, devic
     groups = engine.attention_groups
     for block_ids in ([3], [1, 2, 3, 4, 5], [9, 2, 3, 7, 8, 4], [1, 3, 5, 7]):
         # The target's and the drafter's blocks take turns, as in a step of many decodes.
-        listed = GroupedIds(block_ids)
+        listed = StepIds(block_ids)
         listed.groups = {block_id: groups[block_id % len(groups)] for block_id in block_ids}
         engine.poison()
         with device.counting() as ours:

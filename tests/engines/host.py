@@ -35,8 +35,9 @@ def process_group(command, **options):
 class Host:
     def __init__(self, process, log, engine_defaults):
         self._process, self._log = process, log
-        self._models = str(log.parent)
+        self.models = str(log.parent)
         self.engine_defaults = engine_defaults
+        self.has_gpu = "gpu_memory_utilization" in engine_defaults
         self.last_log = ""
 
     @classmethod
@@ -54,10 +55,10 @@ class Host:
 
     def model(self, name):
         """The folder of one of `models.CONFIGS`."""
-        return self.run(models.folder_of, name, self._models)
+        return self.run(models.folder_of, name, self.models)
 
-    def transformers_answers(self, name, prompts):
-        return self.run(models.greedy_tokens, name, self._models, prompts, ANSWER_TOKENS)
+    def transformers_answers(self, name, prompts, tokens=ANSWER_TOKENS):
+        return self.run(models.greedy_tokens, name, self.models, prompts, tokens)
 
     def run(self, function, *args, environment=None, **kwargs):
         """Call a module-level function in the host, with `environment` added for that call."""

@@ -17,6 +17,12 @@ class Inspector:
         used = ~poisoned.all(dim=1)
         return {"used": int(used.sum()), "stale": int((used & poisoned.any(dim=1)).sum())}
 
+    def count_dirty_blocks(self):
+        return int(torch.cat([w[1:].flatten(1) for w in self._cache_words()], dim=1).any(1).sum())
+
+    def is_scheduling_asynchronous(self):
+        return self.vllm_config.scheduler_config.async_scheduling
+
     def _cache_words(self):
         for layer in self.model_runner.compilation_config.static_forward_context.values():
             cache = getattr(layer, "kv_cache", ())

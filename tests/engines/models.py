@@ -28,6 +28,9 @@ COMMON = {
 
 CONFIGS = {
     "dense": lambda: transformers.LlamaConfig(**COMMON | {"num_key_value_heads": 2}),
+    "retrained_dense": lambda: transformers.LlamaConfig(
+        **COMMON | {"num_key_value_heads": 2, "initializer_range": 0.3}
+    ),
     "eagle": lambda: transformers.LlamaConfig(
         **COMMON | {"num_key_value_heads": 2, "num_hidden_layers": 1}
     ),

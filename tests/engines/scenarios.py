@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 import kvscrub
 import kvscrub.plugin
 from kvscrub.check.isolation import rendezvous_through_files
@@ -32,13 +34,56 @@ def engine(model, options):
 
     prepare_vllm()
     rendezvous_through_files(Path(model).parent)
-    llm = LLM(model, **{"skip_tokenizer_init": True} | options)
+    with _allowing_asynchronous_scheduling(options):
+        llm = LLM(model, **{"skip_tokenizer_init": True} | options)
+    if options.get("async_scheduling"):
+        llm.collective_rpc(_complete_stand_in_stream)
     try:
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
         del llm
         gc.collect()
+
+
+@contextmanager
+def async_engine(model, options):
+    from vllm import AsyncEngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    prepare_vllm()
+    with _allowing_asynchronous_scheduling(options):
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model, skip_tokenizer_init=True, **options))
+    try:
+        yield llm
+    finally:
+        llm.shutdown()
+
+
+@contextmanager
+def _allowing_asynchronous_scheduling(options):
+    """vLLM's CPU platform turns it off as useless, but the scheduler and the runners can do it."""
+    from vllm.platforms import current_platform
+
+    update = current_platform.check_and_update_config
+
+    def update_all_else(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    with pytest.MonkeyPatch.context() as patches:
+        if options.get("async_scheduling"):
+            patches.setattr(
+                type(current_platform), "check_and_update_config", staticmethod(update_all_else)
+            )
+        yield
+
+
+def _complete_stand_in_stream(worker):
+    """The one in 0.23's V1 runner for the CPU cannot wait."""
+    stream = getattr(worker.model_runner, "async_output_copy_stream", None)
+    if stream is not None and not hasattr(stream, "wait_stream"):
+        stream.wait_stream = lambda other: None
 
 
 def random_prompt(seed, length):

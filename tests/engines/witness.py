@@ -1,5 +1,6 @@
 """Watches the cache bytes of an in-process engine. It shares no code with the product."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -23,12 +24,17 @@ class Witness:
 
     WATCHED_BLOCKS = 128
 
-    def __init__(self, llm):
+    def __init__(self, llm, freeing=False):
+        """With `freeing`, it is no damage to zero a block that nothing holds or names."""
         core = llm.llm_engine.engine_core.engine_core
         self._runner = runner = core.model_executor.driver_worker.worker.model_runner
         pool = core.scheduler.kv_cache_manager.block_pool
         self._num_blocks = pool.num_gpu_blocks
         self._new_ids = set()
+        self._is_looking = True
+        self._may_be_zeroed = lambda block: (
+            freeing and pool.blocks[block].ref_cnt == 0 and pool.blocks[block].block_hash is None
+        )
         self.testimony = Testimony(layers=sorted({layer for layer, _ in self._blocks()}))
 
         get_new_blocks = pool.get_new_blocks
@@ -43,6 +49,12 @@ class Witness:
         for _, blocks in self._blocks():
             blocks[1:] = byte
 
+    @contextmanager
+    def looking_away(self):
+        self._is_looking = False
+        yield
+        self._is_looking = True
+
     def _blocks(self):
         """Each cache tensor of each layer, as bytes, with one block per index of axis 0."""
         extensible = getattr(self._runner, "extensible_kv_cache", None)
@@ -55,7 +67,7 @@ class Witness:
                 )
                 yield name, blocks[: self.WATCHED_BLOCKS].unsqueeze(-1).view(torch.uint8)
 
-    def _snapshot(self):
+    def snapshot(self):
         return [(name, blocks.flatten(1).cpu().clone()) for name, blocks in self._blocks()]
 
     def _note(self, blocks):
@@ -64,18 +76,22 @@ class Witness:
         return blocks
 
     def _watch(self, update, scheduler_output):
-        before = self._snapshot()
+        if not self._is_looking:
+            return update(scheduler_output)
+        before = self.snapshot()
         result = update(scheduler_output)
         sources = {
             dst: src for src, dst in getattr(scheduler_output, "kv_cache_block_copies", None) or ()
         }
         self.testimony.copies += len(sources)
-        for (layer, old), (_, new) in zip(before, self._snapshot(), strict=True):
+        for (layer, old), (_, new) in zip(before, self.snapshot(), strict=True):
             assert max(self._new_ids, default=0) < len(new)
             for block in range(len(new)):
                 if block in self._new_ids and block not in sources:
                     if new[block].any():
                         self.testimony.stale.add((layer, block))
+                elif block and self._may_be_zeroed(block) and not new[block].any():
+                    pass
                 elif not new[block].equal(old[sources.get(block, block)]):
                     self.testimony.damaged.add((layer, block))
                 if old[block].any() and not new[block].any():

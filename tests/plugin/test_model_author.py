@@ -44,7 +44,7 @@ def answers_of_a_layer_that_decodes_prompts(model, options, with_example):
 @pytest.mark.parametrize("with_example", [True, False])
 def test_the_example_keeps_poison_from_a_decode_kernel(host, with_example):
     options = host.engine_defaults | {"enable_prefix_caching": False}
-    if "attention_backend" in options:
+    if host.has_gpu:
         options |= FULL_GRAPHS
     answers = host.run(
         answers_of_a_layer_that_decodes_prompts,

@@ -79,6 +79,11 @@ class TestEveryKindOfCache:
             "blocks_cleared": cleared,
             "details": {},
             "bytes_cleared": cleared * size,
+            "cleared_by_cause": {
+                "allocate": {"blocks": cleared, "bytes": cleared * size},
+                "free": {"blocks": 0, "bytes": 0},
+                "reset": {"blocks": 0, "bytes": 0},
+            },
         }
         assert (log.count("kvscrub: "), log.count("kvscrub is")) == (1, 0)
         assert f"kvscrub: back end cuda, mode allocate, {size} bytes per block." in log
@@ -101,7 +106,7 @@ class TestEveryKindOfCache:
 def test_a_drafters_layers(host, runner):
     drafter = {"method": "eagle", "model": host.model("eagle"), "num_speculative_tokens": 2}
     options = host.engine_defaults | {"speculative_config": drafter}
-    if "attention_backend" in options:
+    if host.has_gpu:
         drafter["attention_backend"] = options["attention_backend"]
     seen = host.run(
         scenarios.observe, host.model("dense"), options, BATCHES, environment=selecting(runner)

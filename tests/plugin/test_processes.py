@@ -1,22 +1,16 @@
 """vLLM loads the plugin by itself, in an engine and a worker that are processes of their own."""
 
 import asyncio
-import json
-import socket
-import sys
-import time
-import urllib.request
 
 import pytest
 
 import kvscrub
 from tests.engines import inspector, scenarios
-from tests.engines.host import process_group
+from tests.engines.server import serving
 
 MODEL = "mamba2_hybrid"
 PROMPT = [9, 10]
 APART = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-START_UP_SECONDS = 300
 # One attention block and one state block.
 TWO_CLEAN_BLOCKS = {"used": 2, "stale": 0}
 
@@ -46,12 +40,8 @@ def test_a_multi_process_llm(cpu_host, options):
 
 
 def use_async_llm(model, options):
-    from vllm import AsyncEngineArgs
-    from vllm.v1.engine.async_llm import AsyncLLM
-
     async def use():
-        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model, skip_tokenizer_init=True, **options))
-        try:
+        with scenarios.async_engine(model, options) as llm:
             await llm.collective_rpc("poison_cache")
             stream = llm.generate({"prompt_token_ids": PROMPT}, scenarios.greedy(), "request")
             answer = scenarios.answers_of([output async for output in stream])[-1]
@@ -59,10 +49,7 @@ def use_async_llm(model, options):
                 kvscrub.status(llm)
             (blocks,) = await llm.collective_rpc("count_used_blocks")
             return answer, blocks, *await kvscrub.status_async(llm)
-        finally:
-            llm.shutdown()
 
-    scenarios.prepare_vllm()
     return asyncio.run(use())
 
 
@@ -71,47 +58,14 @@ def test_an_async_llm(cpu_host, options):
     assert_protected(cpu_host, *outcome)
 
 
-def test_vllm_serve(cpu_host, cpu_environment, options):
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
-    flags = options | {"skip_tokenizer_init": True, "host": "127.0.0.1", "port": port}
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", cpu_host.model(MODEL)]
-    for name, value in flags.items():
-        command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    environment = cpu_environment | APART | {"VLLM_SERVER_DEV_MODE": "1"}
-    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+def test_vllm_serve(cpu_host, cpu_environment, options, tmp_path):
+    environment = cpu_environment | {"VLLM_SERVER_DEV_MODE": "1"}
+    with serving(cpu_host.model(MODEL), options, environment, tmp_path) as server:
 
-    def post(path, **body):
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}{path}",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with without_proxy.open(request, timeout=START_UP_SECONDS) as response:
-            return json.load(response)
+        def rpc(method):
+            return server.json("POST", "/collective_rpc", {"method": method})["results"][0]
 
-    def rpc(method):
-        return post("/collective_rpc", method=method)["results"][0]
-
-    with process_group(command, env=environment) as server:
-        wait_until_listening(server, port)
         rpc("poison_cache")
-        completion = post(
-            "/v1/completions",
-            prompt=PROMPT,
-            temperature=0,
-            max_tokens=scenarios.ANSWER_TOKENS,
-            return_token_ids=True,
-        )
-        answer = completion["choices"][0]["token_ids"]
+        answer = server.complete(PROMPT)
         assert_protected(cpu_host, answer, rpc("count_used_blocks"), rpc("kvscrub_status"))
-
-
-def wait_until_listening(server, port):
-    deadline = time.monotonic() + START_UP_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        with socket.socket() as client:
-            if client.connect_ex(("127.0.0.1", port)) == 0:
-                return
-        time.sleep(0.5)
-    pytest.fail("the server did not start")
+        assert server.call("POST", "/v1/kvscrub/reset")[0] == 404, "routes are off unless named"

@@ -6,9 +6,16 @@
 | `views`        | The cache is bound to layers in three different ways    | 0.29 and 0.34     |
 | `graph_guard`  | A prompt can replay a decode graph on another's state   | 0.34 (V2: 0.28)   |
 | `draft_groups` | Every cache group can be taken for the drafter's        | 0.33              |
+| `engine`       | Only an extensible cache can be lent to a weight update | never             |
 | `tested`       | A release that nobody has tested deserves a warning     | never             |
 """
 
+from kvscrub.plugin.releases.engine import (
+    abort_all_requests,
+    compiling_on_purpose,
+    is_cache_lent,
+    let_weight_updates_borrow_cache,
+)
 from kvscrub.plugin.releases.runner import (
     VllmRunner,
     adapt,
@@ -19,8 +26,12 @@ from kvscrub.plugin.releases.runner import (
 
 __all__ = [
     "VllmRunner",
+    "abort_all_requests",
     "adapt",
+    "compiling_on_purpose",
     "copy_destinations",
     "has_host_resident_pool",
+    "is_cache_lent",
+    "let_weight_updates_borrow_cache",
     "request_update_method",
 ]

@@ -22,6 +22,13 @@ class VllmRunner(Runner):
     def cache_views(self) -> list[GroupViews]:
         return views.cache_views(self._runner, self._specs)
 
+    def value_views(self) -> list[GroupViews]:
+        layers = self._runner.compilation_config.static_forward_context
+        return [
+            {name: views.in_own_dtypes(layers[name], raw) for name, raw in group.items()}
+            for group in self.cache_views()
+        ]
+
     def create_zeroer(
         self, num_blocks: int, backend: str, settings: Mapping[str, str]
     ) -> RunnerZeroer:

@@ -1,6 +1,7 @@
 """Finding each layer's blocks in a runner's cache."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,6 +44,27 @@ def cache_views(runner: Any, groups: list[GroupSpecs]) -> list[GroupViews]:
     if unseen := specs.keys() - views.keys():
         raise MissingHookError(f"view of the cache of {min(unseen)}")
     return [{name: views[name] for name in group} for group in groups]
+
+
+def in_own_dtypes(layer: Any, views: list[CacheView]) -> list[CacheView]:
+    """The runner's views can be plain bytes, where the layer reads states or floats."""
+    if not isinstance(layer.kv_cache, torch.Tensor):
+        return [CacheView(state, 0, views[0].rows_per_block) for state in layer.kv_cache]
+    if views[0].tensor.is_floating_point():
+        return views
+    dtype = _plain_fp8_dtype(layer) or layer.kv_cache.dtype
+    return [replace(view, tensor=view.tensor.view(dtype)) for view in views]
+
+
+def _plain_fp8_dtype(layer: Any) -> torch.dtype | None:
+    """Other quantised formats keep their scales among the values."""
+    from vllm.platforms import current_platform
+
+    name = getattr(layer, "kv_cache_dtype", None)
+    if name in ("fp8", "fp8_e4m3"):
+        dtype: torch.dtype = current_platform.fp8_dtype()
+        return dtype
+    return torch.float8_e5m2 if name == "fp8_e5m2" else None
 
 
 def _is_backend_shaped(planned_tensor: Any) -> bool:

@@ -1,0 +1,81 @@
+"""A real `vllm serve` on loopback."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+
+import pytest
+
+from tests.engines.host import process_group
+from tests.engines.scenarios import ANSWER_TOKENS
+
+PATIENCE_SECONDS = 300
+
+
+@contextmanager
+def serving(model, options, environment, scratch):
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    flags = options | {"skip_tokenizer_init": True, "host": "127.0.0.1", "port": port}
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+    for name, value in flags.items():
+        command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    environment = environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    log = scratch / "server.log"
+    with (
+        log.open("wb") as output,
+        process_group(command, env=environment, stdout=output, stderr=subprocess.STDOUT) as process,
+    ):
+        server = Server(process, port, options.get("api_key"), log)
+        server.wait_until(server.is_listening)
+        yield server
+
+
+class Server:
+    def __init__(self, process, port, key, log):
+        self._process, self._port, self._key, self._log = process, port, key, log
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def call(self, method, path, body=None, *, with_key=True, content_type="application/json"):
+        """Returns the status and the text."""
+        headers = {"Content-Type": content_type}
+        if with_key and self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=PATIENCE_SECONDS)
+        with closing(connection):
+            text = json.dumps(body) if isinstance(body, dict) else body
+            connection.request(method, path, text, headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def json(self, *args, **kwargs):
+        status, text = self.call(*args, **kwargs)
+        assert status == 200, text
+        return json.loads(text)
+
+    def complete(self, prompt, tokens=ANSWER_TOKENS):
+        return self.choice(prompt, tokens)["token_ids"]
+
+    def choice(self, prompt, tokens):
+        greedy = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True}
+        body = {"prompt": prompt, "return_token_ids": True} | greedy
+        return self.json("POST", "/v1/completions", body)["choices"][0]
+
+    def is_listening(self):
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", self._port)) == 0
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            if condition():
+                return
+            time.sleep(0.1)
+        pytest.fail(f"the server did not get there:\n{self.log[-6000:]}")

@@ -1,0 +1,33 @@
+"""A CPU worker whose cache really goes away in sleep: any access to it ends the process."""
+
+import ctypes
+import mmap
+
+from kvscrub.check.interpreter.worker import InterpreterWorker
+
+_PROT_NONE = 0
+
+
+class SleepingWorker(InterpreterWorker):
+    def sleep(self, level=1):
+        self._protect_cache(_PROT_NONE)
+
+    def discard(self, tags):
+        self._protect_cache(_PROT_NONE)
+
+    def wake_up(self, tags=None):
+        if tags is None or "kv_cache" in tags:
+            self._protect_cache(mmap.PROT_READ | mmap.PROT_WRITE)
+
+    def shutdown(self):
+        self.wake_up()
+        super().shutdown()
+
+    def _protect_cache(self, protection):
+        for layer in self.model_runner.compilation_config.static_forward_context.values():
+            storage = layer.kv_cache.untyped_storage()
+            # Whole pages only, since the others are shared with the heap.
+            first = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+            size = (storage.data_ptr() + storage.nbytes() - first) // mmap.PAGESIZE * mmap.PAGESIZE
+            arguments = ctypes.c_void_p(first), ctypes.c_size_t(size), protection
+            assert ctypes.CDLL(None).mprotect(*arguments) == 0

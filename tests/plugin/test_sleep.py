@@ -1,0 +1,123 @@
+"""Nothing touches the cache while it is away, and clearing works when it is back."""
+
+import pytest
+
+import kvscrub
+from tests.engines import scenarios
+from tests.engines.driver import driving
+from tests.engines.releases import needs_0_35
+
+PROMPT = scenarios.random_prompt(1, 17)
+FREE = {"KVSCRUB_MODE": "free"}
+
+
+@pytest.fixture
+def options(host, deployed):
+    if host.has_gpu:
+        return deployed | {"enable_sleep_mode": True}
+    return deployed | {"worker_cls": "tests.engines.sleeper.SleepingWorker"}
+
+
+def assert_out_of_reach(engine, cause="asleep"):
+    for call in (kvscrub.reset, kvscrub.audit, lambda llm: llm.collective_rpc("clear_kv_cache")):
+        with pytest.raises(kvscrub.KVScrubError, match=cause):
+            call(engine.llm)
+
+
+def assert_clearing_works(engine):
+    engine.witness.poison()
+    answer, hit = engine.ask(PROMPT)
+    assert (hit, engine.witness.testimony.stale) == (0, set())
+    assert (engine.dirty - engine.cached).isdisjoint(engine.witness.testimony.handed_out[-2:])
+    kvscrub.reset(engine.llm)
+    assert engine.dirty == set()
+    return answer
+
+
+def sleep_and_wake(model, options, level):
+    with driving(model, options) as engine:
+        llm = engine.llm
+        engine.start("running", PROMPT, 9)
+        engine.abort("running")
+        assert engine.cached
+        freed_before = engine.cleared("free")
+
+        llm.sleep(level)
+        assert engine.cleared("free") == freed_before + 1, "the cached block went with its data"
+        assert_out_of_reach(engine)
+        llm.wake_up(["weights"])
+        if level == 2:
+            llm.collective_rpc("reload_weights")
+        assert llm.reset_prefix_cache()
+        assert_out_of_reach(engine)
+        llm.wake_up(["kv_cache"])
+        return assert_clearing_works(engine)
+
+
+@pytest.mark.hooks
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleep_and_wake(host, options, level):
+    answer = host.run(sleep_and_wake, host.model("dense"), options, level, environment=FREE)
+    assert [answer] == host.transformers_answers("dense", [PROMPT])
+
+
+def free_blocks_behind_sleeping_workers(model, options):
+    with driving(model, options) as engine:
+        engine.start("running", PROMPT, 9)
+        engine.llm.collective_rpc("sleep")
+        engine.abort("running")
+        assert engine.llm.reset_prefix_cache()
+        # vLLM follows an abort with a step that has no tokens. The witness must not look on.
+        with engine.witness.looking_away():
+            engine.step()
+        assert engine.cleared("free") == 0
+        assert_out_of_reach(engine)
+
+        engine.llm.collective_rpc("wake_up")
+        engine.llm.reset_prefix_cache()
+        assert engine.cleared("free") == 2
+        return assert_clearing_works(engine)
+
+
+def test_workers_can_be_put_to_sleep_without_the_engine(host, options):
+    arguments = host.model("dense"), options | {"async_scheduling": False}
+    answer = host.run(free_blocks_behind_sleeping_workers, *arguments, environment=FREE)
+    assert [answer] == host.transformers_answers("dense", [PROMPT])
+
+
+def leave_the_context_with_the_cache_released(model, options):
+    with driving(model, options) as engine:
+        with kvscrub.empty_cache(engine.llm):
+            engine.core.release_kv_cache_memory()
+        assert engine.core.is_scheduler_paused()
+        assert_out_of_reach(engine)
+        engine.llm.wake_up()
+        return assert_clearing_works(engine)
+
+
+@needs_0_35
+def test_the_context_does_not_resume_without_a_cache(host, options):
+    arguments = host.model("dense"), options
+    answer = host.run(leave_the_context_with_the_cache_released, *arguments, environment=FREE)
+    assert "kvscrub leaves the engine paused" in host.last_log
+    assert [answer] == host.transformers_answers("dense", [PROMPT])
+
+
+def lend_the_cache(model, options):
+    with driving(model, options) as engine:
+        cache = engine.worker.model_runner.extensible_kv_cache
+        with kvscrub.empty_cache(engine.llm):
+            assert engine.worker._kv_cache_reclaimable
+            # As an update does that is short of memory.
+            cache.release_physical()
+            assert_out_of_reach(engine, "lent to a weight update")
+            cache.recommit()
+        assert not engine.worker._kv_cache_reclaimable
+        return assert_clearing_works(engine)
+
+
+@needs_0_35
+@pytest.mark.parametrize("host", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)
+def test_a_cache_lent_to_a_weight_update(host, deployed):
+    answer = host.run(lend_the_cache, host.model("dense"), deployed, environment=FREE)
+    assert [answer] == host.transformers_answers("dense", [PROMPT])

@@ -39,6 +39,7 @@ class Experiment:
             for _ in range(_REFERENCE_RUNS):
                 self._judge.take_reference(prompt)
         after_traffic = self._measure("after earlier traffic", self._run_traffic)
+        left_free, left_cached = self._rig.residue(cached=False), self._rig.residue(cached=True)
         workers = status(self._llm)
 
         # Last, because NaN can bring an engine down. That is a finding, not the check's failure.
@@ -49,6 +50,8 @@ class Experiment:
             crash = traceback.format_exception_only(error)[0].splitlines()[0]
         return Findings(
             model=self._llm.llm_engine.model_config.model,
+            left_in_free_blocks=left_free,
+            left_in_cached_blocks=left_cached,
             earlier_traffic=after_traffic,
             poison=poisoned,
             crash_under_poison=crash,

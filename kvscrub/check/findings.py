@@ -2,6 +2,7 @@
 
 from typing import TypedDict
 
+from kvscrub.plugin.settings import Mode
 from kvscrub.plugin.status import WorkerStatus
 
 
@@ -14,8 +15,17 @@ class Outcome(TypedDict):
     answers: int
 
 
+class Residue(TypedDict):
+    """What the blocks of requests that have ended still hold."""
+
+    nonzero_bytes: int
+    used_bytes: int
+
+
 class Findings(TypedDict):
     model: str
+    left_in_free_blocks: Residue
+    left_in_cached_blocks: Residue
     earlier_traffic: Outcome
     poison: Outcome | None
     """None if the poison brought the engine down."""
@@ -32,6 +42,11 @@ def has_changed_answers(findings: Findings) -> bool:
     return any(outcome["changed_answers"] for outcome in _outcomes(findings))
 
 
+def breaks_free_mode(findings: Findings) -> bool:
+    is_promised = any(worker["mode"] == Mode.FREE.value for worker in findings["workers"])
+    return is_promised and findings["left_in_free_blocks"]["nonzero_bytes"] > 0
+
+
 def is_clean(findings: Findings) -> bool:
     """Seeing no stale byte counts only if blocks were seen at all, and kvscrub was in force."""
     return (
@@ -40,6 +55,7 @@ def is_clean(findings: Findings) -> bool:
         and all(outcome["received_bytes"] for outcome in _outcomes(findings))
         and not is_exposed(findings)
         and not has_changed_answers(findings)
+        and not breaks_free_mode(findings)
     )
 
 

@@ -4,7 +4,7 @@ They index the cache's tensors directly, and so do not depend on the byte ranges
 zeroer writes. They only copy, and in a tensor's own dtype, which any device and format allows.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ RECEIVED_BLOCKS = "kvscrub_received_blocks"
 
 @dataclass(frozen=True)
 class Exposure:
-    """What the blocks that requests received held at the moment before their first use."""
+    """What the blocks that requests received held: before their first use, or after their last."""
 
     nonzero_bytes: int = 0
     received_bytes: int = 0
@@ -40,11 +40,7 @@ def watch_received_blocks(worker: Any) -> None:
 
     def inspect_afterwards(update: Callable[[Any], Any], scheduler_output: Any) -> Any:
         result = update(scheduler_output)
-        for group_index, block_ids in enumerate(getattr(scheduler_output, RECEIVED_BLOCKS, ())):
-            for view in _views([groups[group_index]]):
-                for block_id in block_ids:
-                    held = _blocks(view, block_id, 1).cpu().contiguous().view(torch.uint8)
-                    worker.kvscrub_exposure += Exposure(int(held.count_nonzero()), held.numel())
+        worker.kvscrub_exposure += _count(groups, getattr(scheduler_output, RECEIVED_BLOCKS, ()))
         return result
 
     wrap(runner, releases.request_update_method(runner), inspect_afterwards)
@@ -56,6 +52,10 @@ def take_exposure(worker: Any) -> Exposure:
     return exposure
 
 
+def inspect_blocks(worker: Any, ids_by_group: Sequence[list[int]]) -> Exposure:
+    return _count(releases.adapt(worker.model_runner).cache_views(), ids_by_group)
+
+
 @torch.inference_mode()
 def fill_cache(worker: Any, num_blocks: int, poison: bool) -> None:
     """Set every bit, which is NaN in any float type, or clear it. Block 0 is vLLM's scratch."""
@@ -63,6 +63,16 @@ def fill_cache(worker: Any, num_blocks: int, poison: bool) -> None:
         blocks = _blocks(view, 1, num_blocks - 1)
         bits = torch.full((blocks.element_size(),), 0xFF if poison else 0, dtype=torch.uint8)
         blocks.copy_(bits.view(blocks.dtype).to(blocks.device))
+
+
+def _count(groups: list[GroupViews], ids_by_group: Sequence[list[int]]) -> Exposure:
+    total = Exposure()
+    for group, block_ids in zip(groups, ids_by_group, strict=False):
+        for view in _views([group]):
+            for block_id in block_ids:
+                held = _blocks(view, block_id, 1).cpu().contiguous().view(torch.uint8)
+                total += Exposure(int(held.count_nonzero()), held.numel())
+    return total
 
 
 def _views(groups: list[GroupViews]) -> Iterator[CacheView]:

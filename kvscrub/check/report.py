@@ -2,7 +2,15 @@
 
 import textwrap
 
-from kvscrub.check.findings import Findings, Outcome, has_changed_answers, is_clean, is_exposed
+from kvscrub.check.findings import (
+    Findings,
+    Outcome,
+    Residue,
+    breaks_free_mode,
+    has_changed_answers,
+    is_clean,
+    is_exposed,
+)
 
 
 def render(subject: str, stock: Findings, kvscrub: Findings) -> str:
@@ -13,6 +21,9 @@ def render(subject: str, stock: Findings, kvscrub: Findings) -> str:
         "Changed answers to one-token and short prompts",
         "  after earlier traffic",
         "  with the unused blocks poisoned",
+        "Non-zero bytes that remain after the requests end",
+        "  in free blocks, which KVSCRUB_MODE=free clears",
+        "  in blocks that the prefix cache keeps",
         "Run-to-run noise in log-probability, discounted",
     ]
     columns = [["", *labels], ["stock", *_cells(stock)], ["kvscrub", *_cells(kvscrub)]]
@@ -28,7 +39,17 @@ def render(subject: str, stock: Findings, kvscrub: Findings) -> str:
 def _cells(findings: Findings) -> list[str]:
     outcomes = findings["earlier_traffic"], findings["poison"]
     noise = f"{findings['noise']:.1e}" if findings["noise"] else "none"
-    return ["", *map(_bytes_cell, outcomes), "", *map(_answers_cell, outcomes), noise]
+    residues = findings["left_in_free_blocks"], findings["left_in_cached_blocks"]
+    return [
+        *("", *map(_bytes_cell, outcomes)),
+        *("", *map(_answers_cell, outcomes)),
+        *("", *map(_residue_cell, residues)),
+        noise,
+    ]
+
+
+def _residue_cell(residue: Residue) -> str:
+    return f"{residue['nonzero_bytes']:,} of {residue['used_bytes']:,}"
 
 
 def _bytes_cell(outcome: Outcome | None) -> str:
@@ -65,4 +86,6 @@ def _verdict(findings: Findings) -> str:
         return "NOT CLEAN. vLLM did not load the plugin"
     if is_exposed(findings) or has_changed_answers(findings) or findings["crash_under_poison"]:
         return f"NOT CLEAN: {_damage(findings)}"
+    if breaks_free_mode(findings):
+        return "NOT CLEAN: free blocks still held data after the requests ended"
     return "NOT CLEAN. No request was seen to receive a block, so nothing is proved"

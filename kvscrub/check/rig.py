@@ -10,6 +10,7 @@ from vllm import SamplingParams
 from kvscrub.adapters.hooks import require
 from kvscrub.check import probe
 from kvscrub.check.answers import Answer
+from kvscrub.check.findings import Residue
 from kvscrub.plugin import releases
 from kvscrub.plugin.patching import wrap
 from kvscrub.plugin.scheduler import block_tables
@@ -31,12 +32,15 @@ class Rig:
         pool = scheduler.kv_cache_manager.block_pool
         self._num_blocks: int = pool.num_gpu_blocks
         self._free_blocks = pool.free_block_queue
+        self._blocks = pool.blocks
         self._new_ids: set[int] = set()
+        self._group_of_used: dict[int, int] = {}
         wrap(pool, "get_new_blocks", self._note_new_blocks)
         wrap(scheduler, "schedule", self._name_received_blocks)
         llm.collective_rpc(probe.watch_received_blocks)
 
     def wipe(self) -> None:
+        self._group_of_used.clear()
         self._llm.collective_rpc(probe.fill_cache, args=(self._num_blocks, False))
 
     def poison(self) -> None:
@@ -53,6 +57,17 @@ class Rig:
         (output,) = self._llm.generate([request], greedy, use_tqdm=False)
         exposure = sum(self._llm.collective_rpc(probe.take_exposure), probe.Exposure())
         return _answer_of(output.outputs[0]), exposure
+
+    def residue(self, cached: bool) -> Residue:
+        """In the blocks received since the last wipe that a hash names, or that none does."""
+        num_groups = max(self._group_of_used.values(), default=-1) + 1
+        ids_by_group: list[list[int]] = [[] for _ in range(num_groups)]
+        for block_id, group in self._group_of_used.items():
+            if (self._blocks[block_id].block_hash is not None) == cached:
+                ids_by_group[group].append(block_id)
+        by_worker = self._llm.collective_rpc(probe.inspect_blocks, args=(ids_by_group,))
+        left = sum(by_worker, probe.Exposure())
+        return Residue(nonzero_bytes=left.nonzero_bytes, used_bytes=left.received_bytes)
 
     def _rewind_pool(self, backwards: bool) -> None:
         free = self._free_blocks.popleft_n(self._free_blocks.num_free_blocks)
@@ -75,6 +90,7 @@ class Rig:
             for group in zip(*block_tables(output), strict=True)
         ]
         setattr(output, probe.RECEIVED_BLOCKS, received)
+        self._group_of_used |= {i: group for group, ids in enumerate(received) for i in ids}
         self._new_ids.clear()
         return output
 

@@ -7,12 +7,12 @@ from tests.engines import scenarios
 from tests.engines.releases import RELEASE
 
 
-def short_experiment(model, options, prepare_worker=id):
+def short_experiment(model, options, prepare_worker=id, traffic=(5, 2)):
     from kvscrub.check import experiment
 
     with scenarios.engine(model, options) as llm, pytest.MonkeyPatch.context() as patches:
         patches.setattr(experiment, "_PROMPT_LENGTHS", (1,))
-        patches.setattr(experiment, "_TRAFFIC_LENGTHS", (5, 2))
+        patches.setattr(experiment, "_TRAFFIC_LENGTHS", traffic)
         llm.collective_rpc(prepare_worker)
         return experiment.Experiment(llm, print).run()
 
@@ -45,6 +45,19 @@ def test_one_stale_byte_is_found(cpu_host):
         "answers": 1,
     }
     assert not is_clean(findings)
+
+
+@pytest.mark.parametrize("mode", ["allocate", "free"])
+def test_what_remains_after_the_requests_end(cpu_host, mode):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults, id, (2, 17)
+    findings = cpu_host.run(short_experiment, *arguments, environment={"KVSCRUB_MODE": mode})
+    free, cached = findings["left_in_free_blocks"], findings["left_in_cached_blocks"]
+
+    # The longer request fills one block, and starts another. The last one reuses the first one's.
+    assert (free["used_bytes"], cached["used_bytes"]) == (2 * 16_384, 16_384)
+    assert (free["nonzero_bytes"] > 0) == (mode == "allocate")
+    assert cached["nonzero_bytes"] > 16_000
+    assert is_clean(findings)
 
 
 def die_of_poison(worker):

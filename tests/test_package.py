@@ -28,7 +28,7 @@ def test_every_public_name_resolves():
 
 def test_a_server_cannot_find_the_interpreter_platform():
     groups = {entry.group for entry in metadata.distribution("kvscrub").entry_points}
-    assert groups == {"console_scripts", "vllm.general_plugins"}
+    assert groups == {"console_scripts", "vllm.endpoint_plugins", "vllm.general_plugins"}
 
 
 def test_info_names_the_back_end_and_the_reason(monkeypatch, capsys):

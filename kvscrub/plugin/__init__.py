@@ -6,7 +6,7 @@ puts a zeroer for those blocks where the model runner keeps its own. `releases` 
 that differs between vLLM's releases, with the cures for faults that zeroing cannot reach.
 
 An operator's calls run from the caller (`status`, `reset`, `audit`, or `routes` for a server)
-through the engine (`resetter`, `auditor`) to the workers.
+through the engine (`pausing`, `resetter`, `auditor`) to the workers.
 """
 
 from kvscrub.plugin.settings import Mode, Settings

@@ -47,6 +47,11 @@ async def call_engines(llm: Any, method: str, *args: Any) -> list[Any]:
     )
 
 
+async def call_first_engine(llm: Any, method: str) -> Any:
+    client = llm.engine_core
+    return await client._call_utility_async(method, engine=client.core_engines[0])
+
+
 def _is_async(llm: Any) -> bool:
     if isinstance(llm, type) or not hasattr(llm, "collective_rpc"):
         raise InvalidTypeError(f"expected a vLLM LLM or AsyncLLM, not {type(llm).__name__}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvscrub.adapters.errors import KVScrubError
 from kvscrub.adapters.hooks import require
-from kvscrub.plugin import auditor, resetter
+from kvscrub.plugin import auditor, pausing, resetter
 from kvscrub.plugin.freeing import FreedBlocks, clear_when_idle
 from kvscrub.plugin.limits import scheduler_limits
 from kvscrub.plugin.patching import after_assignment
@@ -34,10 +34,13 @@ def patch(module: ModuleType) -> None:
     after_assignment(engine_class, "model_executor", _configure_workers)
     after_assignment(engine_class, "scheduler", _take_over)
     for method in (
+        pausing.kvscrub_take_turn,
+        pausing.kvscrub_end_turn,
+        pausing.kvscrub_hold,
+        pausing.kvscrub_release,
         resetter.kvscrub_reset_obstacle,
-        resetter.kvscrub_hold,
+        resetter.kvscrub_drop_hashes,
         resetter.kvscrub_empty,
-        resetter.kvscrub_release,
         auditor.kvscrub_audit,
     ):
         setattr(engine_class, method.__name__, method)
@@ -61,10 +64,10 @@ def _configure_workers(engine: Any, executor: Any) -> None:
 
 def _take_over(engine: Any, scheduler: Any) -> None:
     """Runs when the cache has its final size and no request has been scheduled."""
+    engine._kvscrub_holds = pausing.Holds(scheduler)
     mode = require(engine, "_kvscrub_settings").mode
     if mode is Mode.OFF:
         return
-    engine._kvscrub_holds = resetter.Holds()
     num_blocks = require(scheduler, "kv_cache_manager.block_pool.num_gpu_blocks")
     if not require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
         engine.collective_rpc("kvscrub_stand_by", args=([], num_blocks))

@@ -11,6 +11,7 @@ from typing import Any
 
 from kvscrub.adapters.hooks import require
 from kvscrub.plugin.patching import wrap
+from kvscrub.plugin.pausing import has_own_loop
 
 
 def is_abandoned(block: Any) -> bool:
@@ -57,7 +58,7 @@ class FreedBlocks:
 
 def clear_when_idle(engine: Any, freed: FreedBlocks) -> None:
     """Hook every call after which freed blocks could be left with no step to carry them."""
-    has_loop = hasattr(engine, "run_busy_loop")
+    has_loop = has_own_loop(engine)
     afterwards = partial(_clear_afterwards, weakref.proxy(engine), freed, has_loop)
     wrap(engine, "post_step", afterwards)
     # Sleep pauses, then resets the hashes, and only then gives up the memory.

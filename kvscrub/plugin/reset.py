@@ -1,4 +1,4 @@
-"""Emptying a running engine's cache: the caller's side. `resetter` is the engine's."""
+"""Emptying a running engine's cache: the caller's side of `pausing` and `resetter`."""
 
 import asyncio
 import uuid
@@ -10,6 +10,7 @@ from kvscrub.adapters.errors import InvalidTypeError
 from kvscrub.plugin.client import (
     call_engine,
     call_engines,
+    call_first_engine,
     front_end_of,
     refuse_if,
     require_async,
@@ -46,12 +47,11 @@ def empty_cache(llm: Any, *, abort: bool = False) -> Iterator[None]:
     refuse_if("reset", call_engine(front_end, "kvscrub_reset_obstacle", abort))
     try:
         call_engine(front_end, "kvscrub_hold", hold)
-        refuse_if("reset", call_engine(front_end, "kvscrub_reset_obstacle", abort))
+        refuse_if("reset", call_engine(front_end, "kvscrub_empty", abort))
         if abort:
-            # Through the front end, which would else wait for ever on an in-process engine.
+            # Else the front end would wait for ever on an engine in its own process.
             unfinished = list(front_end.output_processor.request_states)
             front_end.abort_request(unfinished, internal=True)
-        refuse_if("reset", call_engine(front_end, "kvscrub_empty", abort))
         yield
     finally:
         call_engine(front_end, "kvscrub_release", hold)
@@ -62,17 +62,13 @@ async def empty_cache_async(llm: Any, *, abort: bool = False) -> AsyncIterator[N
     """`empty_cache`, for an `AsyncLLM`. Requests that arrive meanwhile wait."""
     require_async(llm, "with kvscrub.empty_cache(llm)")
     hold = _new_hold(abort)
-    refuse_if("reset", *await call_engines(llm, "kvscrub_reset_obstacle", abort))
     # Shielded, here and below, so that a cancelled caller does not leave the engines paused.
-    pausing = asyncio.ensure_future(call_engines(llm, "kvscrub_hold", hold))
+    emptying = asyncio.ensure_future(_hold_and_empty(llm, hold, abort))
     try:
-        await asyncio.shield(pausing)
-        # Again, now that nothing moves: no engine may clear unless all of them can.
-        refuse_if("reset", *await call_engines(llm, "kvscrub_reset_obstacle", abort))
-        refuse_if("reset", *await call_engines(llm, "kvscrub_empty", abort))
+        await asyncio.shield(emptying)
         yield
     finally:
-        await asyncio.shield(_release_after(pausing, llm, hold))
+        await asyncio.shield(_release_after(emptying, llm, hold))
 
 
 def _new_hold(abort: object) -> str:
@@ -82,7 +78,25 @@ def _new_hold(abort: object) -> str:
     return uuid.uuid4().hex
 
 
-async def _release_after(pausing: "asyncio.Future[Any]", llm: Any, hold: str) -> None:
-    """Data-parallel engines refuse to resume while they are still agreeing to pause."""
-    await asyncio.wait([pausing])
-    await call_engines(llm, "kvscrub_release", hold)
+async def _hold_and_empty(llm: Any, hold: str, abort: bool) -> None:
+    """In stages, so that no data-parallel engine pauses or clears unless all of them can."""
+    async with _turn(llm):
+        refuse_if("reset", *await call_engines(llm, "kvscrub_reset_obstacle", abort))
+        await call_engines(llm, "kvscrub_hold", hold)
+        refuse_if("reset", *await call_engines(llm, "kvscrub_drop_hashes", abort))
+        refuse_if("reset", *await call_engines(llm, "kvscrub_empty", abort))
+
+
+async def _release_after(emptying: "asyncio.Future[None]", llm: Any, hold: str) -> None:
+    await asyncio.gather(emptying, return_exceptions=True)
+    async with _turn(llm):
+        await call_engines(llm, "kvscrub_release", hold)
+
+
+@asynccontextmanager
+async def _turn(llm: Any) -> AsyncIterator[None]:
+    await call_first_engine(llm, "kvscrub_take_turn")
+    try:
+        yield
+    finally:
+        await call_first_engine(llm, "kvscrub_end_turn")

@@ -28,14 +28,13 @@ class SleepWatch:
         return None
 
     def _sleep(self, sleep: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = sleep(*args, **kwargs)
+        # First, since vLLM's own checks can fail after it has unmapped the memory.
         self._is_asleep = True
-        return result
+        return sleep(*args, **kwargs)
 
     def _discard(self, discard: Callable[..., Any], tags: Collection[str]) -> Any:
-        result = discard(tags)
         self._is_asleep |= _CACHE_TAG in tags
-        return result
+        return discard(tags)
 
     def _wake_up(self, wake_up: Callable[..., Any], tags: Collection[str] | None = None) -> Any:
         result = wake_up(tags)

@@ -89,7 +89,7 @@ def _serve():
                 for name, value in environment.items():
                     patches.setenv(name, value)
                 reply = function(*args, **kwargs), None
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             reply = None, traceback.format_exc()
         sys.stdout.flush()
         pickle.dump(reply, replies)

@@ -81,6 +81,10 @@ def hunt_a_nan(model, options):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             run_recipe("Hunt a NaN", llm=engine.llm)
         assert engine.ask(LONG, 1) == (right, 0)
+
+        # As Qwen4's indexer has, for the integer positions that it keeps among its keys.
+        engine.layers[second].rope_position_cache = torch.empty(0)
+        assert kvscrub.audit(engine.llm)["unread_layers"] == [second]
         return printed.getvalue()
 
 

@@ -1,10 +1,20 @@
 """A block is zero once no request holds it and no hash names it, and not before."""
 
+from contextlib import contextmanager
+
 import pytest
+import torch
 
 from tests.engines import scenarios
 from tests.engines.driver import driving
-from tests.engines.releases import ALIGNED_STATE, RELEASE, RUNNERS, selecting, skip_unless_served
+from tests.engines.releases import (
+    ALIGNED_STATE,
+    FULL_GRAPHS,
+    RELEASE,
+    RUNNERS,
+    selecting,
+    skip_unless_served,
+)
 
 FREE = {"KVSCRUB_MODE": "free"}
 LONG, SHORT = scenarios.random_prompt(1, 40), scenarios.random_prompt(2, 3)
@@ -19,10 +29,29 @@ def assert_no_harm(engine):
     assert (testimony.stale, testimony.damaged) == (set(), set())
 
 
+@contextmanager
+def untidy_warm_up():
+    """On the CPU, vLLM's warm-up happens to leave the cache as it found it."""
+    from vllm.v1.engine.core import EngineCore
+
+    initialize = EngineCore._initialize_kv_caches
+
+    def initialize_and_litter(core, *args):
+        config = initialize(core, *args)
+        with torch.inference_mode():
+            layers = core.vllm_config.compilation_config.static_forward_context
+            next(layers[name] for name in layers if "self_attn" in name).kv_cache[1] = 1
+        return config
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(EngineCore, "_initialize_kv_caches", initialize_and_litter)
+        yield
+
+
 def end_requests_in_every_way(model, options):
-    with driving(model, options) as engine:
+    with untidy_warm_up(), driving(model, options) as engine:
         assert (engine.core.batch_queue is not None) == options["async_scheduling"]
-        assert engine.dirty == set(), "vLLM's warm-up left data"
+        assert engine.dirty == set(), "after the warm-up"
 
         first, _ = engine.ask(LONG, 2)
         assert engine.dirty == engine.cached != set(), "after a finish"
@@ -64,6 +93,7 @@ def test_an_idle_engine_keeps_only_what_the_prefix_cache_names(
     options = deployed | {"enable_prefix_caching": True, "async_scheduling": asynchronous}
     if asynchronous:
         options |= ALIGNED_STATE | ({"prefix_match_unit": 8} if RELEASE >= (0, 26) else {})
+        options |= FULL_GRAPHS if host.has_gpu else {}
     prompts, answers = host.run(
         end_requests_in_every_way, host.model(name), options, environment=FREE | selecting(runner)
     )

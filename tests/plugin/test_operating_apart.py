@@ -7,6 +7,7 @@ import pytest
 import kvscrub
 from tests.engines import inspector, scenarios
 from tests.engines.manual import run_recipe
+from tests.engines.server import PATIENCE_SECONDS
 
 FREE_AND_APART = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "KVSCRUB_MODE": "free"}
 PROMPT = scenarios.random_prompt(1, 17)
@@ -54,17 +55,42 @@ async def update_weights_during_a_rollout(llm, checkpoint):
 
 
 async def check_cancelled_and_overlapping_callers(llm):
-    for turns in range(1, 30, 4):
+    client = llm.engine_core
+    call = client._call_utility_async
+    for cancel_at in ("kvscrub_take_turn", "kvscrub_hold", "kvscrub_empty", "kvscrub_release"):
         task = asyncio.create_task(kvscrub.reset_async(llm))
-        await asyncio.sleep(turns / 2000)
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
+
+        def call_and_cancel(method, *args, engine, task=task, cancel_at=cancel_at):
+            if method == cancel_at:
+                task.cancel()
+            return call(method, *args, engine=engine)
+
+        client._call_utility_async = call_and_cancel
+        await asyncio.wait([task])
+        client._call_utility_async = call
+        assert task.cancelled()
+        # Queues behind whatever the cancelled one has left to do.
+        await asyncio.wait_for(kvscrub.reset_async(llm), PATIENCE_SECONDS)
         assert not await llm.is_paused()
 
     async with kvscrub.empty_cache_async(llm):
         await asyncio.gather(kvscrub.reset_async(llm), kvscrub.reset_async(llm))
         assert await llm.is_paused()
     assert not await llm.is_paused()
+
+
+async def check_that_a_draining_pause_is_not_cut_short(llm):
+    stream = llm.generate({"prompt_token_ids": PROMPT[:3]}, scenarios.greedy(16), "draining")
+    await anext(stream)
+    draining = asyncio.create_task(llm.pause_generation(mode="wait", clear_cache=False))
+    while not await llm.is_paused():
+        pass
+    with pytest.raises(kvscrub.KVScrubError, match="still pausing for another caller"):
+        await kvscrub.reset_async(llm)
+    await draining
+    assert [output async for output in stream][-1].outputs[0].finish_reason == "length"
+    await kvscrub.reset_async(llm)
+    await llm.resume_generation()
 
 
 async def check_a_nan_in_a_running_request(llm):
@@ -90,6 +116,7 @@ def operate_an_async_llm(model, options, checkpoint):
                 kvscrub.reset(llm)
             rollout = await update_weights_during_a_rollout(llm, checkpoint)
             await check_cancelled_and_overlapping_callers(llm)
+            await check_that_a_draining_pause_is_not_cut_short(llm)
             await check_a_nan_in_a_running_request(llm)
             return rollout
 

@@ -7,7 +7,13 @@ import kvscrub
 from tests.engines import models, scenarios
 from tests.engines.driver import driving
 from tests.engines.manual import run_recipe
-from tests.engines.releases import ALIGNED_STATE, RUNNERS, selecting, skip_unless_served
+from tests.engines.releases import (
+    ALIGNED_STATE,
+    FULL_GRAPHS,
+    RUNNERS,
+    selecting,
+    skip_unless_served,
+)
 
 HYBRID = "mamba2_hybrid"
 CACHED, RUNNING = scenarios.random_prompt(1, 34), scenarios.random_prompt(2, 5)
@@ -36,9 +42,31 @@ def reset_beside_a_running_request(model, options):
 def test_a_reset_zeroes_all_and_recomputes_what_runs(host, deployed, runner, asynchronous):
     skip_unless_served(HYBRID, runner)
     options = deployed | ALIGNED_STATE | {"enable_prefix_caching": True}
+    if host.has_gpu and asynchronous:
+        options |= FULL_GRAPHS
     arguments = host.model(HYBRID), options | {"async_scheduling": asynchronous}
     answer = host.run(reset_beside_a_running_request, *arguments, environment=selecting(runner))
     assert [answer] == host.transformers_answers(HYBRID, [RUNNING], TOKENS)
+
+
+def reset_with_drafts_in_flight(model, options):
+    with driving(model, options) as engine:
+        engine.start("running", RUNNING, 7)
+        assert engine.core.batch_queue
+        kvscrub.reset(engine.llm)
+        engine.finish()
+        return engine.tokens("running")
+
+
+@pytest.mark.hooks
+def test_no_token_of_a_speculative_step_in_flight_is_lost(host):
+    drafter = {"method": "eagle", "model": host.model("eagle"), "num_speculative_tokens": 2}
+    if host.has_gpu:
+        drafter["attention_backend"] = host.engine_defaults["attention_backend"]
+    options = host.engine_defaults | {"speculative_config": drafter, "async_scheduling": True}
+    arguments = host.model("dense"), options
+    answer = host.run(reset_with_drafts_in_flight, *arguments, environment=selecting("V2"))
+    assert [answer] == host.transformers_answers("dense", [RUNNING], 7)
 
 
 def use_the_context(model, options):
@@ -63,6 +91,11 @@ def use_the_context(model, options):
         before = engine.scheduler.pause_state
         kvscrub.reset(llm)
         assert engine.scheduler.pause_state == before
+        llm.wake_up(["scheduling"])
+
+        with kvscrub.empty_cache(llm):
+            llm.sleep(level=0)
+        assert is_paused(), "the pause is now another caller's"
         llm.wake_up(["scheduling"])
 
         with pytest.raises(TypeError, match="abort must be True or False, not 'false'"):

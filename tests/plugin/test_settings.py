@@ -37,7 +37,7 @@ def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"MODE": "0"}, "KVSCRUB_MODE='0' is not valid; use one of allocate, off"),
+        ({"MODE": "0"}, "KVSCRUB_MODE='0' is not valid; use one of allocate, free, off"),
         ({"DRAFT_GROUPS": "1"}, "KVSCRUB_DRAFT_GROUPS='1' is not valid; use one of auto, on, off"),
         (
             {"BACKEND": "triton"},

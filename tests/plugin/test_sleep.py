@@ -3,12 +3,24 @@
 import pytest
 
 import kvscrub
+from tests.conftest import SMALL_GPU_ENGINE
 from tests.engines import scenarios
 from tests.engines.driver import driving
+from tests.engines.host import Host
 from tests.engines.releases import needs_0_35
 
 PROMPT = scenarios.random_prompt(1, 17)
 FREE = {"KVSCRUB_MODE": "free"}
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
+def host(request, engine_environment, tmp_path):
+    """On a GPU, vLLM allows a process only one engine that can sleep."""
+    if request.param == "cpu":
+        yield request.getfixturevalue("cpu_host")
+        return
+    with Host.running(engine_environment, tmp_path, SMALL_GPU_ENGINE) as fresh:
+        yield fresh
 
 
 @pytest.fixture
@@ -83,6 +95,27 @@ def test_workers_can_be_put_to_sleep_without_the_engine(host, options):
     arguments = host.model("dense"), options | {"async_scheduling": False}
     answer = host.run(free_blocks_behind_sleeping_workers, *arguments, environment=FREE)
     assert [answer] == host.transformers_answers("dense", [PROMPT])
+
+
+def fail_after_unmapping(model, options):
+    from tests.engines.sleeper import SleepingWorker
+
+    def sleep_and_fail(worker, level):
+        unmap(worker)
+        raise MemoryError
+
+    unmap = SleepingWorker.sleep
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(SleepingWorker, "sleep", sleep_and_fail)
+        with driving(model, options) as engine:
+            with pytest.raises(MemoryError):
+                engine.llm.sleep(1)
+            assert_out_of_reach(engine)
+
+
+@pytest.mark.parametrize("host", ["cpu"], indirect=True)
+def test_a_sleep_that_fails_may_still_have_taken_the_cache(host, options):
+    host.run(fail_after_unmapping, host.model("dense"), options)
 
 
 def leave_the_context_with_the_cache_released(model, options):

@@ -30,10 +30,14 @@ def reset_around_a_transfer(model, options):
 
         patches.setattr(SlowSender, "is_stalled", False)
         engine.step_until(lambda: len(engine.scheduler.requests) == 1)
+        with pytest.MonkeyPatch.context() as without_reset:
+            without_reset.delattr(SlowSender, "reset_cache")
+            assert_refused(engine, "may still be storing the running requests' blocks")
+
         patches.setattr(SlowSender, "can_reset", False)
         before = engine.bytes
         with pytest.raises(kvscrub.KVScrubError, match="connector"):
-            kvscrub.reset(engine.llm)
+            kvscrub.reset(engine.llm, abort=True)
         assert engine.bytes == before
 
         patches.setattr(SlowSender, "can_reset", True)
@@ -42,6 +46,11 @@ def reset_around_a_transfer(model, options):
         assert engine.dirty == set()
         assert (engine.status["protected"], engine.status["backend"]) == (False, None)
         engine.finish()
+
+        engine.start("aborted", RUNNING, TOKENS)
+        patches.setattr(SlowSender, "is_stalled", True)
+        kvscrub.reset(engine.llm, abort=True)
+        assert engine.dirty == set()
         return engine.tokens("running")
 
 
@@ -72,6 +81,23 @@ def reset_beside_streamed_input(model, options):
 def test_a_request_between_streamed_inputs_must_be_aborted(cpu_host):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults
     assert cpu_host.run(reset_beside_streamed_input, *arguments) == (set(), set())
+
+
+def resume_in_the_middle(model, options):
+    with driving(model, options) as engine:
+        engine.start("running", RUNNING, TOKENS)
+        hold = engine.core.kvscrub_hold
+
+        def hold_then_resume(name):
+            hold(name)
+            engine.core.resume_scheduler()
+
+        engine.core.kvscrub_hold = hold_then_resume
+        assert_refused(engine, "another caller resumed the engine")
+
+
+def test_an_engine_that_another_caller_resumes_is_not_cleared(cpu_host):
+    cpu_host.run(resume_in_the_middle, cpu_host.model("dense"), cpu_host.engine_defaults)
 
 
 def try_everything(model, options, cause, with_sinks=False):

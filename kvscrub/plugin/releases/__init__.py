@@ -6,12 +6,12 @@
 | `views`        | The cache is bound to layers in three different ways    | 0.29 and 0.34     |
 | `graph_guard`  | A prompt can replay a decode graph on another's state   | 0.34 (V2: 0.28)   |
 | `draft_groups` | Every cache group can be taken for the drafter's        | 0.33              |
-| `engine`       | Only an extensible cache can be lent to a weight update | never             |
+| `engine`       | Newer engines defer frees, and lend out their cache     | never             |
 | `tested`       | A release that nobody has tested deserves a warning     | never             |
 """
 
 from kvscrub.plugin.releases.engine import (
-    abort_all_requests,
+    blocks_awaiting_a_step,
     compiling_on_purpose,
     is_cache_lent,
     let_weight_updates_borrow_cache,
@@ -26,8 +26,8 @@ from kvscrub.plugin.releases.runner import (
 
 __all__ = [
     "VllmRunner",
-    "abort_all_requests",
     "adapt",
+    "blocks_awaiting_a_step",
     "compiling_on_purpose",
     "copy_destinations",
     "has_host_resident_pool",

@@ -7,13 +7,9 @@ from typing import Any
 from kvscrub.plugin.patching import replaced
 
 
-def abort_all_requests(engine: Any) -> None:
-    """What `finish_requests` returns differs by release, and suits that release's sender."""
-    from vllm.v1.request import RequestStatus
-
-    aborted = engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
-    if send_to_callers := getattr(engine, "_send_abort_outputs", None):
-        send_to_callers(aborted)
+def blocks_awaiting_a_step(scheduler: Any) -> list[Any]:
+    """After 0.23, with a connector, a request's blocks stay held until its last step has ended."""
+    return [block for _, blocks in getattr(scheduler, "deferred_frees", ()) for block in blocks]
 
 
 def let_weight_updates_borrow_cache(engine: Any) -> None:

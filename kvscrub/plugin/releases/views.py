@@ -48,6 +48,9 @@ def cache_views(runner: Any, groups: list[GroupSpecs]) -> list[GroupViews]:
 
 def in_own_dtypes(layer: Any, views: list[CacheView]) -> list[CacheView]:
     """The runner's views can be plain bytes, where the layer reads states or floats."""
+    if getattr(layer, "rope_position_cache", None) is not None:
+        # Qwen4's indexer keeps integers among its floats.
+        return []
     if not isinstance(layer.kv_cache, torch.Tensor):
         return [CacheView(state, 0, views[0].rows_per_block) for state in layer.kv_cache]
     if views[0].tensor.is_floating_point():

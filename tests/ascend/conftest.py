@@ -6,6 +6,7 @@ import pytest
 
 from tests.ascend.engine import Engine
 from tests.ascend.npu_model import platform
+from tests.engines.heap import freeze_survivors
 
 
 @pytest.fixture
@@ -50,6 +51,7 @@ def start(vllm_ascend, device, tmp_path, monkeypatch):
 
         def start(config, settings=None, **options):
             running.close()
+            freeze_survivors()
             for name, value in (settings or {}).items():
                 monkeypatch.setenv(f"KVSCRUB_{name}", value)
             if device.soc == "310P":

@@ -14,6 +14,8 @@ import pytest
 import kvscrub
 import kvscrub.plugin
 from kvscrub.check.isolation import rendezvous_through_files
+from tests.engines.heap import freeze_survivors
+from tests.engines.models import INTERPRETED
 from tests.engines.witness import Testimony, Witness
 
 ANSWER_TOKENS = 3
@@ -151,6 +153,9 @@ def prepare_vllm():
     # An in-process engine freezes vLLM's view of the environment.
     envs.disable_envs_cache()
     _adjust_model_loading()
+    # On a GPU, whatever an earlier engine has left must stay collectable.
+    if INTERPRETED:
+        freeze_survivors()
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The gaps between what vLLM's GPU code assumes and what Triton's interpreter offers."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Iterator
@@ -39,6 +40,12 @@ def stand_in_for_device_calls() -> None:
 def keep_decode_attention_in_one_piece() -> None:
     """Splitting it over many programs fills a GPU. The interpreter runs them one by one."""
     triton_attn.MIN_LAUNCH_GRID_SIZE_2D = 0
+
+
+def skip_unused_overflow_checks() -> None:
+    """The interpreter computes one for each integer operation, and reads it only in debug mode."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def keep_triton_kernels() -> None:

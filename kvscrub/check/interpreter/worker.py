@@ -8,6 +8,7 @@ from kvscrub.check.interpreter import shims
 shims.stand_in_for_device_calls()
 shims.keep_decode_attention_in_one_piece()
 shims.protect_arguments_from_grid_callbacks()
+shims.skip_unused_overflow_checks()
 shims.keep_triton_kernels()
 
 

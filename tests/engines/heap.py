@@ -1,0 +1,16 @@
+"""Keeps the garbage collector off what a process has imported."""
+
+import gc
+
+_freeze = gc.freeze
+
+
+def freeze_survivors():
+    """Call it between engines.
+
+    vLLM collects ten times to start and stop an engine, which takes seconds while torch and vLLM
+    are in reach. Its own freeze comes too late for that, and its thaw would undo this one.
+    """
+    gc.freeze = gc.unfreeze = lambda: None
+    gc.collect()
+    _freeze()

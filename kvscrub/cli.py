@@ -1,6 +1,7 @@
 """The `kvscrub` command."""
 
 import argparse
+import math
 import signal
 import sys
 from collections.abc import Sequence
@@ -9,27 +10,53 @@ from kvscrub.adapters.errors import KVScrubError
 
 _EXIT_FAILED = 2
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
+_BENCH_PARTS = ("blocks", "states", "set-up")
+_MOST_ROUNDS = 100
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, engine_arguments = parser.parse_known_args(argv)
+    if misuse := _misuse(options, engine_arguments):
+        parser.error(misuse)
     try:
-        if options.command == "check":
-            from kvscrub.check.command import run_check
-
-            return run_check(engine_arguments, as_json=options.json)
-        if engine_arguments:
-            parser.error(f"unrecognized arguments: {' '.join(engine_arguments)}")
-        from kvscrub.info import run_info
-
-        return run_info(as_json=options.json)
+        return _run(options, engine_arguments)
     except KVScrubError as error:
         print(f"kvscrub: {error}", file=sys.stderr)
         return _EXIT_FAILED
     except KeyboardInterrupt:
         print("kvscrub: interrupted", file=sys.stderr)
         return _EXIT_INTERRUPTED
+
+
+def _run(options: argparse.Namespace, engine_arguments: list[str]) -> int:
+    if options.command == "check":
+        from kvscrub.check.command import run_check
+
+        return run_check(engine_arguments, as_json=options.json)
+    if options.command == "info":
+        from kvscrub.info import run_info
+
+        return run_info(as_json=options.json)
+    if options.end_to_end:
+        from kvscrub.bench.throughput import run_throughput
+
+        return run_throughput(engine_arguments, options.rounds, as_json=options.json)
+    from kvscrub.bench.command import run_bench
+
+    return run_bench(options.only, options.memory_gib, as_json=options.json)
+
+
+def _misuse(options: argparse.Namespace, engine_arguments: list[str]) -> str | None:
+    if options.command == "bench" and options.end_to_end:
+        if options.only or options.memory_gib:
+            return "--only and --memory-gib do not go with --end-to-end"
+    elif options.command == "bench" and (options.rounds or engine_arguments):
+        typed = " ".join(engine_arguments) or "--rounds"
+        return f"without --end-to-end, bench does not take: {typed}"
+    elif options.command == "info" and engine_arguments:
+        return f"unrecognized arguments: {' '.join(engine_arguments)}"
+    return None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,7 +76,67 @@ def _parser() -> argparse.ArgumentParser:
         # An abbreviation could swallow one of vLLM's flags.
         allow_abbrev=False,
     )
+    bench = commands.add_parser(
+        "bench",
+        usage="kvscrub bench [--json] [--only PARTS] [--memory-gib GIB]\n"
+        "       kvscrub bench --end-to-end [--json] [--rounds N] [MODEL] [vLLM engine flags]",
+        help="time kvscrub beside vLLM's own zeroer, or an engine without and with it",
+        description="Checks the bytes of each of kvscrub's calls, then times it beside its peers "
+        "on this machine's device.",
+        allow_abbrev=False,
+    )
+    _add_bench_options(bench)
     info = commands.add_parser("info", help="show the platform, the versions and the back end")
-    for command in (check, info):
+    for command in (check, bench, info):
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
+
+
+def _add_bench_options(bench: argparse.ArgumentParser) -> None:
+    bench.add_argument(
+        "--only",
+        action="extend",
+        type=_parts,
+        metavar="PARTS",
+        help=f"some of {', '.join(_BENCH_PARTS)}, with commas between",
+    )
+    bench.add_argument(
+        "--memory-gib",
+        type=_gibibytes,
+        metavar="GIB",
+        help="the most that its tensors may take (default: 60%% of what is free, and on a CPU "
+        "at most 4)",
+    )
+    bench.add_argument(
+        "--end-to-end",
+        action="store_true",
+        help="measure a real engine's tokens per second instead; without MODEL, those of a dense "
+        "and a hybrid model with random weights",
+    )
+    bench.add_argument(
+        "--rounds", type=_rounds, metavar="N", help="engines to start on each side (default: 2)"
+    )
+
+
+def _parts(typed: str) -> list[str]:
+    by_letters = {part.replace("-", ""): part for part in _BENCH_PARTS}
+    names = typed.lower().replace("-", "").replace("_", "").replace(",", " ").split()
+    if not names or not by_letters.keys() >= set(names):
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(_BENCH_PARTS)}, not {typed!r}")
+    return [by_letters[name] for name in names]
+
+
+def _gibibytes(typed: str) -> float:
+    try:
+        value = float(typed.strip().lower().removesuffix("b").removesuffix("i").removesuffix("g"))
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"give a positive number of GiB, not {typed!r}")
+    return value
+
+
+def _rounds(typed: str) -> int:
+    if not typed.strip().isdecimal() or not 1 <= int(typed) <= _MOST_ROUNDS:
+        raise argparse.ArgumentTypeError(f"give a number from 1 to {_MOST_ROUNDS}, not {typed!r}")
+    return int(typed)

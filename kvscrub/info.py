@@ -1,23 +1,20 @@
 """`kvscrub info`: what kvscrub would do on this machine."""
 
 import json
-import platform
-from typing import TypedDict
-
-import torch
 
 from kvscrub.adapters.errors import InvalidValueError
 from kvscrub.adapters.selection import select_backend
-from kvscrub.installation import default_device, version_of, why_plugin_is_not_loaded
+from kvscrub.installation import (
+    Machine,
+    default_device,
+    describe_machine,
+    list_versions,
+    why_plugin_is_not_loaded,
+)
 from kvscrub.plugin.settings import Settings
 
-_DISTRIBUTIONS = ("kvscrub", "vllm", "torch", "triton", "vllm-ascend", "torch-npu")
 
-
-class Info(TypedDict):
-    platform: str
-    device: str
-    versions: dict[str, str | None]
+class Info(Machine):
     mode: str
     plugin_not_loaded_because: str | None
     backend: str | None
@@ -40,9 +37,7 @@ def _gather() -> Info:
     except InvalidValueError as error:
         backend, reason = None, str(error)
     return Info(
-        platform=f"{platform.system()} {platform.machine()}",
-        device=_describe(device),
-        versions={"python": platform.python_version()} | {n: version_of(n) for n in _DISTRIBUTIONS},
+        **describe_machine(),
         mode=settings.mode.value,
         plugin_not_loaded_because=why_plugin_is_not_loaded(),
         backend=backend,
@@ -50,17 +45,11 @@ def _gather() -> Info:
     )
 
 
-def _describe(device: torch.device) -> str:
-    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
-    return f"{device.type} ({get_name()})" if get_name else device.type
-
-
 def _render(info: Info) -> str:
-    versions = (f"{name} {version}" for name, version in info["versions"].items() if version)
     not_loaded = info["plugin_not_loaded_because"]
     rows = {
         "Platform": f"{info['platform']}, {info['device']}",
-        "Versions": ", ".join(versions),
+        "Versions": list_versions(info),
         "Plugin": f"not loaded: {not_loaded}" if not_loaded else "vLLM loads it",
         "Mode": info["mode"],
         "Back end": f"{info['backend'] or 'none'}: {info['reason']}",

@@ -1,9 +1,33 @@
 """What is installed on this machine, found without importing vLLM."""
 
 import os
+import platform
 from importlib import metadata
+from typing import TypedDict
 
 import torch
+
+_DISTRIBUTIONS = ("kvscrub", "vllm", "torch", "triton", "vllm-ascend", "torch-npu")
+
+
+class Machine(TypedDict):
+    platform: str
+    device: str
+    versions: dict[str, str | None]
+
+
+def describe_machine() -> Machine:
+    device = default_device()
+    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return Machine(
+        platform=f"{platform.system()} {platform.machine()}",
+        device=f"{device.type} ({get_name()})" if get_name else device.type,
+        versions={"python": platform.python_version()} | {n: version_of(n) for n in _DISTRIBUTIONS},
+    )
+
+
+def list_versions(machine: Machine) -> str:
+    return ", ".join(f"{name} {number}" for name, number in machine["versions"].items() if number)
 
 
 def version_of(distribution: str) -> str | None:

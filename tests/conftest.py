@@ -51,3 +51,14 @@ def gpu_host(engine_environment, tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
 def host(request):
     return request.getfixturevalue(f"{request.param}_host")
+
+
+@pytest.fixture
+def users_environment(tmp_path):
+    """A machine with no accelerator and no network, where nothing has been set for the check."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return environment | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "HF_HUB_OFFLINE": "1",
+        "TMPDIR": str(tmp_path),
+    }

@@ -1,10 +1,10 @@
-"""What the check tells each of its engine processes."""
+"""What a command tells each of its engine processes."""
 
 from typing import TypedDict
 
 
 class Job(TypedDict):
     engine_flags: list[str]
-    """If they name no model, the engine runs the tiny hybrid."""
+    """If they name no model, the program makes one."""
     interpreted: bool
     scratch: str

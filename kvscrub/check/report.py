@@ -11,6 +11,7 @@ from kvscrub.check.findings import (
     is_clean,
     is_exposed,
 )
+from kvscrub.tables import align
 
 
 def render(subject: str, stock: Findings, kvscrub: Findings) -> str:
@@ -27,11 +28,7 @@ def render(subject: str, stock: Findings, kvscrub: Findings) -> str:
         "Run-to-run noise in log-probability, discounted",
     ]
     columns = [["", *labels], ["stock", *_cells(stock)], ["kvscrub", *_cells(kvscrub)]]
-    label_width, *cell_widths = (max(map(len, column)) for column in columns)
-    table = [
-        "   ".join([label.ljust(label_width), *map(str.rjust, cells, cell_widths)]).rstrip()
-        for label, *cells in zip(*columns, strict=True)
-    ]
+    table = align(list(zip(*columns, strict=True)))
     verdicts = (f"Stock: {_damage(stock)}.", f"kvscrub: {_verdict(kvscrub)}.")
     return "\n".join([subject, "", *table, "", *(textwrap.fill(text, 100) for text in verdicts)])
 

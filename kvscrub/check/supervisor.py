@@ -1,4 +1,4 @@
-"""Starts the check's engine processes, relays their progress, and leaves none running."""
+"""Starts a command's engine processes, relays their progress, and leaves none running."""
 
 import json
 import os
@@ -15,7 +15,6 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from kvscrub.adapters.errors import KVScrubError
-from kvscrub.check.findings import Findings
 from kvscrub.check.job import Job
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 20
@@ -32,6 +31,8 @@ class EngineFailedError(KVScrubError, RuntimeError):
 @dataclass(frozen=True, eq=False)
 class Engine:
     name: str
+    program: list[str]
+    """A module that calls `engine_process.serve`, and its arguments."""
     job: Job
     environment: dict[str, str]
 
@@ -40,12 +41,14 @@ class Engine:
         return Path(self.job["scratch"], "engine.log")
 
 
-def run_side_by_side(engines: Sequence[Engine], started_at: float) -> dict[str, Findings]:
+def run_side_by_side(engines: Sequence[Engine], started_at: float) -> dict[str, Any]:
+    """Returns each engine's result, by name."""
+
     def show(name: str, text: str) -> None:
         print(f"[{time.monotonic() - started_at:4.0f} s] {name}: {text}", file=sys.stderr)
 
     messages: SimpleQueue[Message] = SimpleQueue()
-    findings: dict[str, Findings] = {}
+    results = {}
     doing = {engine.name: "starting" for engine in engines}
     with ExitStack() as running:
         for engine in engines:
@@ -60,19 +63,19 @@ def run_side_by_side(engines: Sequence[Engine], started_at: float) -> dict[str, 
             if "progress" in message:
                 doing[engine.name] = message["progress"]
                 show(engine.name, message["progress"])
-            elif "findings" in message:
-                findings[engine.name] = message["findings"]
+            elif "result" in message:
+                results[engine.name] = message["result"]
                 del doing[engine.name]
             elif engine.name in doing:
                 raise _failure(engine, message["error"])
-    return findings
+    return results
 
 
 @contextmanager
 def _process_of(engine: Engine, messages: SimpleQueue[Message]) -> Iterator[None]:
     with engine.log.open("wb") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "kvscrub.check.engine_process"],
+            [sys.executable, "-m", *engine.program],
             env=engine.environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -111,7 +111,7 @@ def test_it_holds_back_where_vllm_ascend_keeps_data_elsewhere(start, warnings, a
 
 @pytest.mark.parametrize("mode", ["allocate", "off"])
 def test_the_checks_engine_runs_on_the_device(vllm_ascend, device, tmp_path, monkeypatch, mode):
-    from kvscrub.check import engine_process, experiment
+    from kvscrub.check import experiment, program
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(experiment, "_PROMPT_LENGTHS", (1,))
@@ -124,7 +124,7 @@ def test_the_checks_engine_runs_on_the_device(vllm_ascend, device, tmp_path, mon
         *(["--num-gpu-blocks-override=64"] if device.soc == "A2" else []),
     ]
     job = Job(engine_flags=flags, interpreted=False, scratch=str(tmp_path))
-    findings = engine_process._run(job, print)
+    findings = program.run(job, print)
     assert is_clean(findings) == (mode == "allocate")
     assert bool(findings["poison"]["stale_bytes"]) == (mode == "off")
 

@@ -10,24 +10,13 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from kvscrub.check import engine_process
-from kvscrub.check.command import as_engine_flags
+from kvscrub.check import engine_process, program
+from kvscrub.check.comparison import as_engine_flags
 from kvscrub.cli import main
 from tests.engines.host import process_group
 
 CHECK = [sys.executable, "-m", "kvscrub", "check"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-
-
-@pytest.fixture
-def users_environment(tmp_path):
-    """A machine with no accelerator and no network, where nothing has been set for the check."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    return environment | {
-        "CUDA_VISIBLE_DEVICES": "",
-        "HF_HUB_OFFLINE": "1",
-        "TMPDIR": str(tmp_path),
-    }
 
 
 def follow_progress(check, until):
@@ -125,7 +114,7 @@ def test_the_model_is_told_from_the_flags(arguments, flags):
 
 def chosen_model(flags, scratch):
     job = {"engine_flags": as_engine_flags(flags), "interpreted": True, "scratch": scratch}
-    return engine_process._engine_args(job).model
+    return engine_process.engine_args(job, program.make_tiny_hybrid).model
 
 
 def test_a_config_file_names_the_model_unless_the_command_does(cpu_host, tmp_path):

@@ -40,7 +40,8 @@ def untidy_warm_up():
         config = initialize(core, *args)
         with torch.inference_mode():
             layers = core.vllm_config.compilation_config.static_forward_context
-            next(layers[name] for name in layers if "self_attn" in name).kv_cache[1] = 1
+            caches = (getattr(layer, "kv_cache", None) for layer in layers.values())
+            next(filter(torch.is_tensor, caches))[1] = 1
         return config
 
     with pytest.MonkeyPatch.context() as patches:

@@ -7,6 +7,7 @@
 | `graph_guard`  | A prompt can replay a decode graph on another's state   | 0.34 (V2: 0.28)   |
 | `draft_groups` | Every cache group can be taken for the drafter's        | 0.33              |
 | `engine`       | Newer engines defer frees, and lend out their cache     | never             |
+| `stock_zeroer` | The bench builds vLLM's zeroer, whose arguments differ  | never             |
 | `tested`       | A release that nobody has tested deserves a warning     | never             |
 """
 

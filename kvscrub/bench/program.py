@@ -1,0 +1,71 @@
+"""What each engine of `kvscrub bench --end-to-end` runs. Its argument is a kind of model."""
+
+import random
+import sys
+import time
+from functools import partial
+from typing import Any, TypedDict
+
+import kvscrub
+from kvscrub.check.engine_process import Report, running_engine, serve
+from kvscrub.check.job import Job
+
+
+class Load(TypedDict):
+    requests: int
+    prompt_tokens: int
+    answer_tokens: int
+
+
+class Run(TypedDict):
+    model: str
+    load: Load
+    tokens_per_s: list[float]
+    """Of answers, in each pass."""
+    blocks_cleared: int
+    limits: list[str]
+
+
+_LOAD = Load(requests=256, prompt_tokens=256, answer_tokens=128)
+_INTERPRETED_LOAD = Load(requests=2, prompt_tokens=4, answer_tokens=2)
+_PASSES = 3
+
+
+def run(kind: str, job: Job, report: Report) -> Run:
+    from kvscrub.bench.models import describe_model
+
+    load = _INTERPRETED_LOAD if job["interpreted"] else _LOAD
+    with running_engine(job, partial(describe_model, kind), report) as llm:
+        model_config = llm.llm_engine.model_config
+        speeds = []
+        # The first pass compiles whatever the engine's own warm-up has missed.
+        for number in range(1 + _PASSES):
+            report(f"timing pass {number} of {_PASSES}" if number else "warming up")
+            speeds.append(_tokens_per_second(llm, load, model_config.get_vocab_size(), number))
+        workers = kvscrub.status(llm)
+    return Run(
+        model=model_config.model,
+        load=load,
+        tokens_per_s=speeds[1:],
+        blocks_cleared=sum(worker["blocks_cleared"] for worker in workers),
+        limits=workers[0]["limits"],
+    )
+
+
+def _tokens_per_second(llm: Any, load: Load, vocabulary: int, seed: int) -> float:
+    """Both sides get the same prompts, and no pass can hit the prefixes of an earlier one."""
+    from vllm import SamplingParams
+
+    draw = partial(random.Random(seed).choices, range(vocabulary), k=load["prompt_tokens"])
+    prompts = [{"prompt_token_ids": draw()} for _ in range(load["requests"])]
+    greedy = SamplingParams(
+        temperature=0, max_tokens=load["answer_tokens"], ignore_eos=True, detokenize=False
+    )
+    started_at = time.perf_counter()
+    outputs = llm.generate(prompts, greedy, use_tqdm=False)
+    seconds = time.perf_counter() - started_at
+    return sum(len(output.outputs[0].token_ids) for output in outputs) / seconds
+
+
+if __name__ == "__main__":
+    serve(partial(run, sys.argv[1]))

@@ -35,6 +35,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, rather than skip, the selected tests whose hardware is absent",
     )
+    parser.addoption("--steps", type=int, default=600, help="for each run of the state machine")
     parser.addoption(
         "--npu-model",
         choices=[soc + triton for soc in MARKER_OF_MODEL for triton in ("", "+triton")],

@@ -10,20 +10,20 @@ _MOST_STEPS = 200
 
 
 @contextmanager
-def driving(model, options):
+def driving(model, options, watched=True):
     with scenarios.engine(model, options) as llm:
-        yield Driver(llm)
+        yield Driver(llm, watched)
 
 
 class Driver:
-    def __init__(self, llm):
+    def __init__(self, llm, watched=True):
         self.llm, self._front_end = llm, llm.llm_engine
         self.core = llm.llm_engine.engine_core.engine_core
         self.scheduler = self.core.scheduler
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.worker = self.core.model_executor.driver_worker.worker
         self.layers = self.worker.model_runner.compilation_config.static_forward_context
-        self.witness = Witness(llm, freeing=self.status["mode"] == "free")
+        self.witness = Witness(llm, freeing=self.status["mode"] == "free", watching=watched)
         self.outputs = {}
 
     @property

@@ -39,6 +39,10 @@ CONFIGS = {
     "sliding_window": lambda: transformers.Olmo3Config(
         **COMMON, sliding_window=16, layer_types=["sliding_attention", "full_attention"]
     ),
+    # Llama's class takes a window for some layers, and unlike Olmo's a drafter.
+    "windowed": lambda: transformers.LlamaConfig(
+        **COMMON, sliding_window=20, layer_types=["sliding_attention", "full_attention"]
+    ),
     "mla": lambda: transformers.DeepseekV3Config(
         **COMMON | {"num_key_value_heads": 2}, first_k_dense_replace=2, q_lora_rank=None
     ),

@@ -24,7 +24,7 @@ class Witness:
 
     WATCHED_BLOCKS = 128
 
-    def __init__(self, llm, freeing=False):
+    def __init__(self, llm, freeing=False, watching=True):
         """With `freeing`, it is no damage to zero a block that nothing holds or names."""
         core = llm.llm_engine.engine_core.engine_core
         self._runner = runner = core.model_executor.driver_worker.worker.model_runner
@@ -35,18 +35,18 @@ class Witness:
         self._may_be_zeroed = lambda block: (
             freeing and pool.blocks[block].ref_cnt == 0 and pool.blocks[block].block_hash is None
         )
-        self.testimony = Testimony(layers=sorted({layer for layer, _ in self._blocks()}))
+        self.testimony = Testimony(layers=sorted({layer for layer, _ in self.blocks()}))
 
-        get_new_blocks = pool.get_new_blocks
-        pool.get_new_blocks = lambda count: self._note(get_new_blocks(count))
-        method = "update_requests" if hasattr(runner, "update_requests") else "_update_states"
-        self.runner_name = "V2" if method == "update_requests" else "V1"
-        update = getattr(runner, method)
-        setattr(runner, method, lambda output: self._watch(update, output))
+        self.runner_name = "V2" if hasattr(runner, "update_requests") else "V1"
+        self.update_method = "update_requests" if self.runner_name == "V2" else "_update_states"
+        if watching:
+            get_new_blocks, update = pool.get_new_blocks, getattr(runner, self.update_method)
+            pool.get_new_blocks = lambda count: self._note(get_new_blocks(count))
+            setattr(runner, self.update_method, lambda output: self._watch(update, output))
 
     @torch.inference_mode()
     def poison(self, byte=0xFF):
-        for _, blocks in self._blocks():
+        for _, blocks in self.blocks():
             blocks[1:] = byte
 
     @contextmanager
@@ -55,7 +55,7 @@ class Witness:
         yield
         self._is_looking = True
 
-    def _blocks(self):
+    def blocks(self):
         """Each cache tensor of each layer, as bytes, with one block per index of axis 0."""
         extensible = getattr(self._runner, "extensible_kv_cache", None)
         for name, layer in self._runner.compilation_config.static_forward_context.items():
@@ -68,7 +68,7 @@ class Witness:
                 yield name, blocks[: self.WATCHED_BLOCKS].unsqueeze(-1).view(torch.uint8)
 
     def snapshot(self):
-        return [(name, blocks.flatten(1).cpu().clone()) for name, blocks in self._blocks()]
+        return [(name, blocks.flatten(1).cpu().clone()) for name, blocks in self.blocks()]
 
     def _note(self, blocks):
         self._new_ids.update(block.block_id for block in blocks)

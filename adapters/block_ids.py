@@ -15,7 +15,7 @@ BlockIds: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tenso
 PackedIds: TypeAlias = "array[int]"
 
 # Below this length a Python loop costs less than the fixed price of NumPy's calls.
-_BULK_CHECK_FROM = 128
+_BULK_CHECK_FROM = 40
 
 
 def pack_block_ids(block_ids: BlockIds, num_blocks: int) -> PackedIds:
@@ -53,10 +53,12 @@ def _pack_if_plainly_valid(ids: Sequence[Any], num_blocks: int) -> "PackedIds | 
     except (TypeError, OverflowError):
         return None
     values = np.frombuffer(packed, dtype=np.uint32)
-    if values.max() >= num_blocks:
+    # argmax and argmin skip NumPy's general reduction, which costs more than the search.
+    if packed[values.argmax()] >= num_blocks:
         return None
     # Packing turned any False or True into 0 or 1.
-    if any(type(ids[at]) is not int for at in (values <= 1).nonzero()[0]):
+    suspects = (values <= 1).nonzero()[0] if packed[values.argmin()] <= 1 else ()
+    if any(type(ids[at]) is not int for at in suspects):
         return None
     return packed
 

@@ -97,7 +97,7 @@ def test_ids_come_in_any_form(target, block_ids):
     arena.assert_cleared_exactly([view], 6, [int(block_id) for block_id in block_ids])
 
 
-@pytest.mark.parametrize("count", [1, 2, 31, 32, 33, 127, 128, 200])
+@pytest.mark.parametrize("count", [1, 2, 31, 32, 33, 39, 40, 200])
 def test_any_number_of_ids(target, count):
     arena = target.arena(300 * 48)
     view = arena.view((300, 48))

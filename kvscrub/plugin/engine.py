@@ -10,6 +10,7 @@ from kvscrub.plugin import auditor, pausing, resetter
 from kvscrub.plugin.freeing import FreedBlocks, clear_when_idle
 from kvscrub.plugin.limits import scheduler_limits
 from kvscrub.plugin.patching import after_assignment
+from kvscrub.plugin.releases.early_frees import prevent_early_frees
 from kvscrub.plugin.releases.tested import warning_if_untested
 from kvscrub.plugin.scheduler import list_freed_blocks, list_new_blocks
 from kvscrub.plugin.settings import Mode, Settings
@@ -84,6 +85,7 @@ def _take_over(engine: Any, scheduler: Any) -> None:
         return
 
     workers = engine.collective_rpc("kvscrub_start", args=(num_blocks,))
+    prevent_early_frees(scheduler)
     list_new_blocks(scheduler, with_groups=any(engine.collective_rpc("kvscrub_needs_groups")))
     if mode is Mode.FREE:
         freed = FreedBlocks(scheduler.kv_cache_manager.block_pool)

@@ -16,6 +16,7 @@ import kvscrub
 from kvscrub.adapters import layout, zeroer
 from kvscrub.adapters.runner import RunnerZeroer
 from kvscrub.plugin import freeing, releases
+from kvscrub.plugin.releases import draft_groups
 from tests.engines.driver import driving
 from tests.engines.host import HostError
 from tests.engines.releases import ALIGNED_STATE, RELEASE
@@ -114,6 +115,8 @@ def resident_bytes():
 def run_machine(model, options, steps, plant=None):
     """Returns what happened how often, and the memory's growth after the first fifth."""
     with pytest.MonkeyPatch.context() as patches:
+        # Gives the drafter a prefix of its own, as MTP has. Else old releases overstate hits.
+        patches.setattr(draft_groups, "_prefix", lambda layer: layer.startswith("model.layers.2."))
         if plant:
             plant(patches)
         with driving(model, options, watched=False) as driver:
@@ -128,9 +131,10 @@ def engine_for(host, name, speculates=False, asynchronous=False):
     options = host.engine_defaults | ENGINE | {"async_scheduling": asynchronous}
     if name == "mamba2_hybrid":
         options |= ALIGNED_STATE | ({"prefix_match_unit": 8} if RELEASE >= (0, 26) else {})
+        options["num_gpu_blocks_override"] = 16
     if speculates:
         drafter = host.model("narrow_eagle")
-        options["num_gpu_blocks_override"] += 8
+        options["num_gpu_blocks_override"] += 4
         options["speculative_config"] = {
             "method": "eagle",
             "model": drafter,

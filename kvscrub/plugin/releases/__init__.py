@@ -6,6 +6,7 @@
 | `views`        | The cache is bound to layers in three different ways    | 0.29 and 0.34     |
 | `graph_guard`  | A prompt can replay a decode graph on another's state   | 0.34 (V2: 0.28)   |
 | `draft_groups` | Every cache group can be taken for the drafter's        | 0.33              |
+| `early_frees`  | A window can free a block that its request still reads  | 0.26              |
 | `engine`       | Newer engines defer frees, and lend out their cache     | never             |
 | `stock_zeroer` | The bench builds vLLM's zeroer, whose arguments differ  | never             |
 | `tested`       | A release that nobody has tested deserves a warning     | never             |

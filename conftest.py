@@ -23,7 +23,9 @@ HARDWARE = {
 MARKER_OF_MODEL = {"310P": "ascend_310p", "A2": "ascend"}
 PATHS_FOR_MODEL = (
     "tests/adapters/test_contract.py",
+    "tests/adapters/test_large_calls.py",
     "tests/adapters/test_non_finite.py",
+    "tests/adapters/test_random_layouts.py",
     "tests/adapters/test_stale_states.py",
     "tests/ascend",
 )

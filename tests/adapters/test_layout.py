@@ -1,7 +1,5 @@
 """From views to byte ranges: what is merged, and what is refused."""
 
-import random
-
 import numpy as np
 import pytest
 import torch
@@ -50,34 +48,6 @@ def test_a_refusal_names_both_views_and_both_blocks():
 def test_a_view_whose_own_blocks_overlap_is_refused(strides):
     with pytest.raises(KVScrubError, match=r"of caches shares bytes with block \d of caches"):
         create_zeroer(Arena(256).view((4, 8), strides), 4)
-
-
-def test_random_views_are_refused_exactly_when_ids_share_bytes():
-    generator = random.Random(0)
-    refused = 0
-    for _ in range(600):
-        arena, num_blocks = Arena(2048), generator.randint(1, 4)
-        views = [_random_view(generator, arena, num_blocks) for _ in range(generator.randint(1, 3))]
-        if arena.shares_bytes(views, num_blocks):
-            refused += 1
-            with pytest.raises(KVScrubError, match="shares bytes"):
-                create_zeroer(views, num_blocks)
-        else:
-            block_id = generator.randrange(num_blocks)
-            create_zeroer(views, num_blocks).zero_block_ids([block_id])
-            arena.assert_cleared_exactly(views, num_blocks, [block_id])
-    assert 100 < refused < 500
-
-
-def _random_view(generator, arena, num_blocks):
-    dtype = generator.choice([torch.uint8, torch.float16, torch.float32])
-    shape = [generator.randint(1, 3) for _ in range(3)]
-    block_dim = generator.randrange(3)
-    shape[block_dim] = num_blocks * generator.randint(1, 2)
-    strides = [generator.choice([0, 1, 1, 2, 3, 5, 12]) for _ in shape]
-    strides[block_dim] = generator.choice([4, 9, 16, 32])
-    offset = 4 * generator.randrange(40)
-    return CacheView(arena.view(shape, strides, offset=offset, dtype=dtype), block_dim)
 
 
 def test_a_layout_too_large_to_prove_is_refused(monkeypatch):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from kvscrub import CacheView, KVScrubError, create_zeroer
-from tests.arena import Arena
 
 pytestmark = pytest.mark.cuda
 both_back_ends = pytest.mark.parametrize("backend", ["cuda", "torch"])
@@ -141,14 +140,6 @@ def test_more_ids_than_a_grid_axis_holds(backend):
     assert zeroer.dirty_block_ids() == list(range(0, 140_002, 2))
     zeroer.clear_all()
     assert zeroed_rows(cache) == list(range(140_002))
-
-
-@both_back_ends
-def test_more_ranges_than_a_grid_axis_holds(backend):
-    arena = Arena(3 * 70_000 * 32, "cuda")
-    view = arena.view((3, 70_000, 16), (70_000 * 32, 32, 1))
-    create_zeroer(view, 3, backend).zero_block_ids([1])
-    arena.assert_cleared_exactly([view], 3, [1])
 
 
 @both_back_ends

@@ -20,6 +20,10 @@ class Inspector:
     def count_dirty_blocks(self):
         return int(torch.cat([w[1:].flatten(1) for w in self._cache_words()], dim=1).any(1).sum())
 
+    def layers_with_a_cache(self):
+        layers = self.model_runner.compilation_config.static_forward_context
+        return [name for name, layer in layers.items() if hasattr(layer, "kv_cache")]
+
     def is_scheduling_asynchronous(self):
         return self.vllm_config.scheduler_config.async_scheduling
 

@@ -47,6 +47,7 @@ CONFIGS = {
         **COMMON | {"num_key_value_heads": 2}, first_k_dense_replace=2, q_lora_rank=None
     ),
     "mamba2_hybrid": lambda: mamba2_hybrid_config(64),
+    "doubled_mamba2_hybrid": lambda: _doubled_mamba2_hybrid_config(),
     "wide_mamba2_hybrid": lambda: mamba2_hybrid_config(512),
     "mamba2_only": lambda: transformers.Mamba2Config(
         vocab_size=1024,
@@ -62,6 +63,13 @@ CONFIGS = {
     ),
     "gdn_hybrid": lambda: _gdn_hybrid_config(32 if INTERPRETED else 128),
 }
+
+
+def _doubled_mamba2_hybrid_config():
+    """Two KV heads and two layers in each group, so that their places among the axes matter."""
+    config = mamba2_hybrid_config(128)
+    config.layer_types, config.num_hidden_layers = config.layer_types * 2, 4
+    return config
 
 
 def _gdn_hybrid_config(head_size):

@@ -16,6 +16,14 @@ FULL_GRAPHS = {"enforce_eager": False} | (
 # Before 0.35 a hybrid must ask for the mode of prefix caching that all of them support.
 ALIGNED_STATE = {"mamba_cache_mode": "align"} if RELEASE < (0, 35) else {}
 
+CACHE_LAYOUTS = (
+    ["LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"] if RELEASE >= (0, 29) else ["NHD", "HND"]
+)
+# With the bytes that one value takes.
+PER_TOKEN_SCALES = {"int8_per_token_head": 1, "fp8_per_token_head": 1} | (
+    {"int4_per_token_head": 0.5} if RELEASE >= (0, 26) else {}
+)
+
 needs_0_35 = pytest.mark.skipif(RELEASE < (0, 35), reason="this release has no such feature")
 
 
@@ -29,6 +37,17 @@ def has_graph_fault(runner):
 
 
 def skip_unless_served(model, runner):
-    first_release = {"mamba2_hybrid": (0, 25), "mamba2_only": (0, 26)}.get(model, RELEASE)
+    kind = model.removeprefix("doubled_")
+    first_release = {"mamba2_hybrid": (0, 25), "mamba2_only": (0, 26)}.get(kind, RELEASE)
     if runner == "V2" and first_release > RELEASE:
         pytest.skip("this release's V2 runner cannot serve the model")
+
+
+def forget_layouts():
+    """vLLM reads these settings once in a process."""
+    from vllm.model_executor.layers.mamba import mamba_utils
+    from vllm.v1.attention.backends import utils
+
+    mamba_utils.get_conv_state_layout.cache_clear()
+    if hasattr(utils, "get_kv_cache_layout"):
+        utils.get_kv_cache_layout.cache_clear()

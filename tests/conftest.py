@@ -4,6 +4,7 @@ import pytest
 
 from kvscrub.check.interpreter import ENGINE_DEFAULTS, interpreter_environment
 from kvscrub.check.isolation import local_environment
+from tests.distribution import build_wheel, install
 from tests.engines.host import ROOT, Host
 
 # A pool so small that requests must reuse each other's blocks.
@@ -51,6 +52,13 @@ def gpu_host(engine_environment, tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
 def host(request):
     return request.getfixturevalue(f"{request.param}_host")
+
+
+@pytest.fixture(scope="session")
+def wheel_environment(tmp_path_factory):
+    """A virtual environment in which kvscrub comes from a wheel."""
+    scratch = tmp_path_factory.mktemp("wheel")
+    return install(build_wheel(scratch), scratch / "environment")
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from importlib import metadata
 
 import psutil
 import pytest
@@ -36,8 +37,12 @@ def listening_addresses(processes):
     return addresses
 
 
-def test_with_no_model_and_no_accelerator(users_environment, tmp_path):
-    with process_group([*CHECK, "--json"], env=users_environment, **PIPES) as check:
+def test_from_a_wheel_with_no_model_and_no_accelerator(
+    wheel_environment, users_environment, tmp_path
+):
+    command = [wheel_environment / "bin/kvscrub", "check", "--json"]
+    users_environment.pop("PYTHONPATH", None)
+    with process_group(command, env=users_environment, cwd=tmp_path, **PIPES) as check:
         engines = follow_progress(check, until="answering after earlier traffic")
         assert listening_addresses(engines) == {"127.0.0.1"}
         output, _ = check.communicate()
@@ -96,6 +101,20 @@ def test_bad_input_is_refused_before_any_engine(monkeypatch, capsys, arguments, 
     assert main(["check", *arguments]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("command", [["check"], ["bench", "--end-to-end"]], ids=" ".join)
+def test_without_vllm_it_says_so(monkeypatch, capsys, command):
+    discover = metadata.Distribution.discover
+    monkeypatch.delenv("KVSCRUB_MODE", raising=False)
+    monkeypatch.setattr(
+        metadata.Distribution,
+        "discover",
+        lambda **query: (found for found in discover(**query) if found.name != "vllm"),
+    )
+    assert main(command) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith("vLLM is not installed")
 
 
 @pytest.mark.parametrize(

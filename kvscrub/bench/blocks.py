@@ -29,6 +29,7 @@ def time_blocks(bench: Bench, geometries: Sequence[Geometry] = GEOMETRIES) -> It
             yield too_large("zero_block_ids", geometry.name)
         else:
             yield from _Cache(bench, geometry, num_blocks).contests()
+            bench.give_memory_back()
 
 
 class _Cache:
@@ -80,7 +81,9 @@ class _Cache:
         num_bytes = count * zeroer.bytes_per_block
         contenders = {name: partial(self._with_ids, clear, count) for name, clear in clears.items()}
         contenders[PLAIN_FILL] = partial(self._plain_fill, num_bytes)
-        return self._bench.hold("zero_block_ids", case, num_bytes, contenders, not_run)
+        return self._bench.hold(
+            "zero_block_ids", case, num_bytes, contenders, not_run, [KVSCRUB, VLLM]
+        )
 
     def _whole(self, zeroer: KVBlockZeroer, case: str) -> Iterator[Contest]:
         self._make_dirty()

@@ -51,6 +51,7 @@ def run_bench(parts: Sequence[str], memory_gib: float | None, as_json: bool) -> 
                 contests.append(contest)
                 seconds = time.monotonic() - started_at
                 print(f"[{seconds:4.0f} s] {contest['work']}: {contest['case']}", file=sys.stderr)
+            bench.give_memory_back()
 
     machine = describe_machine()
     if as_json:

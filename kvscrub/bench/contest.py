@@ -1,6 +1,6 @@
 """One piece of work, done by kvscrub and by its peers."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -41,11 +41,24 @@ class Bench:
         num_bytes: int,
         contenders: Mapping[str, Contender],
         not_run: Mapping[str, str] | None = None,
+        in_turns: Collection[str] | None = None,
     ) -> Contest:
-        timings = time_in_turns(contenders, self.device, self.calls, num_bytes)
+        """Those that are not `in_turns` are timed alone, afterwards.
+
+        A long loop empties the processor's caches, which slows a short call that follows it.
+        """
+        together = [name for name in contenders if in_turns is None or name in in_turns]
+        timings: dict[str, Timing] = {}
+        for names in [together, *([name] for name in contenders if name not in together)]:
+            heat = {name: contenders[name] for name in names}
+            timings |= time_in_turns(heat, self.device, self.calls, num_bytes)
         return Contest(
             work=work, case=case, bytes=num_bytes, timings=timings, not_run=dict(not_run or {})
         )
+
+    def give_memory_back(self) -> None:
+        """Else torch keeps each freed cache beside the next, whose tensors have other sizes."""
+        getattr(torch.get_device_module(self.device), "empty_cache", int)()
 
 
 def too_large(work: str, case: str) -> Contest:

@@ -1,5 +1,6 @@
 """A dense model and a Mamba2 hybrid of about a billion parameters, for vLLM to fill at random."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +59,11 @@ def _large_hybrid_config() -> Any:
 CONFIGS = {"dense": dense_config, "hybrid": hybrid_config}
 
 
-def describe_model(kind: str, job: Job) -> dict[str, Any]:
+def describe_model(kind: str, parent: Path, job: Job) -> dict[str, Any]:
     """Write the model's config, and return its engine options. The interpreter gets a tiny one."""
-    folder = Path(job["scratch"], "model")
+    folder = parent / kind
+    # vLLM keys compiled code by the model's path, so it serves this command's engines and no other.
+    os.environ["VLLM_CACHE_ROOT"] = str(parent / "compiled")
     config = CONFIGS[kind](job["interpreted"])
     config.save_pretrained(folder)
     options = {"model": str(folder), "load_format": "dummy", "hf_overrides": overrides_for(config)}

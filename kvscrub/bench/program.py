@@ -1,9 +1,13 @@
-"""What each engine of `kvscrub bench --end-to-end` runs. Its argument is a kind of model."""
+"""What each engine of `kvscrub bench --end-to-end` runs.
+
+Its arguments are a folder that all the engines share, and a kind of model.
+"""
 
 import random
 import sys
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any, TypedDict
 
 import kvscrub
@@ -31,17 +35,18 @@ _INTERPRETED_LOAD = Load(requests=2, prompt_tokens=4, answer_tokens=2)
 _PASSES = 3
 
 
-def run(kind: str, job: Job, report: Report) -> Run:
+def run(folder: Path, kind: str, job: Job, report: Report) -> Run:
     from kvscrub.bench.models import describe_model
 
     load = _INTERPRETED_LOAD if job["interpreted"] else _LOAD
-    with running_engine(job, partial(describe_model, kind), report) as llm:
+    with running_engine(job, partial(describe_model, kind, folder), report) as llm:
         model_config = llm.llm_engine.model_config
         speeds = []
         # The first pass compiles whatever the engine's own warm-up has missed.
         for number in range(1 + _PASSES):
-            report(f"timing pass {number} of {_PASSES}" if number else "warming up")
             speeds.append(_tokens_per_second(llm, load, model_config.get_vocab_size(), number))
+            name = f"pass {number} of {_PASSES}" if number else "warm-up"
+            report(f"{name}: {speeds[-1]:,.1f} tokens per second")
         workers = kvscrub.status(llm)
     return Run(
         model=model_config.model,
@@ -68,4 +73,4 @@ def _tokens_per_second(llm: Any, load: Load, vocabulary: int, seed: int) -> floa
 
 
 if __name__ == "__main__":
-    serve(partial(run, sys.argv[1]))
+    serve(partial(run, Path(sys.argv[1]), sys.argv[2]))

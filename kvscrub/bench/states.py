@@ -76,7 +76,8 @@ def time_states(bench: Bench, states: States = STATES) -> Iterator[Contest]:
                 contenders[name] = partial(_with_batch, clear, draw)
             if not new_rows:
                 contenders["empty launch"] = lambda: torch.empty(4, device=bench.device).zero_
-            yield bench.hold(_WORK, case, new_rows * zeroer.bytes_per_block, contenders)
+            num_bytes = new_rows * zeroer.bytes_per_block
+            yield bench.hold(_WORK, case, num_bytes, contenders, in_turns=[KVSCRUB])
 
 
 def _draw_batch(

@@ -50,7 +50,7 @@ def _alternate(
     runs: dict[str, list[Run]] = {side: [] for side in SIDES}
     for round_number in range(rounds):
         for side in reversed(SIDES) if round_number % 2 == 0 else SIDES:
-            engine = comparison.engine(side, "kvscrub.bench.program", kind)
+            engine = comparison.engine(side, "kvscrub.bench.program", str(comparison.scratch), kind)
             run: Run = run_side_by_side([engine], started_at)[side]
             if side == "kvscrub" and not run["blocks_cleared"]:
                 reason = "; ".join(run["limits"]) or "it cleared no block"

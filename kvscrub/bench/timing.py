@@ -56,7 +56,7 @@ def time_in_turns(
     for contender in contenders.values():
         contender()()
     for turn in range(calls):
-        # In both orders, so that none always follows the one that empties the processor's caches.
+        # In both orders, so that each follows the other as often as itself.
         for name in reversed(samples) if turn % 2 else samples:
             if turn < _FEWEST_SAMPLES or seconds[name] < _SECONDS_PER_CONTENDER:
                 samples[name].append(sample := _sample(contenders[name], device))

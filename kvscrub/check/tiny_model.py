@@ -9,12 +9,12 @@ from transformers.integrations import hub_kernels
 
 from kvscrub.plugin.patching import replaced
 
-_MAMBA2_LAYER_TYPES = ["mamba", "attention"]
+_OLDER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
 def mamba2_hybrid_config(width: int) -> Any:
     return transformers.GraniteMoeHybridConfig(
-        layer_types=list(_MAMBA2_LAYER_TYPES),
+        layer_types=["mamba", "attention"],
         num_hidden_layers=2,
         # With fewer, vLLM's sampler answers NaN with a token past the end, and the GPU faults.
         vocab_size=1024,
@@ -75,7 +75,8 @@ def overrides_for(config: Any) -> dict[str, object]:
     from vllm.model_executor.models.granitemoehybrid import ALL_DECODER_LAYER_TYPES
 
     is_known = set(config.layer_types) <= ALL_DECODER_LAYER_TYPES.keys()
-    return {} if is_known else {"layer_types": _MAMBA2_LAYER_TYPES}
+    older = [_OLDER_LAYER_TYPES.get(kind, kind) for kind in config.layer_types]
+    return {} if is_known else {"layer_types": older}
 
 
 def save_random_model(config: Any, folder: Path) -> Any:

@@ -119,5 +119,13 @@ def test_contenders_take_turns_in_both_orders():
     assert (timings["a"]["calls"], timings["a"]["gb_per_s"]) == (3, None)
 
 
+def test_no_slow_peer_runs_between_the_turns_of_the_two_zeroers():
+    order = []
+    contenders = {name: lambda name=name: lambda: order.append(name) for name in "abxy"}
+    contest = CPU.hold("work", "case", 0, contenders, in_turns=["a", "b"])
+    assert "".join(order) == "ab" + "ab" + "ba" + "xxx" + "yyy"
+    assert list(contest["timings"]) == list("abxy")
+
+
 def test_a_figure_is_the_median_and_half_the_interquartile_range():
     assert timing.figure_of([9, 1, 1000, 3, 5]) == {"median": 5, "spread": 3}

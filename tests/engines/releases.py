@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from importlib.metadata import version
 
 import pytest
@@ -43,11 +44,22 @@ def skip_unless_served(model, runner):
         pytest.skip("this release's V2 runner cannot serve the model")
 
 
-def forget_layouts():
-    """vLLM reads these settings once in a process."""
-    from vllm.model_executor.layers.mamba import mamba_utils
+@contextmanager
+def layouts_from_the_environment():
+    """vLLM reads them once in a process, and on some processors overwrites the convolution's."""
+    from vllm import envs
+    from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
     from vllm.v1.attention.backends import utils
 
-    mamba_utils.get_conv_state_layout.cache_clear()
-    if hasattr(utils, "get_kv_cache_layout"):
-        utils.get_kv_cache_layout.cache_clear()
+    def forget():
+        envs.disable_envs_cache()
+        get_conv_state_layout.cache_clear()
+        if hasattr(utils, "get_kv_cache_layout"):
+            utils.get_kv_cache_layout.cache_clear()
+
+    forget()
+    get_conv_state_layout()
+    try:
+        yield
+    finally:
+        forget()

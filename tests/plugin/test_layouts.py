@@ -10,7 +10,7 @@ from tests.engines.releases import (
     CACHE_LAYOUTS,
     PER_TOKEN_SCALES,
     RUNNERS,
-    forget_layouts,
+    layouts_from_the_environment,
     selecting,
     skip_unless_served,
 )
@@ -47,15 +47,11 @@ def clear_some_blocks(driver):
 
 def probe(model, options):
     """The strides of the layers' tensors, the status, and an answer from a poisoned cache."""
-    forget_layouts()
-    try:
-        with driving(model, options, watched=False) as driver:
-            clear_some_blocks(driver)
-            driver.witness.poison()
-            strides = tuple(blocks.stride() for _, blocks in driver.witness.blocks())
-            return strides, driver.status, driver.ask(PROMPT, 1)[0]
-    finally:
-        forget_layouts()
+    with layouts_from_the_environment(), driving(model, options, watched=False) as driver:
+        clear_some_blocks(driver)
+        driver.witness.poison()
+        strides = tuple(blocks.stride() for _, blocks in driver.witness.blocks())
+        return strides, driver.status, driver.ask(PROMPT, 1)[0]
 
 
 def probe_each(host, name, runner, variable, values):

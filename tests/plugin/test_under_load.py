@@ -124,6 +124,9 @@ def run_machine(model, options, steps, plant=None):
             machine.run_until(steps // 5)
             before = resident_bytes()
             machine.run_until(steps)
+            # With some releases' block sizes, a short run can end before the first one.
+            while not machine.counts["preemptions"] and machine.counts["steps"] < 5 * steps:
+                machine.run_until(machine.counts["steps"] + 1)
             return machine.counts, resident_bytes() - before
 
 
@@ -134,7 +137,7 @@ def engine_for(host, name, speculates=False, asynchronous=False):
         options["num_gpu_blocks_override"] = 16
     if speculates:
         drafter = host.model("narrow_eagle")
-        options["num_gpu_blocks_override"] += 4
+        options["num_gpu_blocks_override"] += 8
         options["speculative_config"] = {
             "method": "eagle",
             "model": drafter,

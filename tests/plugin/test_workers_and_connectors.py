@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import kvscrub
+from kvscrub.plugin.limits import CONNECTOR
 from tests.engines import inspector, scenarios
 from tests.engines.driver import driving
 from tests.engines.host import HostError
@@ -59,7 +60,7 @@ def store_then_load(model, options):
             pages.append([blocks[driver.blocks_of(name, layer)[0]] for layer, blocks in cache])
             driver.finish()
             answers.append((driver.tokens(name), driver.outputs[name].num_cached_tokens))
-        return pages, answers
+        return pages, answers, driver.status
 
 
 @pytest.mark.parametrize("mode", ["allocate", "free"])
@@ -70,12 +71,14 @@ def test_blocks_that_a_connector_stores_and_loads_arrive_intact(cpu_host, tmp_pa
         "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)},
     }
     options = {"kv_transfer_config": connector, "enable_prefix_caching": False}
-    (stored, loaded), answers = cpu_host.run(
+    (stored, loaded), answers, status = cpu_host.run(
         store_then_load,
         cpu_host.model("dense"),
         cpu_host.engine_defaults | options,
         environment={"KVSCRUB_MODE": mode},
     )
+    # This one loads after a step's clear. Others load earlier, so kvscrub must clear nothing.
+    assert (status["limits"], status["blocks_cleared"]) == ([CONNECTOR], 0)
     on_disk = [load_file(path)["kv_cache"] for path in sorted(tmp_path.rglob("*.safetensors"))]
     for written, read, saved in zip(stored, loaded, on_disk, strict=True):
         assert read.equal(written)

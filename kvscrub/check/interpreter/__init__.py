@@ -43,6 +43,8 @@ def interpreter_environment(environment: Mapping[str, str], scratch: Path) -> di
         # Unless this is set and empty, vLLM turns Triton off on finding no driver.
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
+        # Else the n-gram drafter gives torch more threads too, which spin beside another engine.
+        "NUMBA_NUM_THREADS": "1",
     }
     # With `cpu` here, vLLM would skip platform plugins.
     extended.pop("VLLM_TARGET_DEVICE", None)

@@ -112,7 +112,7 @@ def resident_bytes():
     return psutil.Process().memory_info().rss
 
 
-def run_machine(model, options, steps, plant=None):
+def run_machine(model, options, steps, plant=None, wanted=()):
     """Returns what happened how often, and the memory's growth after the first fifth."""
     with pytest.MonkeyPatch.context() as patches:
         # Gives the drafter a prefix of its own, as MTP has. Else old releases overstate hits.
@@ -124,8 +124,8 @@ def run_machine(model, options, steps, plant=None):
             machine.run_until(steps // 5)
             before = resident_bytes()
             machine.run_until(steps)
-            # With some releases' block sizes, a short run can end before the first one.
-            while not machine.counts["preemptions"] and machine.counts["steps"] < 5 * steps:
+            # With some releases' block sizes, a short run can end before each has happened.
+            while not all(map(machine.counts.get, wanted)) and machine.counts["steps"] < 5 * steps:
                 machine.run_until(machine.counts["steps"] + 1)
             return machine.counts, resident_bytes() - before
 
@@ -154,15 +154,17 @@ def engine_for(host, name, speculates=False, asynchronous=False):
 def test_no_stale_byte_arrives_and_no_live_one_goes(
     cpu_host, pytestconfig, name, speculates, asynchronous, mode
 ):
+    wanted = {"requests", "aborts", "preemptions", "prefix_hits", "chunks", "resets"}
+    wanted |= {"accepted", "rejected"} if speculates else set()
     counts, growth = cpu_host.run(
         run_machine,
         *engine_for(cpu_host, name, speculates, asynchronous),
         pytestconfig.getoption("--steps"),
+        wanted=wanted,
         environment={"KVSCRUB_MODE": mode, "KVSCRUB_BACKEND": "torch"},
     )
     print(dict(counts), f"host memory grew by {growth:,} bytes")
-    wanted = {"requests", "aborts", "preemptions", "prefix_hits", "chunks", "resets"}
-    assert wanted | ({"accepted", "rejected"} if speculates else set()) <= (+counts).keys()
+    assert wanted <= (+counts).keys()
     assert counts["new_blocks"] > 5 * ENGINE["num_gpu_blocks_override"]
     assert growth < MOST_GROWTH_BYTES
 

@@ -62,6 +62,7 @@ class Scribe:
     @torch.inference_mode()
     def _execute(self, step):
         self._follow_tables(step)
+        self._unchain_copies(step)
         copies = {dst: src for src, dst in getattr(step, "kv_cache_block_copies", None) or ()}
         self._update(_without_requests(step))
 
@@ -77,6 +78,16 @@ class Scribe:
         self._sampled = {name: self._run(name, step, new_ids) for name in step.num_scheduled_tokens}
         self.counts.update(steps=1, new_blocks=len(new_ids), copies=len(copies))
         return None if step.total_num_scheduled_tokens else self._output()
+
+    def _unchain_copies(self, step):
+        """vLLM can schedule a copy from a block that the same step fills, and cannot run it."""
+        sources = {}
+        for at, copy in enumerate(getattr(step, "kv_cache_block_copies", None) or ()):
+            src, dst = copy
+            sources[dst] = sources.get(src, src)
+            if src in sources:
+                step.kv_cache_block_copies[at] = copy._replace(src_block_id=sources[src])
+                self.counts.update(chained_copies=1)
 
     def _follow_tables(self, step):
         for name in step.finished_req_ids:

@@ -23,7 +23,8 @@ def test_the_tokens_are_the_same(host, name):
     options = host.engine_defaults | {
         "num_gpu_blocks_override": blocks,
         "max_model_len": longest + scenarios.ANSWER_TOKENS,
-        "max_num_seqs": 16,
+        # For larger batches 0.26 samples with a kernel that the interpreter cannot run.
+        "max_num_seqs": 16 if host.has_gpu else 4,
         "enable_prefix_caching": False,
     }
     (stock, _), *ours = (

@@ -1,4 +1,4 @@
-"""The Triton kernels. A program handles one tile of one block.
+"""The Triton kernels. Except in `fetch_ids`, a program handles one tile of one block.
 
 Grid axis 0 is the tile. Axes 1 and 2 together are the block's slot in the call, because CUDA
 allows each of them only 65,535. A program whose slot is not below `count` does nothing.
@@ -20,6 +20,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 INLINE_WORDS = 16
 
 _COLUMNS = tl.constexpr(tiles.TABLE_COLUMNS)
+_IDS_PER_FETCH = tl.constexpr(2048)
 _LINE = tl.constexpr(tiles.LINE_BYTES)
 _TILE = tl.constexpr(tiles.TILE_BYTES)
 _VECTOR = tl.constexpr(tiles.VECTOR_BYTES)
@@ -115,6 +116,21 @@ def zero_inline_blocks(
         for index in tl.static_range(1, len(words)):
             word = tl.where(slot // 2 == index, words[index].to(tl.int64), word)
         zero_tile(own_row(table), (word >> (slot % 2 * 32)).to(tl.int32), RAGGED)
+
+
+@kernel
+def fetch_ids(count: tl.int64, staged: tl.int64, ticket: tl.int64, ids: tl.int64) -> None:
+    """One program copies int32 ids from a slot of `staging`, and leaves its receipt there."""
+    if count > 0:
+        receipt = pointer(staged, tl.int32)
+        first = tl.zeros((), tl.int64)
+        while first < count:
+            at = first + tl.arange(0, _IDS_PER_FETCH)
+            tl.store(pointer(ids, tl.int32) + at, tl.load(receipt + 1 + at, at < count), at < count)
+            first += _IDS_PER_FETCH
+        # The host may write the slot as soon as it sees the receipt.
+        tl.debug_barrier()
+        tl.store(receipt, ticket.to(tl.int32))
 
 
 @kernel

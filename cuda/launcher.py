@@ -1,7 +1,9 @@
 """Launching a kernel for as little host time as Triton allows."""
 
+import copy
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,20 +19,20 @@ _NUM_WARPS = 4
 _MAX_GRID_Y = 65_535
 
 
-def compile_kernel(kernel: Any, ragged: bool) -> Launch:
+def compile_kernel(kernel: Any, *constants: bool) -> Launch:
     """Compile and load a kernel on the current device, by a launch that touches no memory."""
 
     def through_dispatcher(grid: Grid, stream: int, arguments: tuple[int, ...]) -> None:
-        kernel[grid](*arguments, ragged, num_warps=_NUM_WARPS)
+        kernel[grid](*arguments, *constants, num_warps=_NUM_WARPS)
 
     if INTERPRETED:
         return through_dispatcher
 
     idle_grid, idle_arguments = (1, 1, 1), (0,) * len(run_time_parameters(kernel.fn))
-    compiled = kernel[idle_grid](*idle_arguments, ragged, num_warps=_NUM_WARPS)
+    compiled = kernel[idle_grid](*idle_arguments, *constants, num_warps=_NUM_WARPS)
     try:
-        direct = _past_dispatcher(compiled, ragged)
-        direct(idle_grid, current_stream(), idle_arguments)
+        direct = _past_dispatcher(compiled, len(idle_arguments), constants)
+        direct(idle_grid, stream_finder(torch.cuda.current_device())(), idle_arguments)
     except (AttributeError, TypeError) as error:
         warnings.warn(
             f"kvscrub cannot launch compiled kernels directly under Triton {triton.__version__} "
@@ -52,23 +54,40 @@ def gpu_index(device: torch.device) -> int:
     return -1 if INTERPRETED else device.index
 
 
-def current_stream() -> int:
-    """The handle of the current device's current stream, without making a `torch.Stream`."""
-    driver = triton.runtime.driver.active
-    handle: int = driver.get_current_stream(driver.get_current_device())
-    return handle
+def stream_finder(index: int) -> Callable[[], int]:
+    """For the handle of a GPU's current stream, without the cost of a `torch.Stream`."""
+    if index < 0:
+        return lambda: 0
+    return partial(triton.runtime.driver.active.get_current_stream, index)
 
 
-def _past_dispatcher(compiled: Any, ragged: bool) -> Launch:
+def _past_dispatcher(compiled: Any, num_arguments: int, constants: tuple[bool, ...]) -> Launch:
     """Triton's dispatcher costs more than a small clear, to find a kernel that never changes.
 
-    This is the private call that it ends in, the same in Triton 3.6 and 3.8.
+    It ends in a native call, which is private and differs between releases. So Triton is made to
+    show that call once, and later calls repeat it with another grid, stream and arguments.
     """
     run = compiled.run
+    if run.global_scratch_size or run.profile_scratch_size:
+        raise TypeError("each launch needs scratch memory of its own")
+    grid_and_stream, given = (2, 3, 4, 5), (*range(6, 6 + num_arguments), *constants)
+    call: list[Any] = []
+    spy = copy.copy(run)
+    spy.launch = lambda *native_arguments: call.extend(native_arguments)
+    # The three Nones are the profiler's metadata and hooks.
+    spy(*grid_and_stream, compiled.function, compiled.packed_metadata, None, None, None, *given)
+
+    is_nested = call[-1:] == [given]
+    native, fixed = run.launch, tuple(call[4 : -1 if is_nested else -len(given)])
+    if call != [*grid_and_stream, *fixed, *([given] if is_nested else given)]:
+        raise TypeError("its native launch takes arguments in an unknown order")
 
     def launch(grid: Grid, stream: int, arguments: tuple[int, ...]) -> None:
-        # The three Nones are the profiler's metadata and hooks.
-        function, metadata = compiled.function, compiled.packed_metadata
-        run(*grid, stream, function, metadata, None, None, None, *arguments, ragged)
+        if is_nested:
+            native(*grid, stream, *fixed, arguments + constants)
+        else:
+            native(*grid, stream, *fixed, *arguments, *constants)
 
+    # Triton 3.8 unloads a kernel once nothing refers to it.
+    vars(launch)["kernel"] = compiled
     return launch

@@ -9,7 +9,7 @@ from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.ranges import even_runs
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.cuda import stale_kernels
-from kvscrub.cuda.launcher import Launch, compile_kernel, current_stream, gpu_index
+from kvscrub.cuda.launcher import Launch, compile_kernel, gpu_index, stream_finder
 from kvscrub.cuda.tiles import is_ragged, most_tiles_in
 
 # About what a large GPU runs at once. More would only add to the cost of a step with no new row.
@@ -50,11 +50,12 @@ def plan_stale_clear(layout: Layout) -> Callable[[StaleRows], None]:
         launches.append((num_tiles, len(batch), sum(words, ())))
     index, num_blocks = gpu_index(layout.device), layout.num_blocks
     launch = _compile_for_runs(index, is_ragged(layout.ranges))
+    current_stream = stream_finder(index)
 
     def clear(rows: StaleRows) -> None:
         arguments = row_arguments(rows, num_blocks)
         with torch.cuda.device(index):
-            stream = 0 if index < 0 else current_stream()
+            stream = current_stream()
             for num_tiles, depth, words in launches:
                 grid = (num_tiles, count_scanners(rows, num_tiles * depth), depth)
                 launch(grid, stream, (*arguments, *words))

@@ -1,6 +1,7 @@
-"""The `cuda` back end: one Triton launch per call, for all layers."""
+"""The `cuda` back end: one Triton launch clears all layers."""
 
 import struct
+from array import array
 from typing import Any
 
 import torch
@@ -10,21 +11,23 @@ from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.transfer import ids_to_device
 from kvscrub.adapters.zeroer import KVBlockZeroer
-from kvscrub.cuda import kernels, stale, stale_kernels
+from kvscrub.cuda import kernels, staging, stale, stale_kernels
 from kvscrub.cuda.launcher import (
     Grid,
     Launch,
     compile_kernel,
-    current_stream,
     gpu_index,
     grid_for_blocks,
+    stream_finder,
 )
 from kvscrub.cuda.tiles import cut_into_tiles
 
 _INLINE_WORDS = struct.Struct(f"<{kernels.INLINE_WORDS}q")
 _MAX_INLINE_IDS = 2 * kernels.INLINE_WORDS
+_PADDING = array("I", [0] * _MAX_INLINE_IDS)
 _KERNELS = (
     kernels.zero_inline_blocks,
+    kernels.fetch_ids,
     kernels.zero_listed_blocks,
     kernels.zero_all_blocks,
     kernels.flag_dirty_blocks,
@@ -46,22 +49,26 @@ class CudaZeroer(KVBlockZeroer):
         self._num_tiles = len(tiles.table)
         self._table = torch.from_numpy(tiles.table).to(self._device)
         self._table_address = self._table.data_ptr()
+        self._current_stream = stream_finder(self._gpu_index)
         self._last_stream: int | None = None
+        self._lists_by_stream: dict[int, torch.Tensor] = {}
         # By name, since hashing a Triton kernel takes a lock.
         self._launches: dict[str, Launch] = {}
 
     def _zero_blocks(self, ids: PackedIds) -> None:
-        if len(ids) <= _MAX_INLINE_IDS:
-            words = _INLINE_WORDS.unpack(ids.tobytes().ljust(_INLINE_WORDS.size, b"\0"))
-            self._launch_per_block(kernels.zero_inline_blocks, len(ids), words)
-        else:
-            listed = ids_to_device(ids, self._device)
-            self._launch_per_block(kernels.zero_listed_blocks, len(ids), (listed.data_ptr(),))
+        count = len(ids)
+        if count <= _MAX_INLINE_IDS:
+            arguments = (self._table_address, count, *_INLINE_WORDS.unpack_from(ids + _PADDING))
+            self._launch(kernels.zero_inline_blocks, (self._num_tiles, count, 1), arguments)
+            return
+        with staging.lock:
+            listed = self._list_on_device(ids)
+            self._launch_per_block(kernels.zero_listed_blocks, count, (listed.data_ptr(),))
 
     def _zero_stale_blocks(self, rows: StaleRows) -> None:
         self._keep_table_if_captured()
         grid = (self._num_tiles, stale.count_scanners(rows, self._num_tiles), 1)
-        arguments = stale.row_arguments(rows, self._num_blocks)
+        arguments = (self._table_address, *stale.row_arguments(rows, self._num_blocks))
         self._launch(stale_kernels.zero_stale_blocks, grid, arguments)
 
     def _zero_all_blocks(self) -> None:
@@ -74,16 +81,39 @@ class CudaZeroer(KVBlockZeroer):
         return flags
 
     def _compile(self) -> None:
+        with staging.lock, torch.cuda.device(self._gpu_index):
+            staging.ring()
+            self._list_of_current_stream()
         for kernel in _KERNELS:
             if kernel.__name__ not in self._launches:
                 self._compile_one(kernel)
 
     def _release(self) -> None:
-        del self._table
+        del self._table, self._lists_by_stream
+
+    def _list_on_device(self, ids: PackedIds) -> torch.Tensor:
+        """It holds the ids for whatever is queued on the current stream before the next call."""
+        # First, since a slot whose ids are never fetched is lost for good.
+        listed = self._list_of_current_stream()
+        slot = staging.stage(ids)
+        if slot is None:
+            return ids_to_device(ids, self._device)
+        arguments = (len(ids), slot.address, slot.ticket, listed.data_ptr())
+        self._launch(kernels.fetch_ids, (1, 1, 1), arguments)
+        return listed
+
+    def _list_of_current_stream(self) -> torch.Tensor:
+        stream = self._current_stream()
+        listed = self._lists_by_stream.get(stream)
+        if listed is None:
+            listed = torch.empty(staging.MAX_IDS, dtype=torch.int32, device=self._device)
+            self._lists_by_stream[stream] = listed
+        return listed
 
     def _compile_one(self, kernel: Any) -> Launch:
+        constants = () if kernel is kernels.fetch_ids else (self._ragged,)
         with torch.cuda.device(self._gpu_index):
-            launch = self._launches[kernel.__name__] = compile_kernel(kernel, self._ragged)
+            launch = self._launches[kernel.__name__] = compile_kernel(kernel, *constants)
         return launch
 
     def _keep_table_if_captured(self) -> None:
@@ -91,7 +121,8 @@ class CudaZeroer(KVBlockZeroer):
             _captured_tables[self._table_address] = self._table
 
     def _launch_per_block(self, kernel: Any, count: int, arguments: tuple[int, ...]) -> None:
-        self._launch(kernel, grid_for_blocks(self._num_tiles, count), (count, *arguments))
+        grid = grid_for_blocks(self._num_tiles, count)
+        self._launch(kernel, grid, (self._table_address, count, *arguments))
 
     def _launch(self, kernel: Any, grid: Grid, arguments: tuple[int, ...]) -> None:
         if self._gpu_index >= 0 and torch.cuda.current_device() != self._gpu_index:
@@ -99,15 +130,10 @@ class CudaZeroer(KVBlockZeroer):
                 self._launch(kernel, grid, arguments)
             return
         launch = self._launches.get(kernel.__name__) or self._compile_one(kernel)
-        launch(grid, self._enter_stream(), (self._table_address, *arguments))
-
-    def _enter_stream(self) -> int:
-        if self._gpu_index < 0:
-            return 0
-        stream = current_stream()
-        if stream != self._last_stream:
+        stream = self._current_stream()
+        if stream != self._last_stream and self._gpu_index >= 0:
             # Else torch could reuse a freed table while a kernel on this stream has yet to read
             # it, and the kernel would write wherever the new contents point.
             self._table.record_stream(torch.cuda.current_stream())
             self._last_stream = stream
-        return stream
+        launch(grid, stream, arguments)

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = r"""
 import json, re, triton
 from triton.backends.compiler import GPUTarget
@@ -15,10 +17,10 @@ def accesses_of(kernel, constants):
     types |= dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(kernel, types, constants)
     code = triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
-    return sorted(set(re.findall(r"(?:ld|st)\.global\S*", code)))
+    return re.findall(r"(?:ld|st)\.global\S*|bar\.sync", code)
 
 accesses = {
-    kernel.__name__: accesses_of(kernel, {"RAGGED": True})
+    kernel.__name__: accesses_of(kernel, {} if kernel is kernels.fetch_ids else {"RAGGED": True})
     for kernel in (*zeroer._KERNELS, stale_kernels.zero_stale_runs)
 }
 scan = kernels.flag_non_finite_blocks
@@ -30,16 +32,27 @@ print(json.dumps(accesses))
 """
 
 
-def test_even_unaligned_pages_are_written_16_bytes_at_a_time():
+@pytest.fixture(scope="module")
+def accesses():
+    """Each kernel's loads, stores and barriers, in order."""
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment)
-    accesses = json.loads(output)
+    return json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment))
 
-    assert "ld.global.v4.b32" in accesses.pop("flag_dirty_blocks")
+
+def test_even_unaligned_pages_are_written_16_bytes_at_a_time(accesses):
+    writers = [accesses[name] for name in accesses if name.startswith("zero")]
+    assert len(writers) == 5
+    for instructions in writers:
+        stores = {instruction for instruction in instructions if instruction.startswith("st")}
+        assert stores == {"st.global.b8", "st.global.v4.b32"}
+
+
+def test_scans_read_16_bytes_at_a_time(accesses):
+    assert "ld.global.v4.b32" in accesses["flag_dirty_blocks"]
     for width in (1, 2, 4):
-        assert "ld.global.v4.b32" in accesses.pop(f"scan {width} False")
-        assert "st.global.b8" in accesses.pop(f"scan {width} True")
-    assert len(accesses) == 5
-    for instructions in accesses.values():
-        stores = [instruction for instruction in instructions if instruction.startswith("st")]
-        assert stores == ["st.global.b8", "st.global.v4.b32"]
+        assert "ld.global.v4.b32" in accesses[f"scan {width} False"]
+        assert "st.global.b8" in accesses[f"scan {width} True"]
+
+
+def test_the_receipt_waits_for_every_warps_ids(accesses):
+    assert accesses["fetch_ids"][-2:] == ["bar.sync", "st.global.b32"]

@@ -94,9 +94,10 @@ def test_one_launch_clears_all_layers(count):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         zeroer.zero_block_ids(range(count))
         torch.cuda.synchronize()
-    on_device = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-    launches = [name for name in on_device if not name.startswith("Memcpy")]
-    assert launches == ["zero_inline_blocks" if count <= 32 else "zero_listed_blocks"]
+    launches = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert launches == (
+        ["zero_inline_blocks"] if count <= 32 else ["fetch_ids", "zero_listed_blocks"]
+    )
 
 
 @pytest.mark.parametrize("direct", [True, False], ids=["direct", "through-dispatcher"])
@@ -105,7 +106,7 @@ def test_nothing_compiles_after_warmup(monkeypatch, recwarn, direct):
 
     from kvscrub.cuda import launcher, zeroer
 
-    def changed_interface(compiled, ragged):
+    def changed_interface(compiled, num_arguments, constants):
         return lambda: None
 
     if not direct:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from kvscrub.check.tiny_model import mamba2_hybrid_config, save_random_model
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_TIE = 0.001
 COMMON = {
     "vocab_size": 1024,
     "hidden_size": 64,
@@ -118,7 +119,9 @@ def greedy_tokens(name, parent, prompts, count):
         with torch.no_grad():
             for _ in range(count):
                 logits = model(torch.tensor([tokens]), use_cache=False).logits
-                tokens.append(int(logits[0, -1].argmax()))
+                (best, second), (token, _) = logits[0, -1].topk(2)
+                assert best - second > _TIE, "a GPU rounds this either way; choose another prompt"
+                tokens.append(int(token))
         answers.append(tokens[len(prompt) :])
     return answers
 

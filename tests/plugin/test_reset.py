@@ -16,7 +16,7 @@ from tests.engines.releases import (
 )
 
 HYBRID = "mamba2_hybrid"
-CACHED, RUNNING = scenarios.random_prompt(1, 34), scenarios.random_prompt(2, 5)
+CACHED, RUNNING = scenarios.random_prompt(1, 34), scenarios.random_prompt(8, 5)
 TOKENS = 5
 
 

@@ -9,7 +9,7 @@ from tests.engines.driver import driving
 from tests.engines.host import Host
 from tests.engines.releases import needs_0_35
 
-PROMPT = scenarios.random_prompt(1, 17)
+PROMPT = scenarios.random_prompt(1, 18)
 FREE = {"KVSCRUB_MODE": "free"}
 
 

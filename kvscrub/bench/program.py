@@ -32,20 +32,21 @@ class Run(TypedDict):
 
 _LOAD = Load(requests=256, prompt_tokens=256, answer_tokens=128)
 _INTERPRETED_LOAD = Load(requests=2, prompt_tokens=4, answer_tokens=2)
-_PASSES = 3
+_PASSES, _INTERPRETED_PASSES = 10, 3
 
 
 def run(folder: Path, kind: str, job: Job, report: Report) -> Run:
     from kvscrub.bench.models import describe_model
 
     load = _INTERPRETED_LOAD if job["interpreted"] else _LOAD
+    passes = _INTERPRETED_PASSES if job["interpreted"] else _PASSES
     with running_engine(job, partial(describe_model, kind, folder), report) as llm:
         model_config = llm.llm_engine.model_config
         speeds = []
         # The first pass compiles whatever the engine's own warm-up has missed.
-        for number in range(1 + _PASSES):
+        for number in range(1 + passes):
             speeds.append(_tokens_per_second(llm, load, model_config.get_vocab_size(), number))
-            name = f"pass {number} of {_PASSES}" if number else "warm-up"
+            name = f"pass {number} of {passes}" if number else "warm-up"
             report(f"{name}: {speeds[-1]:,.1f} tokens per second")
         workers = kvscrub.status(llm)
     return Run(

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from abc import ABC, abstractmethod
+from typing import NoReturn
 
 import torch
 
@@ -33,7 +34,7 @@ class KVBlockZeroer(ABC):
         # Holding the layout keeps the tensors alive, and so their addresses valid.
         self._layout: Layout | None = layout
         device_module = getattr(torch, layout.device.type, None)
-        self._is_capturing = getattr(device_module, "is_current_stream_capturing", None)
+        self._is_capturing = getattr(device_module, "is_current_stream_capturing", bool)
         self._handle = next(_handles)
         _zeroers_by_handle[self._handle] = self
 
@@ -54,8 +55,8 @@ class KVBlockZeroer(ABC):
 
     def zero_block_ids(self, block_ids: BlockIds) -> None:
         """Clear the given blocks. Ids may come in any order, and may repeat."""
-        self._require_open()
-        self._require_no_capture("zero_block_ids")
+        if self._layout is None or self._is_capturing():
+            self._refuse("zero_block_ids")
         if ids := pack_block_ids(block_ids, self._num_blocks):
             self._zero_blocks(ids)
 
@@ -88,8 +89,8 @@ class KVBlockZeroer(ABC):
 
     def dirty_block_ids(self) -> list[int]:
         """The sorted ids of the blocks that hold a non-zero byte. Waits for the device."""
-        self._require_open()
-        self._require_no_capture("dirty_block_ids")
+        if self._layout is None or self._is_capturing():
+            self._refuse("dirty_block_ids")
         return self._flag_dirty_blocks().nonzero().flatten().tolist()
 
     def warmup(self) -> None:
@@ -108,11 +109,11 @@ class KVBlockZeroer(ABC):
             raise InvalidValueError("this zeroer is closed")
         return self._layout
 
-    def _require_no_capture(self, method: str) -> None:
-        if self._is_capturing is not None and self._is_capturing():
-            raise InvalidValueError(
-                f"{method} cannot run under graph capture, which would freeze its block ids"
-            )
+    def _refuse(self, method: str) -> NoReturn:
+        self._require_open()
+        raise InvalidValueError(
+            f"{method} cannot run under graph capture, which would freeze its block ids"
+        )
 
     def _zero_stale_blocks(self, rows: StaleRows) -> None:
         """A back end that can read the mask on the device overrides this."""

@@ -43,7 +43,7 @@ class DirectZeroer(KVBlockZeroer):
 
     @torch.inference_mode()
     def _zero_all_blocks(self) -> None:
-        if self._tiled and self._is_capturing is not None and self._is_capturing():
+        if self._tiled and self._is_capturing():
             raise InvalidValueError(
                 "clear_all cannot run under graph capture, which takes no write to a tiled tensor "
                 f"such as {self._tiled[0].name}"

@@ -18,10 +18,12 @@ from kvscrub.cuda import tiles
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 INLINE_WORDS = 16
+NEIGHBOURS = 8
 
 _COLUMNS = tl.constexpr(tiles.TABLE_COLUMNS)
 _IDS_PER_FETCH = tl.constexpr(2048)
 _LINE = tl.constexpr(tiles.LINE_BYTES)
+_NEIGHBOURS = tl.constexpr(NEIGHBOURS)
 _TILE = tl.constexpr(tiles.TILE_BYTES)
 _VECTOR = tl.constexpr(tiles.VECTOR_BYTES)
 
@@ -145,9 +147,13 @@ def zero_listed_blocks(
 
 @kernel
 def zero_all_blocks(table: tl.int64, count: tl.int64, RAGGED: tl.constexpr) -> None:
-    slot = _slot()
-    if slot < count:
-        zero_tile(own_row(table), slot, RAGGED)
+    """A slot is several neighbouring blocks, since short writes far apart are slow."""
+    first = _slot() * _NEIGHBOURS
+    if first < count:
+        row = own_row(table)
+        for offset in tl.static_range(_NEIGHBOURS):
+            if first + offset < count:
+                zero_tile(row, first + offset, RAGGED)
 
 
 @kernel

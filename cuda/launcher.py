@@ -18,6 +18,9 @@ Launch = Callable[[Grid, int, tuple[int, ...]], None]
 _NUM_WARPS = 4
 _MAX_GRID_Y = 65_535
 
+# The public function checks on every call whether CUDA has started.
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
 
 def compile_kernel(kernel: Any, *constants: bool) -> Launch:
     """Compile and load a kernel on the current device, by a launch that touches no memory."""
@@ -32,7 +35,7 @@ def compile_kernel(kernel: Any, *constants: bool) -> Launch:
     compiled = kernel[idle_grid](*idle_arguments, *constants, num_warps=_NUM_WARPS)
     try:
         direct = _past_dispatcher(compiled, len(idle_arguments), constants)
-        direct(idle_grid, stream_finder(torch.cuda.current_device())(), idle_arguments)
+        direct(idle_grid, stream_finder(current_gpu())(), idle_arguments)
     except (AttributeError, TypeError) as error:
         warnings.warn(
             f"kvscrub cannot launch compiled kernels directly under Triton {triton.__version__} "

@@ -16,6 +16,7 @@ from kvscrub.cuda.launcher import (
     Grid,
     Launch,
     compile_kernel,
+    current_gpu,
     gpu_index,
     grid_for_blocks,
     stream_finder,
@@ -73,7 +74,8 @@ class CudaZeroer(KVBlockZeroer):
 
     def _zero_all_blocks(self) -> None:
         self._keep_table_if_captured()
-        self._launch_per_block(kernels.zero_all_blocks, self.num_blocks, ())
+        grid = grid_for_blocks(self._num_tiles, -(-self.num_blocks // kernels.NEIGHBOURS))
+        self._launch(kernels.zero_all_blocks, grid, (self._table_address, self.num_blocks))
 
     def _flag_dirty_blocks(self) -> torch.Tensor:
         flags = torch.zeros(self.num_blocks, dtype=torch.int8, device=self._device)
@@ -117,7 +119,7 @@ class CudaZeroer(KVBlockZeroer):
         return launch
 
     def _keep_table_if_captured(self) -> None:
-        if self._is_capturing is not None and self._is_capturing():
+        if self._is_capturing():
             _captured_tables[self._table_address] = self._table
 
     def _launch_per_block(self, kernel: Any, count: int, arguments: tuple[int, ...]) -> None:
@@ -125,7 +127,7 @@ class CudaZeroer(KVBlockZeroer):
         self._launch(kernel, grid, (self._table_address, count, *arguments))
 
     def _launch(self, kernel: Any, grid: Grid, arguments: tuple[int, ...]) -> None:
-        if self._gpu_index >= 0 and torch.cuda.current_device() != self._gpu_index:
+        if self._gpu_index >= 0 and current_gpu() != self._gpu_index:
             with torch.cuda.device(self._gpu_index):
                 self._launch(kernel, grid, arguments)
             return

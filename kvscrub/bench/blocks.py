@@ -19,6 +19,7 @@ Clear = Callable[[list[int]], object]
 
 VLLM, SLICE_LOOP, PLAIN_FILL, PLAIN_READ = "vLLM", "slice loop", "plain fill", "plain read"
 _MOST_SLICE_WRITES = 20_000
+_PAGE = 4096
 
 
 def time_blocks(bench: Bench, geometries: Sequence[Geometry] = GEOMETRIES) -> Iterator[Contest]:
@@ -115,9 +116,12 @@ class _Cache:
         return partial(clear, random.sample(range(self._num_blocks), count))
 
     def _plain_fill(self, num_bytes: int) -> Call:
-        """At a fresh place, as the ids are, but on a page boundary."""
-        start = random.randrange(0, len(self._plain) - num_bytes + 1, 4096)
-        return self._plain[start : start + num_bytes].zero_
+        """At a fresh place, as the ids are, but of whole pages.
+
+        torch halves a large fill until it has 32-bit offsets, and an unaligned half is slow.
+        """
+        start = random.randrange(0, len(self._plain) - num_bytes + 1, _PAGE)
+        return self._plain[start : start + -(-num_bytes // _PAGE) * _PAGE].zero_
 
     def _fault_of(self, peer: Clear, count: int) -> str | None:
         try:

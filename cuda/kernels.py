@@ -18,12 +18,10 @@ from kvscrub.cuda import tiles
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 INLINE_WORDS = 16
-NEIGHBOURS = 8
 
 _COLUMNS = tl.constexpr(tiles.TABLE_COLUMNS)
 _IDS_PER_FETCH = tl.constexpr(2048)
 _LINE = tl.constexpr(tiles.LINE_BYTES)
-_NEIGHBOURS = tl.constexpr(NEIGHBOURS)
 _TILE = tl.constexpr(tiles.TILE_BYTES)
 _VECTOR = tl.constexpr(tiles.VECTOR_BYTES)
 
@@ -48,8 +46,8 @@ def _slot() -> tl.tensor:
 
 
 @triton.jit
-def own_row(table: tl.tensor) -> tuple[tl.tensor, ...]:
-    row = pointer(table, tl.int64) + tl.program_id(0).to(tl.int64) * _COLUMNS
+def row_of(table: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, ...]:
+    row = pointer(table, tl.int64) + tile.to(tl.int64) * _COLUMNS
     return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
 
 
@@ -117,7 +115,7 @@ def zero_inline_blocks(
         word = w0.to(tl.int64)
         for index in tl.static_range(1, len(words)):
             word = tl.where(slot // 2 == index, words[index].to(tl.int64), word)
-        zero_tile(own_row(table), (word >> (slot % 2 * 32)).to(tl.int32), RAGGED)
+        zero_tile(row_of(table, tl.program_id(0)), (word >> (slot % 2 * 32)).to(tl.int32), RAGGED)
 
 
 @kernel
@@ -142,18 +140,18 @@ def zero_listed_blocks(
     """Clear blocks whose int32 ids lie on the device."""
     slot = _slot()
     if slot < count:
-        zero_tile(own_row(table), tl.load(pointer(ids, tl.int32) + slot), RAGGED)
+        zero_tile(row_of(table, tl.program_id(0)), tl.load(pointer(ids, tl.int32) + slot), RAGGED)
 
 
 @kernel
-def zero_all_blocks(table: tl.int64, count: tl.int64, RAGGED: tl.constexpr) -> None:
-    """A slot is several neighbouring blocks, since short writes far apart are slow."""
-    first = _slot() * _NEIGHBOURS
-    if first < count:
-        row = own_row(table)
-        for offset in tl.static_range(_NEIGHBOURS):
-            if first + offset < count:
-                zero_tile(row, first + offset, RAGGED)
+def zero_all_blocks(
+    table: tl.int64, count: tl.int64, neighbours: tl.int64, RAGGED: tl.constexpr
+) -> None:
+    """A slot is `neighbours` blocks here. Their programs for one tile are next to each other."""
+    if count > 0:
+        block_id = _slot() * neighbours + tl.program_id(0) % neighbours
+        if block_id < count:
+            zero_tile(row_of(table, tl.program_id(0) // neighbours), block_id, RAGGED)
 
 
 @kernel
@@ -163,7 +161,7 @@ def flag_dirty_blocks(
     """Set the int8 flag of each block that holds a non-zero byte. Never clears a flag."""
     slot = _slot()
     if slot < count:
-        tile, begin, end = _locate(own_row(table), slot)
+        tile, begin, end = _locate(row_of(table, tl.program_id(0)), slot)
         words, inside = _vectors(tile, begin, end)
         dirty = tl.max((tl.load(words, mask=inside, other=0) != 0).to(tl.int32))
         if RAGGED:
@@ -186,7 +184,8 @@ def flag_non_finite_blocks(
     """Set a slot's int8 flag if its block has a `WIDTH`-byte value with `pattern` under `mask`."""
     slot = _slot()
     if slot < count:
-        tile, begin, end = _locate(own_row(table), tl.load(pointer(ids, tl.int32) + slot))
+        block_id = tl.load(pointer(ids, tl.int32) + slot)
+        tile, begin, end = _locate(row_of(table, tl.program_id(0)), block_id)
         integer: tl.constexpr = tl.int8 if WIDTH == 1 else tl.int16 if WIDTH == 2 else tl.int32
         # As in `_vectors`, the products let Triton see a mask that is the same across a vector.
         unit: tl.constexpr = WIDTH if RAGGED else _VECTOR

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvscrub.cuda import tiles
-from kvscrub.cuda.kernels import kernel, own_row, pointer, zero_tile
+from kvscrub.cuda.kernels import kernel, pointer, row_of, zero_tile
 
 INLINE_RUNS = 3
 
@@ -59,7 +59,7 @@ def zero_stale_blocks(
         rows = (
             count, slots, mask, mask_stride, indices, row_stride, slot_stride, id_bytes, num_blocks
         )  # fmt: skip
-        _zero_stale_tiles(rows, own_row(table), RAGGED)
+        _zero_stale_tiles(rows, row_of(table, tl.program_id(0)), RAGGED)
 
 
 # fmt: off

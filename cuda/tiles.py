@@ -12,6 +12,7 @@ VECTOR_BYTES = 16
 LINE_BYTES = 128
 TILE_BYTES = 16 * 1024
 TABLE_COLUMNS = 4
+_NEIGHBOURS_FOR_SHORT_RANGES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,11 @@ def cut_into_tiles(ranges: Ranges) -> Tiles:
         table=np.stack([owners.starts, owners.strides, owners.lengths, positions * TILE_BYTES], 1),
         ragged=is_ragged(ranges),
     )
+
+
+def count_neighbours(ranges: Ranges) -> int:
+    """How many blocks to take at once in clearing them all. Short writes far apart are slow."""
+    return 1 if ranges.lengths.max() > 2 * TILE_BYTES else _NEIGHBOURS_FOR_SHORT_RANGES
 
 
 def is_ragged(ranges: Ranges) -> bool:

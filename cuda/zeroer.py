@@ -21,7 +21,7 @@ from kvscrub.cuda.launcher import (
     grid_for_blocks,
     stream_finder,
 )
-from kvscrub.cuda.tiles import cut_into_tiles
+from kvscrub.cuda.tiles import count_neighbours, cut_into_tiles
 
 _INLINE_WORDS = struct.Struct(f"<{kernels.INLINE_WORDS}q")
 _MAX_INLINE_IDS = 2 * kernels.INLINE_WORDS
@@ -47,6 +47,7 @@ class CudaZeroer(KVBlockZeroer):
         self._device = layout.device
         self._gpu_index = gpu_index(layout.device)
         self._ragged = tiles.ragged
+        self._neighbours = count_neighbours(layout.ranges)
         self._num_tiles = len(tiles.table)
         self._table = torch.from_numpy(tiles.table).to(self._device)
         self._table_address = self._table.data_ptr()
@@ -74,8 +75,9 @@ class CudaZeroer(KVBlockZeroer):
 
     def _zero_all_blocks(self) -> None:
         self._keep_table_if_captured()
-        grid = grid_for_blocks(self._num_tiles, -(-self.num_blocks // kernels.NEIGHBOURS))
-        self._launch(kernels.zero_all_blocks, grid, (self._table_address, self.num_blocks))
+        count, neighbours = self.num_blocks, min(self._neighbours, self.num_blocks)
+        grid = grid_for_blocks(self._num_tiles * neighbours, -(-count // neighbours))
+        self._launch(kernels.zero_all_blocks, grid, (self._table_address, count, neighbours))
 
     def _flag_dirty_blocks(self) -> torch.Tensor:
         flags = torch.zeros(self.num_blocks, dtype=torch.int8, device=self._device)

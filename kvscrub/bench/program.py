@@ -30,22 +30,22 @@ class Run(TypedDict):
     limits: list[str]
 
 
-_LOAD = Load(requests=256, prompt_tokens=256, answer_tokens=128)
-_INTERPRETED_LOAD = Load(requests=2, prompt_tokens=4, answer_tokens=2)
+LOAD = Load(requests=256, prompt_tokens=256, answer_tokens=128)
+INTERPRETED_LOAD = Load(requests=2, prompt_tokens=4, answer_tokens=2)
 _PASSES, _INTERPRETED_PASSES = 10, 3
 
 
 def run(folder: Path, kind: str, job: Job, report: Report) -> Run:
     from kvscrub.bench.models import describe_model
 
-    load = _INTERPRETED_LOAD if job["interpreted"] else _LOAD
+    load = INTERPRETED_LOAD if job["interpreted"] else LOAD
     passes = _INTERPRETED_PASSES if job["interpreted"] else _PASSES
     with running_engine(job, partial(describe_model, kind, folder), report) as llm:
         model_config = llm.llm_engine.model_config
         speeds = []
         # The first pass compiles whatever the engine's own warm-up has missed.
         for number in range(1 + passes):
-            speeds.append(_tokens_per_second(llm, load, model_config.get_vocab_size(), number))
+            speeds.append(tokens_per_second(llm, load, model_config.get_vocab_size(), number))
             name = f"pass {number} of {passes}" if number else "warm-up"
             report(f"{name}: {speeds[-1]:,.1f} tokens per second")
         workers = kvscrub.status(llm)
@@ -58,7 +58,7 @@ def run(folder: Path, kind: str, job: Job, report: Report) -> Run:
     )
 
 
-def _tokens_per_second(llm: Any, load: Load, vocabulary: int, seed: int) -> float:
+def tokens_per_second(llm: Any, load: Load, vocabulary: int, seed: int) -> float:
     """Both sides get the same prompts, and no pass can hit the prefixes of an earlier one."""
     from vllm import SamplingParams
 

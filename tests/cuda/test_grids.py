@@ -8,7 +8,7 @@ import torch
 from kvscrub import create_zeroer
 from kvscrub.adapters.layout import MAX_BLOCKS, plan_layout
 from kvscrub.bench.geometries import GEOMETRIES
-from kvscrub.cuda import launcher
+from kvscrub.cuda import launcher, tiles
 from kvscrub.cuda.tiles import cut_into_tiles
 from tests.arena import Arena
 
@@ -32,6 +32,7 @@ def test_a_grid_is_within_cudas_limits_and_holds_every_id(count):
 @pytest.mark.parametrize("count", [9, 41])
 def test_ids_that_spill_onto_the_third_axis(monkeypatch, count):
     monkeypatch.setattr(launcher, "_MAX_GRID_Y", 7)
+    monkeypatch.setattr(tiles, "_NEIGHBOURS_FOR_SHORT_RANGES", 2)
     arena = Arena(100 * 32)
     view, block_ids = arena.view((95, 32)), range(1, 2 * count, 2)
     zeroer = create_zeroer(view, 95, "cuda")

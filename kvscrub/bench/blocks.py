@@ -130,7 +130,8 @@ class _Cache:
             return _failure(error)
 
     def _clears_exactly(self, clear: Clear, count: int) -> bool:
-        block_ids = random.sample(range(self._num_blocks), count)
+        # Never the last block, since a write past its end would go unseen.
+        block_ids = random.sample(range(self._num_blocks - 1), count)
         expected = torch.ones(self._num_blocks, dtype=torch.uint8)
         expected[block_ids] = 0
         self._make_dirty()

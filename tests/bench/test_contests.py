@@ -1,5 +1,7 @@
 """The bench's work, at a size that takes moments. No test here looks at a speed."""
 
+from array import array
+
 import pytest
 import torch
 
@@ -43,6 +45,18 @@ def test_the_peer_is_the_installed_vllms_zeroer(host):
     assert packed["not_run"] == (
         {} if RELEASE > (0, 27) else {"vLLM": "it cleared the wrong bytes"}
     )
+
+
+def test_a_clear_that_runs_into_the_next_block_is_caught_on_any_draw(monkeypatch, without_vllm):
+    zero = TorchZeroer._zero_blocks
+
+    def overrun(zeroer, ids):
+        zero(zeroer, ids + array("I", [min(ids[0] + 1, PACKED.num_blocks - 1)]))
+
+    monkeypatch.setattr(TorchZeroer, "_zero_blocks", overrun)
+    monkeypatch.setattr(blocks.random, "sample", lambda ids, count: list(ids[-count:]))
+    with pytest.raises(WrongBytesError, match="zero_block_ids"):
+        list(blocks.time_blocks(CPU, [PACKED]))
 
 
 @pytest.mark.hooks

@@ -11,6 +11,7 @@ import torch
 
 from kvscrub.bench import throughput
 from kvscrub.cli import main
+from tests import public_keys
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +37,9 @@ def test_json_is_alone_on_standard_output(users_environment):
     assert (result["device"], result["backend"]) == ("cpu", "torch")
     timed = [contest["case"] for contest in result["contests"] if contest["timings"]]
     assert timed == ["small, 2 blocks"] * 2
+    public_keys.assert_has_keys(result, public_keys.BENCH)
+    timings = next(filter(None, (contest["timings"] for contest in result["contests"])))
+    public_keys.assert_has_keys(timings["kvscrub"], public_keys.BENCH_TIMING)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +73,7 @@ def test_end_to_end_on_a_model_of_the_users(cpu_host, users_environment):
     command = [sys.executable, "-m", "kvscrub", "bench", "--end-to-end", "--json", "--rounds=1"]
     flags = ["--load-format", "dummy"]
     result = json.loads(subprocess.check_output([*command, model, *flags], env=users_environment))
+    public_keys.assert_has_keys(result, public_keys.BENCH_END_TO_END)
     (row,) = result["models"]
     assert (result["mode"], result["interpreted"]) == ("allocate", True)
     assert (row["model"], row["passes"]) == (model, 3)

@@ -14,6 +14,7 @@ import pytest
 from kvscrub.check import engine_process, program
 from kvscrub.check.comparison import as_engine_flags
 from kvscrub.cli import main
+from tests import public_keys
 from tests.engines.host import process_group
 
 CHECK = [sys.executable, "-m", "kvscrub", "check"]
@@ -49,6 +50,7 @@ def test_from_a_wheel_with_no_model_and_no_accelerator(
     result = json.loads(output)
 
     assert (check.returncode, result["clean"]) == (0, True)
+    public_keys.assert_has_keys(result, public_keys.CHECK)
     assert [result[column]["workers"][0]["mode"] for column in ("stock", "kvscrub")] == [
         "off",
         "allocate",

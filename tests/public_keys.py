@@ -1,0 +1,88 @@
+"""The keys that programs read in kvscrub's results. A release may add keys, and may drop none."""
+
+CLEARED = {"blocks": int, "bytes": int}
+WORKER_STATUS = {
+    "rank": int,
+    "mode": str,
+    "protected": bool,
+    "limits": list,
+    "backend": str | None,
+    "details": dict,
+    "bytes_per_block": int,
+    "blocks_cleared": int,
+    "bytes_cleared": int,
+    "cleared_by_cause": {"allocate": CLEARED, "free": CLEARED, "reset": CLEARED},
+}
+
+_FINDING = {"engine": int, "rank": int, "layers": [str], "blocks": [int], "requests": list}
+AUDIT = {"free_with_data": [_FINDING], "non_finite": [_FINDING], "unread_layers": list}
+
+_DISTRIBUTIONS = ("python", "kvscrub", "vllm", "torch", "triton", "vllm-ascend", "torch-npu")
+_MACHINE = {"platform": str, "device": str, "versions": dict.fromkeys(_DISTRIBUTIONS, str | None)}
+INFO = _MACHINE | {
+    "mode": str,
+    "plugin_not_loaded_because": str | None,
+    "backend": str | None,
+    "reason": str,
+}
+
+_RESIDUE = {"nonzero_bytes": int, "used_bytes": int}
+_OUTCOME = {"stale_bytes": int, "received_bytes": int, "changed_answers": int, "answers": int}
+_CHECK_COLUMN = {
+    "model": str,
+    "left_in_free_blocks": _RESIDUE,
+    "left_in_cached_blocks": _RESIDUE,
+    "earlier_traffic": _OUTCOME,
+    "poison": _OUTCOME,
+    "crash_under_poison": str | None,
+    "noise": float,
+    "workers": [WORKER_STATUS],
+}
+CHECK = {
+    "clean": bool,
+    "vllm": str,
+    "device": str,
+    "stock": _CHECK_COLUMN,
+    "kvscrub": _CHECK_COLUMN,
+}
+
+_FIGURE = {"median": float, "spread": float}
+BENCH_TIMING = {
+    "calls": int,
+    "host_us": _FIGURE,
+    "device_us": dict | None,
+    "done_us": _FIGURE,
+    "gb_per_s": _FIGURE,
+}
+BENCH = _MACHINE | {
+    "backend": str,
+    "contests": [{"work": str, "case": str, "bytes": int, "timings": dict, "not_run": dict}],
+}
+BENCH_END_TO_END = _MACHINE | {
+    "mode": str,
+    "interpreted": bool,
+    "models": [
+        {
+            "model": str,
+            "load": {"requests": int, "prompt_tokens": int, "answer_tokens": int},
+            "passes": int,
+            "stock_tokens_per_s": _FIGURE,
+            "kvscrub_tokens_per_s": _FIGURE,
+            "share_of_stock": float,
+        }
+    ],
+}
+
+
+def assert_has_keys(value, shape, path="result"):
+    """`shape` is a type, a dict of shapes, or a list with the shape of every item."""
+    if isinstance(shape, dict):
+        for key, inner in shape.items():
+            assert key in value, f"{path} has lost {key!r}"
+            assert_has_keys(value[key], inner, f"{path}[{key!r}]")
+    elif isinstance(shape, list):
+        assert value, f"{path} is empty, so its items cannot be checked"
+        for item in value:
+            assert_has_keys(item, shape[0], f"{path}[...]")
+    else:
+        assert isinstance(value, shape), f"{path} is {value!r}"

@@ -1,0 +1,141 @@
+"""What programs can rely on since 0.1.0. A release may add to these lists, and may drop nothing.
+
+The tests that run `check`, `bench` and a server also pin their keys, routes and metrics.
+"""
+
+import inspect
+import json
+import re
+from importlib import metadata
+
+import pytest
+import torch
+from fastapi import FastAPI
+
+import kvscrub
+from kvscrub.cli import main
+from tests import public_keys
+from tests.engines.driver import driving
+
+SIGNATURES = {
+    "audit": "(llm)",
+    "audit_async": "(llm)",
+    "clear_stale_decode_states": "(has_initial_states, indices, *states, backend=None)",
+    "create_zeroer": "(caches, num_blocks, backend=None)",
+    "empty_cache": "(llm, *, abort=False)",
+    "empty_cache_async": "(llm, *, abort=False)",
+    "reset": "(llm, *, abort=False)",
+    "reset_async": "(llm, *, abort=False)",
+    "status": "(llm)",
+    "status_async": "(llm)",
+    "CacheView": "(tensor, block_dim=0, rows_per_block=None)",
+    "KVBlockZeroer.zero_block_ids": "(self, block_ids)",
+    "KVBlockZeroer.clear_stale_states": "(self, has_initial_states, indices)",
+    "KVBlockZeroer.clear_all": "(self)",
+    "KVBlockZeroer.dirty_block_ids": "(self)",
+    "KVBlockZeroer.warmup": "(self)",
+    "KVBlockZeroer.close": "(self)",
+    "AscendKVBlockZeroer": "(device, pin_memory)",
+    "AscendKVBlockZeroer.init_meta": (
+        "(self, attn_groups_iter, kernel_block_sizes, cache_dtype, runner_only_attn_layers, "
+        "static_forward_context)"
+    ),
+    "AscendKVBlockZeroer.zero_block_ids": "(self, block_ids)",
+    "AscendKVBlockZeroer.warmup": "(self, num_kv_blocks)",
+}
+FLAGS = {
+    "check": {"--json"},
+    "bench": {"--json", "--only", "--memory-gib", "--end-to-end", "--rounds"},
+    "info": {"--json"},
+}
+SETTINGS = {
+    "KVSCRUB_MODE": {"allocate", "free", "off"},
+    "KVSCRUB_BACKEND": {"cuda", "ascend-310p", "ascend", "torch"},
+    "KVSCRUB_DRAFT_GROUPS": {"auto", "on", "off"},
+    "KVSCRUB_ASCEND_ATTENTION": {"auto", "all", "needed"},
+}
+ENTRY_POINTS = {
+    ("console_scripts", "kvscrub"),
+    ("vllm.general_plugins", "kvscrub"),
+    ("vllm.endpoint_plugins", "kvscrub_routes"),
+}
+ROUTES = {
+    ("get", "/v1/kvscrub/status"),
+    ("get", "/v1/kvscrub/audit"),
+    ("post", "/v1/kvscrub/reset"),
+}
+
+
+def test_the_exported_names():
+    assert set(kvscrub.__all__) == {name.partition(".")[0] for name in SIGNATURES} | {
+        "KVScrubError"
+    }
+
+
+@pytest.mark.parametrize(("name", "expected"), SIGNATURES.items())
+def test_a_signature(name, expected):
+    owner, _, method = name.partition(".")
+    function = getattr(kvscrub, owner)
+    function = getattr(function, method) if method else function
+    parameters = inspect.signature(function).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    assert str(inspect.Signature(bare)) == expected
+    is_awaited = name in ("audit_async", "reset_async", "status_async")
+    assert inspect.iscoroutinefunction(function) == is_awaited
+
+
+def test_the_zeroers_attributes():
+    zeroer = kvscrub.create_zeroer(torch.ones(4, 2), 4)
+    assert (zeroer.backend, zeroer.num_blocks, zeroer.bytes_per_block) == ("torch", 4, 8)
+    drop_in = kvscrub.AscendKVBlockZeroer(torch.device("cpu"), True)
+    assert (drop_in.device.type, drop_in.pin_memory, drop_in.enabled) == ("cpu", True, True)
+
+
+@pytest.mark.parametrize(("command", "flags"), FLAGS.items())
+def test_a_commands_flags(capsys, command, flags):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE)) >= flags
+
+
+@pytest.mark.parametrize(("variable", "values"), SETTINGS.items())
+def test_a_settings_values(monkeypatch, variable, values):
+    monkeypatch.delenv("KVSCRUB_MODE", raising=False)
+    for value in values:
+        monkeypatch.setenv(variable, value)
+        assert main(["info"]) == 0
+    monkeypatch.setenv(variable, "misspelt")
+    assert main(["info"]) == 2, "the variable is no longer read"
+
+
+def test_the_keys_of_info(capsys):
+    assert main(["info", "--json"]) == 0
+    public_keys.assert_has_keys(json.loads(capsys.readouterr().out), public_keys.INFO)
+
+
+def test_the_entry_points_and_routes():
+    entries = metadata.distribution("kvscrub").entry_points
+    loaded = {(entry.group, entry.name): entry.load() for entry in entries}
+    assert loaded.keys() >= ENTRY_POINTS
+
+    loaded["vllm.endpoint_plugins", "kvscrub_routes"]().attach_router(app := FastAPI())
+    paths = app.openapi()["paths"]
+    assert {(method, path) for path in paths for method in paths[path]} >= ROUTES
+
+
+def status_and_audit_of_a_poisoned_engine(model, options):
+    with driving(model, options) as engine:
+        engine.start("running", [5, 6], 4)
+        engine.witness.poison()
+        audit = kvscrub.audit(engine.llm)
+        assert engine.llm.collective_rpc("kvscrub_status") == [engine.status]
+        assert engine.llm.collective_rpc("clear_kv_cache") == [None]
+        assert kvscrub.status(engine.llm.llm_engine) == [engine.status], "an LLMEngine will do"
+        return engine.status, audit
+
+
+def test_the_keys_of_status_and_audit_and_the_workers_methods(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    status, audit = cpu_host.run(status_and_audit_of_a_poisoned_engine, *arguments)
+    public_keys.assert_has_keys(status, public_keys.WORKER_STATUS)
+    public_keys.assert_has_keys(audit, public_keys.AUDIT)

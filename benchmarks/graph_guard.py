@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 import kvscrub
-from kvscrub.check.isolation import local_environment, rendezvous_through_files
-from kvscrub.check.tiny_model import mamba2_hybrid_config, save_random_model
+from kvscrub.harness.isolation import local_environment, rendezvous_through_files
+from kvscrub.harness.tiny_model import mamba2_hybrid_config, save_random_model
 
 BATCHES = (1, 16, 256)
 ROUNDS = 20

@@ -15,10 +15,10 @@ from pathlib import Path
 import kvscrub
 from kvscrub.bench.program import INTERPRETED_LOAD, LOAD, tokens_per_second
 from kvscrub.bench.timing import figure_of
-from kvscrub.check.comparison import Comparison, comparing
-from kvscrub.check.engine_process import Report, running_engine, serve
-from kvscrub.check.job import Job
-from kvscrub.check.supervisor import Engine, run_side_by_side
+from kvscrub.harness.engine_process import Report, running_engine, serve
+from kvscrub.harness.job import Job
+from kvscrub.harness.launcher import EngineLauncher, launching_engines
+from kvscrub.harness.supervisor import Engine, run_side_by_side
 
 # Enough for all the requests at once.
 CACHE_BYTES = {"dense": 4 << 30, "hybrid": 9 << 30}
@@ -63,11 +63,13 @@ def take_turns(shared: Path, name: str, job: Job, report: Report) -> list[float]
     return speeds
 
 
-def engine_named(name: str, comparison: Comparison) -> Engine:
+def engine_named(name: str, launcher: EngineLauncher) -> Engine:
     kind, mode = name.split()
     sizes = [f"--kv-cache-memory-bytes={CACHE_BYTES[kind]}", "--gpu-memory-utilization=0.05"]
-    sized = replace(comparison, engine_flags=sizes + comparison.engine_flags)
-    engine = sized.engine("kvscrub", Path(__file__).stem, AS_ENGINE, str(sized.scratch), name)
+    sized = replace(launcher, engine_flags=sizes + launcher.engine_flags)
+    engine = sized.describe_engine(
+        "kvscrub", Path(__file__).stem, AS_ENGINE, str(sized.scratch), name
+    )
     folders = [str(Path(__file__).parent), engine.environment.get("PYTHONPATH")]
     settings = {"KVSCRUB_MODE": mode, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
     return replace(engine, name=name, environment=engine.environment | settings)
@@ -79,8 +81,8 @@ def cell(samples: list[float], form: str) -> str:
 
 
 def main() -> None:
-    with comparing("benchmark", sys.argv[1:]) as comparison:
-        engines = [engine_named(name, comparison) for name in ENGINES]
+    with launching_engines("benchmark", sys.argv[1:]) as launcher:
+        engines = [engine_named(name, launcher) for name in ENGINES]
         speeds = run_side_by_side(engines, time.monotonic())
 
     print("| Model | Stock, tokens per second | `allocate` | `free` |\n|---|--:|--:|--:|")

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from kvscrub.check.interpreter import ENGINE_DEFAULTS, interpreter_environment
-from kvscrub.check.isolation import local_environment
+from kvscrub.harness.interpreter import ENGINE_DEFAULTS, interpreter_environment
+from kvscrub.harness.isolation import local_environment
 from tests.distribution import build_wheel, install
 from tests.engines.host import ROOT, Host
 

@@ -16,7 +16,7 @@ from kvscrub.bench.contest import Bench, Contest
 from kvscrub.bench.report import render_contests
 from kvscrub.bench.set_up import time_set_up
 from kvscrub.bench.states import time_states
-from kvscrub.check.isolation import local_environment
+from kvscrub.harness.isolation import local_environment
 from kvscrub.installation import default_device, describe_machine
 from kvscrub.plugin.settings import Settings
 

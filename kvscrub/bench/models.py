@@ -6,8 +6,8 @@ from typing import Any
 
 import transformers
 
-from kvscrub.check.job import Job
-from kvscrub.check.tiny_model import mamba2_hybrid_config, overrides_for
+from kvscrub.harness.job import Job
+from kvscrub.harness.tiny_model import mamba2_hybrid_config, overrides_for
 
 _TINY_WIDTH = 64
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import kvscrub
-from kvscrub.check.engine_process import Report, running_engine, serve
-from kvscrub.check.job import Job
+from kvscrub.harness.engine_process import Report, running_engine, serve
+from kvscrub.harness.job import Job
 
 
 class Load(TypedDict):

@@ -9,8 +9,8 @@ from kvscrub.adapters.selection import vendor_of
 from kvscrub.bench.program import Run
 from kvscrub.bench.report import Throughput, render_throughputs
 from kvscrub.bench.timing import figure_of
-from kvscrub.check.comparison import SIDES, Comparison, comparing
-from kvscrub.check.supervisor import run_side_by_side
+from kvscrub.harness.launcher import SIDES, EngineLauncher, launching_engines
+from kvscrub.harness.supervisor import run_side_by_side
 from kvscrub.installation import describe_machine
 
 _ROUNDS = 2
@@ -19,38 +19,40 @@ _ROUNDS = 2
 def run_throughput(arguments: list[str], rounds: int | None, as_json: bool) -> int:
     started_at = time.monotonic()
     results = []
-    with comparing("bench", arguments) as comparison:
-        for kind in _kinds_of_model(comparison):
-            runs = _alternate(comparison, kind, rounds or _ROUNDS, started_at)
+    with launching_engines("bench", arguments) as launcher:
+        for kind in _kinds_of_model(launcher):
+            runs = _alternate(launcher, kind, rounds or _ROUNDS, started_at)
             model = runs["stock"][0]["model"]
-            is_made_up = Path(model).is_relative_to(comparison.scratch)
+            is_made_up = Path(model).is_relative_to(launcher.scratch)
             results.append(_summarize(f"{kind}, random weights" if is_made_up else model, runs))
             # The flags named a model, which every kind would run again.
             if not is_made_up:
                 break
 
-    machine, mode = describe_machine(), comparison.settings.mode.value
+    machine, mode = describe_machine(), launcher.settings.mode.value
     if as_json:
-        context = {**machine, "mode": mode, "interpreted": comparison.is_interpreted}
+        context = {**machine, "mode": mode, "interpreted": launcher.is_interpreted}
         print(json.dumps({**context, "models": results}, indent=2))
     else:
-        print(render_throughputs(machine, mode, comparison.is_interpreted, results))
+        print(render_throughputs(machine, mode, launcher.is_interpreted, results))
     return 0
 
 
-def _kinds_of_model(comparison: Comparison) -> list[str]:
-    has_mamba2 = vendor_of(comparison.device.type).tiny_hybrid().recurrent_layer == "Mamba2"
+def _kinds_of_model(launcher: EngineLauncher) -> list[str]:
+    has_mamba2 = vendor_of(launcher.device.type).tiny_hybrid().recurrent_layer == "Mamba2"
     return ["dense", "hybrid"] if has_mamba2 else ["dense"]
 
 
 def _alternate(
-    comparison: Comparison, kind: str, rounds: int, started_at: float
+    launcher: EngineLauncher, kind: str, rounds: int, started_at: float
 ) -> dict[str, list[Run]]:
     """A new engine for every run, alone on the device, and each side first in turn."""
     runs: dict[str, list[Run]] = {side: [] for side in SIDES}
     for round_number in range(rounds):
         for side in reversed(SIDES) if round_number % 2 == 0 else SIDES:
-            engine = comparison.engine(side, "kvscrub.bench.program", str(comparison.scratch), kind)
+            engine = launcher.describe_engine(
+                side, "kvscrub.bench.program", str(launcher.scratch), kind
+            )
             run: Run = run_side_by_side([engine], started_at)[side]
             if side == "kvscrub" and not run["blocks_cleared"]:
                 reason = "; ".join(run["limits"]) or "it cleared no block"

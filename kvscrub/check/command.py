@@ -5,31 +5,31 @@ import time
 from pathlib import Path
 
 from kvscrub.adapters.selection import vendor_of
-from kvscrub.check.comparison import SIDES, comparing
 from kvscrub.check.findings import Findings, is_clean
 from kvscrub.check.report import render
-from kvscrub.check.supervisor import run_side_by_side
+from kvscrub.harness.launcher import SIDES, launching_engines
+from kvscrub.harness.supervisor import run_side_by_side
 from kvscrub.installation import version_of
 
 
 def run_check(arguments: list[str], as_json: bool) -> int:
-    """Print the comparison. Returns 0 if the kvscrub column is clean, and 1 if it is not."""
+    """Print the table. Returns 0 if the kvscrub column is clean, and 1 if it is not."""
     started_at = time.monotonic()
-    with comparing("check", arguments) as comparison:
-        engines = [comparison.engine(side, "kvscrub.check.program") for side in SIDES]
+    with launching_engines("check", arguments) as launcher:
+        engines = [launcher.describe_engine(side, "kvscrub.check.program") for side in SIDES]
         findings: dict[str, Findings] = {}
         # An engine may take all of an accelerator's memory, so there they take turns.
-        for batch in [engines] if comparison.is_interpreted else [[each] for each in engines]:
+        for batch in [engines] if launcher.is_interpreted else [[each] for each in engines]:
             findings |= run_side_by_side(batch, started_at)
 
     clean = is_clean(findings["kvscrub"])
-    model, device_type = findings["kvscrub"]["model"], comparison.device.type
+    model, device_type = findings["kvscrub"]["model"], launcher.device.type
     if as_json:
         context = {"vllm": version_of("vllm"), "device": device_type}
         print(json.dumps({"clean": clean, **context, **findings}, indent=2))
     else:
         tiny_model = f"A tiny {vendor_of(device_type).tiny_hybrid().recurrent_layer} hybrid"
-        name = tiny_model if Path(model).is_relative_to(comparison.scratch) else model
-        subject = f"{name} with vLLM {version_of('vllm')} on {comparison.place}"
+        name = tiny_model if Path(model).is_relative_to(launcher.scratch) else model
+        subject = f"{name} with vLLM {version_of('vllm')} on {launcher.place}"
         print(render(subject, findings["stock"], findings["kvscrub"]))
     return 0 if clean else 1

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from kvscrub.adapters.selection import vendor_of
-from kvscrub.check.engine_process import Report, running_engine, serve
 from kvscrub.check.findings import Findings
-from kvscrub.check.job import Job
+from kvscrub.harness.engine_process import Report, running_engine, serve
+from kvscrub.harness.job import Job
 from kvscrub.installation import default_device
 
 _TINY_WIDTH_INTERPRETED = 64
@@ -23,7 +23,7 @@ def run(job: Job, report: Report) -> Findings:
 
 
 def make_tiny_hybrid(job: Job) -> dict[str, Any]:
-    from kvscrub.check.tiny_model import HYBRID_CONFIGS, overrides_for, save_random_model
+    from kvscrub.harness.tiny_model import HYBRID_CONFIGS, overrides_for, save_random_model
 
     hybrid = vendor_of(default_device().type).tiny_hybrid()
     folder = Path(job["scratch"], "model")

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import kvscrub
-from kvscrub.check.tiny_model import gdn_hybrid_config
+from kvscrub.harness.tiny_model import gdn_hybrid_config
 from tests.engines.releases import RELEASE
 
 IS_0_23 = RELEASE == (0, 23)

@@ -10,7 +10,7 @@ import torch
 import kvscrub
 from kvscrub.adapters.runner import StepIds, received_by
 from kvscrub.check.findings import is_clean
-from kvscrub.check.job import Job
+from kvscrub.harness.job import Job
 from tests.ascend.engine import IS_0_23, NUM_BLOCKS, dense, hybrid, mtp
 
 pytestmark = pytest.mark.npu_model("310P", "A2")

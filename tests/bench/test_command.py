@@ -145,7 +145,7 @@ def layer_types_for_an_older_vllm():
     from vllm.model_executor.models import granitemoehybrid
 
     from kvscrub.bench.models import hybrid_config
-    from kvscrub.check.tiny_model import overrides_for
+    from kvscrub.harness.tiny_model import overrides_for
 
     config = hybrid_config(tiny=False)
     with pytest.MonkeyPatch.context() as patches:

@@ -11,9 +11,10 @@ from importlib import metadata
 import psutil
 import pytest
 
-from kvscrub.check import engine_process, program
-from kvscrub.check.comparison import as_engine_flags
+from kvscrub.check import program
 from kvscrub.cli import main
+from kvscrub.harness import engine_process
+from kvscrub.harness.launcher import as_engine_flags
 from tests import public_keys
 from tests.engines.host import process_group
 

@@ -2,7 +2,7 @@
 
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from kvscrub.check.interpreter.worker import InterpreterWorker
+from kvscrub.harness.interpreter.worker import InterpreterWorker
 
 
 class SecondWithoutPlugin(InterpreterWorker):

@@ -45,7 +45,7 @@ class GraphSpy:
         from vllm.model_executor.layers.logits_processor import LogitsProcessor
         from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
-        from kvscrub.check.interpreter.worker import InterpreterWorker
+        from kvscrub.harness.interpreter.worker import InterpreterWorker
 
         def nothing(layer, hidden_states, *args, **kwargs):
             return torch.zeros_like(hidden_states)

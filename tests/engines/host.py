@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from kvscrub.check.supervisor import end_process_group
+from kvscrub.harness.supervisor import end_process_group
 from tests.engines import models
 from tests.engines.scenarios import ANSWER_TOKENS
 

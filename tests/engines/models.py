@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from kvscrub.check.tiny_model import mamba2_hybrid_config, save_random_model
+from kvscrub.harness.tiny_model import mamba2_hybrid_config, save_random_model
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _TIE = 0.001

@@ -13,7 +13,7 @@ import pytest
 
 import kvscrub
 import kvscrub.plugin
-from kvscrub.check.isolation import rendezvous_through_files
+from kvscrub.harness.isolation import rendezvous_through_files
 from tests.engines.heap import freeze_survivors
 from tests.engines.models import INTERPRETED
 from tests.engines.witness import Testimony, Witness

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from kvscrub.check.tiny_model import gdn_hybrid_config
+from kvscrub.harness.tiny_model import gdn_hybrid_config
 from tests.engines import scenarios
 
 BLOCK = 16

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 
-from kvscrub.check.interpreter.worker import InterpreterWorker
+from kvscrub.harness.interpreter.worker import InterpreterWorker
 
 _PROT_NONE = 0
 

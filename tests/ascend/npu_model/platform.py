@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import torch
 
-from kvscrub.check.isolation import local_environment, rendezvous_through_files
+from kvscrub.harness.isolation import local_environment, rendezvous_through_files
 from tests.ascend.npu_model import libraries, memory
 from tests.ascend.npu_model.device import Refused
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from kvscrub.check.interpreter import shims
+from kvscrub.harness.interpreter import shims
 
 shims.stand_in_for_device_calls()
 shims.keep_decode_attention_in_one_piece()

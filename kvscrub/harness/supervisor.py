@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from kvscrub.adapters.errors import KVScrubError
-from kvscrub.check.job import Job
+from kvscrub.harness.job import Job
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 20
 _SECONDS_TO_EXIT = 3

@@ -1,4 +1,4 @@
-"""Keeps the check's engines to this machine."""
+"""Keeps the harness's engines off the network."""
 
 import tempfile
 from collections.abc import Mapping
@@ -23,9 +23,9 @@ def local_environment(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def rendezvous_through_files(scratch: Path) -> None:
-    """torch's TCP store listens on every interface, whatever address vLLM gives it.
+    """Make the engines that this process starts use a file for torch's rendezvous, as 0.35 does.
 
-    0.35 uses a file by itself. This does the same for engines that this process starts on 0.26.
+    Older releases use torch's TCP store, which listens on every interface whatever its address.
     """
 
     def file_address(host: str, port: int) -> str:

@@ -5,7 +5,7 @@ from vllm.platforms.interface import PlatformEnum
 
 from kvscrub.adapters.errors import InvalidValueError
 
-_WORKER = "kvscrub.check.interpreter.worker.InterpreterWorker"
+_WORKER = "kvscrub.harness.interpreter.worker.InterpreterWorker"
 _ATTENTION = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 
 

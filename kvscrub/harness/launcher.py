@@ -1,4 +1,4 @@
-"""What a command needs before it can set an engine with the plugin beside one without."""
+"""Checks a command's arguments, and describes its engines: one with the plugin, one without."""
 
 import os
 import signal
@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from kvscrub.adapters.errors import InvalidValueError
-from kvscrub.check.interpreter import interpreter_environment
-from kvscrub.check.isolation import local_environment
-from kvscrub.check.job import Job
-from kvscrub.check.supervisor import Engine
+from kvscrub.harness.interpreter import interpreter_environment
+from kvscrub.harness.isolation import local_environment
+from kvscrub.harness.job import Job
+from kvscrub.harness.supervisor import Engine
 from kvscrub.installation import default_device, version_of, why_plugin_is_not_loaded
 from kvscrub.plugin.settings import Mode, Settings
 
@@ -22,7 +22,7 @@ SIDES = ("stock", "kvscrub")
 
 
 @dataclass(frozen=True)
-class Comparison:
+class EngineLauncher:
     engine_flags: list[str]
     settings: Settings
     device: torch.device
@@ -36,14 +36,14 @@ class Comparison:
     def place(self) -> str:
         return "the CPU, under Triton's interpreter" if self.is_interpreted else self.device.type
 
-    def engine(self, side: str, program: str, *arguments: str) -> Engine:
-        """One of `SIDES`, with a folder of its own. `program` names the module that runs it."""
+    def describe_engine(self, side: str, program: str, *arguments: str) -> Engine:
+        """How to start the engine for one of `SIDES`. `program` is the module that runs it."""
         folder = tempfile.mkdtemp(prefix=f"{side}-", dir=self.scratch)
         job = Job(engine_flags=self.engine_flags, interpreted=self.is_interpreted, scratch=folder)
         mode = Mode.OFF if side == "stock" else self.settings.mode
         environment = local_environment(os.environ) | {
             "KVSCRUB_MODE": mode.value,
-            # The program needs the scheduler in its own process. Workers may still be apart.
+            # The program needs the scheduler in its own process. Workers may have theirs.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             # A folder named vllm or kvscrub in the current directory must not replace the package.
             "PYTHONSAFEPATH": "1",
@@ -56,14 +56,14 @@ class Comparison:
 
 
 @contextmanager
-def comparing(command: str, arguments: list[str]) -> Iterator[Comparison]:
-    """Refuse at once whatever would only fail after an engine's start."""
+def launching_engines(command: str, arguments: list[str]) -> Iterator[EngineLauncher]:
+    """Yield a launcher with a scratch folder. Bad input is refused before any engine starts."""
     engine_flags = as_engine_flags(arguments)
     settings = Settings.from_environment()
     if settings.mode is Mode.OFF:
         raise InvalidValueError(f"KVSCRUB_MODE=off leaves nothing to {command}; unset it")
-    if obstacle := why_plugin_is_not_loaded():
-        raise InvalidValueError(f"cannot run the {command}: {obstacle}")
+    if reason := why_plugin_is_not_loaded():
+        raise InvalidValueError(f"cannot run the {command}: {reason}")
     device = default_device()
     if device.type == "cpu" and version_of("triton") is None:
         raise InvalidValueError(f"with no accelerator, the {command} needs Triton; install it")
@@ -71,7 +71,7 @@ def comparing(command: str, arguments: list[str]) -> Iterator[Comparison]:
     # As for Ctrl-C: end the engines, and remove their files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="kvscrub-") as scratch:
-        yield Comparison(engine_flags, settings, device, Path(scratch))
+        yield EngineLauncher(engine_flags, settings, device, Path(scratch))
 
 
 def as_engine_flags(arguments: list[str]) -> list[str]:

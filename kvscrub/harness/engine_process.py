@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
-from kvscrub.check import interpreter, isolation
-from kvscrub.check.job import Job
+from kvscrub.harness import interpreter, isolation
+from kvscrub.harness.job import Job
 
 Report = Callable[[str], None]
 DefaultModel = Callable[[Job], dict[str, Any]]

@@ -1,0 +1,4 @@
+"""Real engines in child processes, for `kvscrub check`, `kvscrub bench` and the tests.
+
+A server never imports this package.
+"""

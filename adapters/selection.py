@@ -15,7 +15,7 @@ _VENDOR_MODULES_BY_DEVICE_TYPE = {
     "cuda": "kvscrub.cuda.vendor",
     "npu": "kvscrub.ascend.vendor",
 }
-_TORCH = Backend("torch", obstacle=lambda device: None, load=lambda: TorchZeroer)
+_TORCH = Backend("torch", unavailable_reason=lambda device: None, load=lambda: TorchZeroer)
 _ANY_OTHER_VENDOR = Vendor(
     backends=(_TORCH,),
     choose=lambda device: Choice(_TORCH.name, f"a {device.type} device takes plain tensor writes"),
@@ -53,8 +53,8 @@ def select_backend(device: torch.device, name: str | None = None) -> Choice:
         choice = vendor_of(device.type).choose(device)
     else:
         choice = Choice(_find(name, device).name, "it was asked for by name")
-    if obstacle := _find(choice.backend, device).obstacle(device):
-        raise InvalidValueError(f"the {choice.backend} back end cannot serve {device}: {obstacle}")
+    if reason := _find(choice.backend, device).unavailable_reason(device):
+        raise InvalidValueError(f"the {choice.backend} back end cannot serve {device}: {reason}")
     return choice
 
 

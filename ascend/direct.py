@@ -31,7 +31,7 @@ class DirectZeroer(KVBlockZeroer):
         self._windows = list(_plain_windows(layout))
 
     @property
-    def slow_because(self) -> str | None:
+    def slow_write_reason(self) -> str | None:
         """Why clearing a block converts whole tensors, or None if it does not."""
         return f"the {self.backend} back end has no other write" if self._tiled else None
 
@@ -90,7 +90,7 @@ class DirectZeroer(KVBlockZeroer):
         warn_once(
             "kvscrub clears tiled (FRACTAL_NZ) blocks with slice writes, because %s. That is very "
             "slow: each write converts its whole cache tensor three times.",
-            self.slow_because,
+            self.slow_write_reason,
         )
         tiled.blocks_of(view, span).zero_()
 

@@ -31,7 +31,7 @@ class MemsetZeroer(DirectZeroer):
                 self._failure = f"acl.rt.memset_async is not available ({error})"
 
     @property
-    def slow_because(self) -> str | None:
+    def slow_write_reason(self) -> str | None:
         if self._unproven:
             return f"the physical layout of {self._unproven[0].name} is not proven"
         return self._failure

@@ -8,13 +8,10 @@ import torch
 
 from kvscrub.adapters.errors import UnsupportedDeviceError
 from kvscrub.adapters.non_finite import find_non_finite
-from kvscrub.adapters.runner import Runner
-from kvscrub.adapters.vendor import Backend, Choice, TinyHybrid, Vendor
+from kvscrub.adapters.vendor import Backend, Choice, Vendor
 from kvscrub.adapters.views import ResolvedView
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.ascend.soc import A2_OR_LATER, Soc, detect_soc
-
-ATTENTION_SETTING = "KVSCRUB_ASCEND_ATTENTION"
 
 
 def _choose(device: torch.device) -> Choice:
@@ -26,7 +23,7 @@ def _choose(device: torch.device) -> Choice:
     raise UnsupportedDeviceError(f"kvscrub has no back end for an Ascend {soc.value}")
 
 
-def _obstacle(served: Collection[Soc], wanted: str, device: torch.device) -> str | None:
+def _unavailable_reason(served: Collection[Soc], wanted: str, device: torch.device) -> str | None:
     soc = detect_soc() if device.type == "npu" else None
     if soc in served:
         return None
@@ -46,7 +43,7 @@ def _load_memset() -> type[KVBlockZeroer]:
 
 
 def _find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
-    """On the host, since a 310P's operators take few dtypes."""
+    """Search on the host, because a 310P's operators take few dtypes."""
     from kvscrub.ascend.tiled import is_tiled
 
     if block_ids and is_tiled(view.tensor):
@@ -58,39 +55,16 @@ def _find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
 _backend: Callable[..., Backend] = partial(Backend, find_non_finite=_find_non_finite)
 
 
-def _load_runner() -> type[Runner]:
-    if detect_soc() is Soc.ASCEND_310P:
-        from kvscrub.ascend.runner_310p import Runner310P
-
-        return Runner310P
-    from kvscrub.ascend.runner_a2 import RunnerA2
-
-    return RunnerA2
-
-
-def _tiny_hybrid() -> TinyHybrid:
-    """vllm-ascend has no Mamba2 kernels.
-
-    A 310P computes in float16 only, and there each look at a block converts the whole cache.
-    """
-    for_310p = {
-        "dtype": "float16",
-        "mamba_ssm_cache_dtype": "float16",
-        "num_gpu_blocks_override": 64,
-    }
-    return TinyHybrid("GDN", for_310p if detect_soc() is Soc.ASCEND_310P else {})
-
-
 VENDOR = Vendor(
     backends=(
-        _backend("ascend-310p", partial(_obstacle, [Soc.ASCEND_310P], "a 310P"), _load_memset),
-        _backend("ascend", partial(_obstacle, A2_OR_LATER, "an A2 or later"), _load_direct),
+        _backend(
+            "ascend-310p", partial(_unavailable_reason, [Soc.ASCEND_310P], "a 310P"), _load_memset
+        ),
+        _backend(
+            "ascend", partial(_unavailable_reason, A2_OR_LATER, "an A2 or later"), _load_direct
+        ),
         # The common one needs index_fill_, which a 310P lacks, and knows no tiled format.
         _backend("torch", lambda device: None, _load_direct),
     ),
     choose=_choose,
-    settings={ATTENTION_SETTING: ("auto", "all", "needed")},
-    load_runner=_load_runner,
-    has_own_prefix_lookup=True,
-    tiny_hybrid=_tiny_hybrid,
 )

@@ -18,7 +18,7 @@ def _choose(device: torch.device) -> Choice:
     return Choice("cuda", "an NVIDIA GPU runs the Triton kernels")
 
 
-def _obstacle(device: torch.device) -> str | None:
+def _unavailable_reason(device: torch.device) -> str | None:
     if device.type not in ("cuda", "cpu"):
         return "it needs an NVIDIA GPU"
     if find_spec("triton") is None:
@@ -51,6 +51,6 @@ def _find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
 
 
 VENDOR = Vendor(
-    backends=(Backend("cuda", _obstacle, _load, _plan_stale_clear, _find_non_finite),),
+    backends=(Backend("cuda", _unavailable_reason, _load, _plan_stale_clear, _find_non_finite),),
     choose=_choose,
 )

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from kvscrub.adapters.selection import create_zeroer
     from kvscrub.adapters.views import CacheView
     from kvscrub.adapters.zeroer import KVBlockZeroer
-    from kvscrub.ascend.drop_in import AscendKVBlockZeroer
+    from kvscrub.ascend.integration.drop_in import AscendKVBlockZeroer
     from kvscrub.plugin.audit import audit, audit_async
     from kvscrub.plugin.reset import empty_cache, empty_cache_async, reset, reset_async
     from kvscrub.plugin.status import status, status_async
@@ -33,7 +33,7 @@ __all__ = [
 
 # Resolved on first use: importing torch takes seconds, and loads torch_npu where it is installed.
 _HOMES = {
-    "AscendKVBlockZeroer": "kvscrub.ascend.drop_in",
+    "AscendKVBlockZeroer": "kvscrub.ascend.integration.drop_in",
     "CacheView": "kvscrub.adapters.views",
     "KVBlockZeroer": "kvscrub.adapters.zeroer",
     "KVScrubError": "kvscrub.adapters.errors",

@@ -5,13 +5,13 @@ import time
 from pathlib import Path
 
 from kvscrub.adapters.errors import InvalidValueError
-from kvscrub.adapters.selection import vendor_of
 from kvscrub.bench.program import Run
 from kvscrub.bench.report import Throughput, render_throughputs
 from kvscrub.bench.timing import figure_of
 from kvscrub.harness.launcher import SIDES, EngineLauncher, launching_engines
 from kvscrub.harness.supervisor import run_side_by_side
 from kvscrub.installation import describe_machine
+from kvscrub.integration.vendor import integration_for
 
 _ROUNDS = 2
 
@@ -39,7 +39,7 @@ def run_throughput(arguments: list[str], rounds: int | None, as_json: bool) -> i
 
 
 def _kinds_of_model(launcher: EngineLauncher) -> list[str]:
-    has_mamba2 = vendor_of(launcher.device.type).tiny_hybrid().recurrent_layer == "Mamba2"
+    has_mamba2 = integration_for(launcher.device.type).tiny_hybrid().recurrent_layer == "Mamba2"
     return ["dense", "hybrid"] if has_mamba2 else ["dense"]
 
 

@@ -4,12 +4,12 @@ import json
 import time
 from pathlib import Path
 
-from kvscrub.adapters.selection import vendor_of
 from kvscrub.check.findings import Findings, is_clean
 from kvscrub.check.report import render
 from kvscrub.harness.launcher import SIDES, launching_engines
 from kvscrub.harness.supervisor import run_side_by_side
 from kvscrub.installation import version_of
+from kvscrub.integration.vendor import integration_for
 
 
 def run_check(arguments: list[str], as_json: bool) -> int:
@@ -28,7 +28,7 @@ def run_check(arguments: list[str], as_json: bool) -> int:
         context = {"vllm": version_of("vllm"), "device": device_type}
         print(json.dumps({"clean": clean, **context, **findings}, indent=2))
     else:
-        tiny_model = f"A tiny {vendor_of(device_type).tiny_hybrid().recurrent_layer} hybrid"
+        tiny_model = f"A tiny {integration_for(device_type).tiny_hybrid().recurrent_layer} hybrid"
         name = tiny_model if Path(model).is_relative_to(launcher.scratch) else model
         subject = f"{name} with vLLM {version_of('vllm')} on {launcher.place}"
         print(render(subject, findings["stock"], findings["kvscrub"]))

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from kvscrub.adapters.runner import GroupViews
 from kvscrub.adapters.views import CacheView
+from kvscrub.integration.runner import GroupViews
 from kvscrub.plugin import releases
 from kvscrub.plugin.patching import wrap
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from kvscrub.adapters.selection import vendor_of
 from kvscrub.check.findings import Findings
 from kvscrub.harness.engine_process import Report, running_engine, serve
 from kvscrub.harness.job import Job
 from kvscrub.installation import default_device
+from kvscrub.integration.vendor import integration_for
 
 _TINY_WIDTH_INTERPRETED = 64
 # Wide enough that an accelerator's memory does not turn into millions of blocks.
@@ -25,7 +25,7 @@ def run(job: Job, report: Report) -> Findings:
 def make_tiny_hybrid(job: Job) -> dict[str, Any]:
     from kvscrub.harness.tiny_model import HYBRID_CONFIGS, overrides_for, save_random_model
 
-    hybrid = vendor_of(default_device().type).tiny_hybrid()
+    hybrid = integration_for(default_device().type).tiny_hybrid()
     folder = Path(job["scratch"], "model")
     width = _TINY_WIDTH_INTERPRETED if job["interpreted"] else _TINY_WIDTH
     config = HYBRID_CONFIGS[hybrid.recurrent_layer](width)

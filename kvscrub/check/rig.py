@@ -7,10 +7,10 @@ from typing import Any
 
 from vllm import SamplingParams
 
-from kvscrub.adapters.hooks import require
 from kvscrub.check import probe
 from kvscrub.check.answers import Answer
 from kvscrub.check.findings import Residue
+from kvscrub.integration.hooks import require
 from kvscrub.plugin import releases
 from kvscrub.plugin.patching import wrap
 from kvscrub.plugin.scheduler import block_tables

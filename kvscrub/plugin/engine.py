@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from kvscrub.adapters.errors import KVScrubError
-from kvscrub.adapters.hooks import require
+from kvscrub.integration.hooks import require
 from kvscrub.plugin import auditor, pausing, resetter
 from kvscrub.plugin.freeing import FreedBlocks, clear_when_idle
 from kvscrub.plugin.limits import scheduler_limits

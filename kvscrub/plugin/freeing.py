@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from kvscrub.adapters.hooks import require
+from kvscrub.integration.hooks import require
 from kvscrub.plugin.patching import wrap
 from kvscrub.plugin.pausing import has_own_loop
 

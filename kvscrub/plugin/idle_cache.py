@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
-from kvscrub.adapters.runner import Cleared, RunnerZeroer
+from kvscrub.integration.zeroer import Cleared, RunnerZeroer
 from kvscrub.plugin import releases
 from kvscrub.plugin.scan import Scan, scan_cache
 from kvscrub.plugin.sleep import SleepWatch

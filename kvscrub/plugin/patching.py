@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kvscrub.adapters.hooks import MissingHookError, require
+from kvscrub.integration.hooks import MissingHookError, require
 
 Patch = Callable[[ModuleType], None]
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvscrub.adapters.non_finite import NON_FINITE_BITS
-from kvscrub.adapters.runner import RunnerZeroer
 from kvscrub.adapters.selection import backend_for, create_zeroer
 from kvscrub.adapters.views import resolve_views
+from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin import releases
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from kvscrub.adapters.hooks import require
-from kvscrub.adapters.runner import StepIds
+from kvscrub.integration.hooks import require
+from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.freeing import FreedBlocks
 from kvscrub.plugin.patching import wrap
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from kvscrub.adapters.errors import InvalidValueError, UnsafeLayoutError, UnsupportedDeviceError
-from kvscrub.adapters.hooks import MissingHookError, require
-from kvscrub.adapters.runner import Cleared, GroupViews, Runner, RunnerZeroer
 from kvscrub.adapters.selection import create_zeroer, select_backend
+from kvscrub.integration.hooks import MissingHookError, require
+from kvscrub.integration.runner import GroupViews, RunnerAdapter
+from kvscrub.integration.zeroer import Cleared, RunnerZeroer
 from kvscrub.plugin import releases
 from kvscrub.plugin.idle_cache import IdleCache
 from kvscrub.plugin.limits import CONNECTOR, worker_limits
@@ -138,7 +139,7 @@ class Scrubber:
         with releases.compiling_on_purpose():
             return self._build(adapted, worker.model_runner.device, self._num_blocks)
 
-    def _build(self, runner: Runner, device: torch.device, num_blocks: int) -> RunnerZeroer:
+    def _build(self, runner: RunnerAdapter, device: torch.device, num_blocks: int) -> RunnerZeroer:
         self.close()
         settings = self._settings
         backend = select_backend(device, settings.backend).backend

@@ -37,11 +37,12 @@ class Settings:
         if mode is Mode.OFF:
             return cls(mode)
         # Here, so that `off` works even where the back ends cannot be imported.
-        from kvscrub.adapters.selection import backend_names, vendors
+        from kvscrub.adapters.selection import backend_names
+        from kvscrub.integration.vendor import all_integrations
 
         vendor_settings = {
             variable: _read(variable, valid) or valid[0]
-            for vendor in vendors()
+            for vendor in all_integrations()
             for variable, valid in vendor.settings.items()
         }
         backend = _read("KVSCRUB_BACKEND", backend_names())

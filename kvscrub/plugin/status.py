@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from kvscrub.adapters.runner import Cleared
+from kvscrub.integration.zeroer import Cleared
 from kvscrub.plugin import is_registered
 from kvscrub.plugin.client import call_engines, front_end_of, require_async
 from kvscrub.plugin.settings import Mode

@@ -6,7 +6,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from kvscrub.adapters.hooks import require
+from kvscrub.integration.hooks import require
 from kvscrub.plugin import NOT_LOADED
 from kvscrub.plugin.idle_cache import IdleCache
 from kvscrub.plugin.patching import wrap

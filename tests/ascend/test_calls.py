@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvscrub.adapters.runner import StepIds
+from kvscrub.integration.step_ids import StepIds
 from tests.ascend.engine import IS_0_23, hybrid
 
 pytestmark = pytest.mark.npu_model("310P", "A2")

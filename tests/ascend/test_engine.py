@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import kvscrub
-from kvscrub.adapters.runner import StepIds, received_by
 from kvscrub.check.findings import is_clean
 from kvscrub.harness.job import Job
+from kvscrub.integration.step_ids import StepIds, received_by
 from tests.ascend.engine import IS_0_23, NUM_BLOCKS, dense, hybrid, mtp
 
 pytestmark = pytest.mark.npu_model("310P", "A2")
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.npu_model("310P", "A2")
 
 def test_loading_the_plugin_imports_no_runner(vllm_ascend):
     assert "kvscrub.plugin.worker" in vllm_ascend
-    runner = re.compile(r"vllm_ascend\..*\.model_runner|kvscrub\.ascend\.runner")
+    runner = re.compile(r"vllm_ascend\..*\.model_runner|kvscrub\.ascend\.integration\.runner")
     assert not list(filter(runner.match, vllm_ascend))
 
 

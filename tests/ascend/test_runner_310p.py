@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from kvscrub.adapters.runner import StepIds
+from kvscrub.integration.step_ids import StepIds
 from tests.ascend.engine import ATTENTION, IS_0_23, dense, hybrid, mtp
 
 pytestmark = pytest.mark.npu_model("310P")

@@ -51,7 +51,7 @@ def test_static_sink_blocks(cpu_host):
 
 
 def observe_with_a_shifted_view(model, options, batches):
-    cache_views = releases.VllmRunner.cache_views
+    cache_views = releases.VllmRunnerAdapter.cache_views
 
     def with_shifted_view(runner):
         groups = cache_views(runner)
@@ -60,7 +60,7 @@ def observe_with_a_shifted_view(model, options, batches):
         return [*groups, {"shifted": [CacheView(shifted, 0, 1)]}]
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(releases.VllmRunner, "cache_views", with_shifted_view)
+        patches.setattr(releases.VllmRunnerAdapter, "cache_views", with_shifted_view)
         return scenarios.observe(model, options, batches)
 
 

@@ -45,7 +45,9 @@ def nonzero_bytes_by_layer_and_block_after_clearing_block_1():
         attn_groups=[[splitter]],
         speculator=None,
     )
-    kvscrub.create_zeroer(releases.VllmRunner(runner).cache_views(), BLOCKS).zero_block_ids([1])
+    kvscrub.create_zeroer(releases.VllmRunnerAdapter(runner).cache_views(), BLOCKS).zero_block_ids(
+        [1]
+    )
 
     firsts = [block * splitter.kernel_block_stride for block in range(BLOCKS)]
     rows = BLOCK_SIZE // KERNEL_BLOCK_SIZE

@@ -14,7 +14,7 @@ import pytest
 
 import kvscrub
 from kvscrub.adapters import layout, zeroer
-from kvscrub.adapters.runner import RunnerZeroer
+from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin import freeing, releases
 from kvscrub.plugin.releases import draft_groups
 from tests.engines.driver import driving
@@ -183,9 +183,9 @@ def a_range_one_byte_short(patches):
 
 
 def a_dropped_group(patches):
-    cache_views = releases.VllmRunner.cache_views
+    cache_views = releases.VllmRunnerAdapter.cache_views
     patches.setattr(
-        releases.VllmRunner,
+        releases.VllmRunnerAdapter,
         "cache_views",
         lambda runner: [group for group in cache_views(runner) if "mixer" in str(list(group))],
     )

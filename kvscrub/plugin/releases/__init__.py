@@ -19,7 +19,7 @@ from kvscrub.plugin.releases.engine import (
     let_weight_updates_borrow_cache,
 )
 from kvscrub.plugin.releases.runner import (
-    VllmRunner,
+    VllmRunnerAdapter,
     adapt,
     copy_destinations,
     has_host_resident_pool,
@@ -27,7 +27,7 @@ from kvscrub.plugin.releases.runner import (
 )
 
 __all__ = [
-    "VllmRunner",
+    "VllmRunnerAdapter",
     "adapt",
     "blocks_awaiting_a_step",
     "compiling_on_purpose",

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from kvscrub.adapters.selection import vendor_of
+from kvscrub.integration.vendor import integration_for
 from kvscrub.plugin.patching import replaced, wrap
 from kvscrub.plugin.releases.views import spec_of
 from kvscrub.plugin.settings import DraftGroups, Mode, Settings
@@ -112,7 +112,7 @@ def _helps(vllm_config: Any, groups: list[Any], drafter: set[str]) -> bool:
     if (
         len(attention) == len(specs)
         or not all(isinstance(spec, FullAttentionSpec) for spec in attention.values())
-        or vendor_of(vllm_config.device_config.device_type).has_own_prefix_lookup
+        or integration_for(vllm_config.device_config.device_type).has_own_prefix_lookup
         or vllm_config.kv_transfer_config is not None
     ):
         return False

@@ -7,7 +7,7 @@ After a rejection the request reads a block that is already free, and that kvscr
 from collections.abc import Callable
 from typing import Any
 
-from kvscrub.adapters.hooks import require
+from kvscrub.integration.hooks import require
 from kvscrub.plugin.patching import wrap
 
 

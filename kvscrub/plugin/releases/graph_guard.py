@@ -14,7 +14,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from kvscrub.adapters.hooks import MissingHookError, require
+from kvscrub.integration.hooks import MissingHookError, require
 from kvscrub.plugin.patching import replaced, wrap
 from kvscrub.plugin.releases.runner import is_v2
 

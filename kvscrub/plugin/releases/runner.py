@@ -3,19 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvscrub.adapters.hooks import require
-from kvscrub.adapters.runner import GroupViews, Runner, RunnerZeroer
-from kvscrub.adapters.selection import create_zeroer, vendor_of
+from kvscrub.adapters.selection import create_zeroer
+from kvscrub.integration.hooks import require
+from kvscrub.integration.runner import GroupViews, RunnerAdapter
+from kvscrub.integration.vendor import integration_for
+from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.releases import views
 
 
-def adapt(runner: Any) -> Runner:
-    if load_vendors_own := vendor_of(runner.device.type).load_runner:
+def adapt(runner: Any) -> RunnerAdapter:
+    if load_vendors_own := integration_for(runner.device.type).load_runner_adapter:
         return load_vendors_own()(runner, views.layer_specs(require(runner, "kv_cache_config")))
-    return VllmRunner(runner)
+    return VllmRunnerAdapter(runner)
 
 
-class VllmRunner(Runner):
+class VllmRunnerAdapter(RunnerAdapter):
     def __init__(self, runner: Any) -> None:
         super().__init__(runner, views.layer_specs(require(runner, "kv_cache_config")))
 
@@ -35,7 +37,7 @@ class VllmRunner(Runner):
         return RunnerZeroer([create_zeroer(self.cache_views(), num_blocks, backend)])
 
     def install(self, zeroer: RunnerZeroer) -> None:
-        runner = self._runner
+        runner: Any = self._runner
         require(runner, "_init_kv_zero_meta")
         if is_v2(runner):
             runner.kv_block_zeroer = zeroer

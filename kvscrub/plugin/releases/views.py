@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from kvscrub.adapters.hooks import MissingHookError, require
-from kvscrub.adapters.runner import GroupSpecs, GroupViews
 from kvscrub.adapters.views import CacheView
+from kvscrub.integration.hooks import MissingHookError, require
+from kvscrub.integration.runner import GroupSpecs, GroupViews
 
 
 def layer_specs(config: Any) -> list[GroupSpecs]:

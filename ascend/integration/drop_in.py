@@ -1,7 +1,6 @@
 """A zeroer with vllm-ascend's own protocol, for code that builds one by hand."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -11,7 +10,8 @@ from kvscrub.adapters.layout import MAX_BLOCKS
 from kvscrub.adapters.selection import create_zeroer
 from kvscrub.adapters.views import CacheView
 from kvscrub.adapters.zeroer import KVBlockZeroer
-from kvscrub.ascend import layers, releases
+from kvscrub.ascend.integration import layers, releases
+from kvscrub.integration.protocols import AttentionGroup, AttentionLayerBase, KVCacheSpec
 
 
 class AscendKVBlockZeroer:
@@ -29,11 +29,11 @@ class AscendKVBlockZeroer:
 
     def init_meta(
         self,
-        attn_groups_iter: Iterable[Any],
+        attn_groups_iter: Iterable[AttentionGroup],
         kernel_block_sizes: Sequence[int | list[int]],
         cache_dtype: str,
         runner_only_attn_layers: Collection[str] | None,
-        static_forward_context: Mapping[str, Any],
+        static_forward_context: Mapping[str, AttentionLayerBase],
     ) -> None:
         """Find the blocks. `kernel_block_sizes` holds a size, or a list of sizes, per group."""
         views: dict[str, list[CacheView]] = {}
@@ -56,7 +56,7 @@ class AscendKVBlockZeroer:
         num_blocks = min(capacities, default=MAX_BLOCKS)
         zeroer = create_zeroer(views, num_blocks)
         for name, spec in specs.items():
-            layers.require_one_page(name, views[name], num_blocks, spec)
+            layers.require_block_fits_page(name, views[name], num_blocks, spec)
         self._zeroer = zeroer
 
     def zero_block_ids(self, block_ids: BlockIds) -> None:
@@ -68,14 +68,14 @@ class AscendKVBlockZeroer:
 
     def _require_zeroer(self) -> KVBlockZeroer:
         if self._zeroer is None:
-            raise InvalidValueError("this zeroer knows no cache; call init_meta first")
+            raise InvalidValueError("this zeroer has no cache yet; call init_meta first")
         return self._zeroer
 
 
-def _rows_per_block(spec: Any, kernel_block_size: int) -> int:
+def _rows_per_block(spec: KVCacheSpec, kernel_block_size: int) -> int:
     if kernel_block_size <= 0 or spec.block_size % kernel_block_size:
         raise UnsafeLayoutError(
             f"a block of {spec.block_size} tokens is not made of kernel blocks of "
             f"{kernel_block_size}"
         )
-    return int(spec.block_size // kernel_block_size)
+    return spec.block_size // kernel_block_size

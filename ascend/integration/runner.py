@@ -1,37 +1,38 @@
-"""What all of vllm-ascend's model runners have in common. None of them is imported here."""
-
-from typing import Any
+"""What all of vllm-ascend's model runners have in common."""
 
 from kvscrub.adapters.errors import UnsafeLayoutError
-from kvscrub.adapters.hooks import require
-from kvscrub.adapters.runner import GroupSpecs, GroupViews, Runner
 from kvscrub.adapters.views import CacheView
-from kvscrub.ascend import layers, releases
+from kvscrub.ascend.integration import layers, releases
+from kvscrub.ascend.integration.protocols import BlockZeroer
+from kvscrub.integration.hooks import require
+from kvscrub.integration.protocols import ModelRunner
+from kvscrub.integration.runner import GroupSpecs, GroupViews, RunnerAdapter
 
 
-class AscendRunner(Runner):
-    def __init__(self, runner: Any, specs: list[GroupSpecs]) -> None:
+class AscendRunnerAdapter(RunnerAdapter):
+    def __init__(self, runner: ModelRunner, specs: list[GroupSpecs]) -> None:
         super().__init__(runner, specs)
-        self._layers = require(runner, "compilation_config.static_forward_context")
+        require(runner, "compilation_config.static_forward_context")
+        self._layers = runner.compilation_config.static_forward_context
         self._zeroer_attribute = releases.zeroer_attribute(runner)
 
     def limits(self) -> list[str]:
-        return list(releases.unserved_features(self._runner))
+        return list(releases.unsafe_features(self._runner))
 
     def cache_views(self) -> list[GroupViews]:
         groups = []
         for specs in self._specs:
             groups.append({name: self._views_of(name)[0] for name in specs})
             for name, views in groups[-1].items():
-                layers.require_one_page(name, views, self._num_blocks, specs[name])
+                layers.require_block_fits_page(name, views, self._num_blocks, specs[name])
         return groups
 
     @property
     def _num_blocks(self) -> int:
-        return int(require(self._runner, "kv_cache_config.num_blocks"))
+        return self._runner.kv_cache_config.num_blocks
 
     def _views_of(self, name: str) -> tuple[list[CacheView], list[CacheView]]:
-        """A layer's data, and its static components. Each tensor has its own rows per block."""
+        """Return views of a layer's request data, and views of its static components."""
         cache = releases.layer_cache(self._runner, name)
         data, static = layers.split_components(self._layers[name], cache)
         if not data:
@@ -47,9 +48,9 @@ class AscendRunner(Runner):
             views.append(CacheView(tensor, 0, rows))
         return views[: len(data)], views[len(data) :]
 
-    def _replace_zeroer(self, zeroer: Any) -> None:
+    def _replace_zeroer(self, zeroer: BlockZeroer) -> None:
         require(self._runner, "_init_kv_zero_meta")
         setattr(self._runner, self._zeroer_attribute, zeroer)
         releases.clear_after_state_copies(self._runner, zeroer.zero_block_ids)
-        # Else a later call would bring vllm-ascend's own zeroer back.
+        # vllm-ascend's worker calls this later, which would put its own zeroer back.
         self._runner._init_kv_zero_meta = lambda: None

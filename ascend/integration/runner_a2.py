@@ -2,37 +2,44 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.adapters.layout import Layout, plan_layout
 from kvscrub.adapters.ranges import concatenate, count_bytes, ranges_of
-from kvscrub.adapters.runner import Cleared, GroupViews, RunnerZeroer
 from kvscrub.adapters.selection import create_zeroer
 from kvscrub.adapters.views import CacheView
 from kvscrub.adapters.zeroer import KVBlockZeroer
-from kvscrub.ascend import releases
-from kvscrub.ascend.runner import AscendRunner
-from kvscrub.ascend.scales import Scales
-from kvscrub.ascend.triton_kernel import TritonKernel
+from kvscrub.ascend.integration import probes
+from kvscrub.ascend.integration.protocols import BlockZeroer, MXFPVScaleBlockZeroer
+from kvscrub.ascend.integration.runner import AscendRunnerAdapter
+from kvscrub.ascend.integration.scales import ScaleRefiller
+from kvscrub.ascend.integration.triton_kernel import TritonKernel, kernels_of
+from kvscrub.integration.runner import GroupViews
+from kvscrub.integration.zeroer import Cleared, RunnerZeroer
 
 logger = logging.getLogger("vllm.kvscrub")
 
 
-class RunnerA2(AscendRunner):
+class RunnerAdapterA2(AscendRunnerAdapter):
     def create_zeroer(
         self, num_blocks: int, backend: str, settings: Mapping[str, str]
     ) -> RunnerZeroer:
         views = self.cache_views()
-        stock = self._stock_zeroer()
-        scales = Scales(stock) if hasattr(stock, "delegate") else None
+        stock = self._build_stock_zeroer()
+        scales = None
+        if probes.WRAPPED_ZEROER.exists_on(stock):
+            scales = ScaleRefiller(cast(MXFPVScaleBlockZeroer, stock))
+            stock = scales.stock_zeroer
         layout = plan_layout(views, num_blocks)
         self._require_static_data_survives(views, layout, scales)
 
         whole = create_zeroer(views, num_blocks, backend)
         use_triton = backend == "ascend" and _has_triton()
-        kernels = _usable_kernels(stock.delegate if scales else stock, layout) if use_triton else []
-        rest = create_zeroer(_left_by(kernels, layout), num_blocks, backend) if kernels else whole
+        kernels = _usable_kernels(stock, layout) if stock and use_triton else []
+        rest = whole
+        if kernels:
+            rest = create_zeroer(_views_not_covered(kernels, layout), num_blocks, backend)
         return _ZeroerA2(whole, rest, kernels, scales)
 
     def install(self, zeroer: RunnerZeroer) -> None:
@@ -44,18 +51,20 @@ class RunnerA2(AscendRunner):
         scaled_groups = {i for i, group in enumerate(groups) if any(map(scales.refills, group))}
         self._replace_zeroer(scales.wrap(zeroer, scaled_groups))
 
-    def _stock_zeroer(self) -> Any:
-        """Have vllm-ascend build a new one, and leave the runner as it was.
+    def _build_stock_zeroer(self) -> BlockZeroer | None:
+        """Have vllm-ascend build its own zeroer, and leave the runner as it was.
 
-        It has none for most models, and 0.23's own has its tables in memory that sleep discards.
+        The runner's existing one will not do. Most models have none, and 0.23 keeps its tables in
+        the memory pool that sleep mode frees.
         """
         members, attribute = vars(self._runner), self._zeroer_attribute
         before = {attribute: members[attribute]} if attribute in members else {}
         try:
             self._runner._init_kv_zero_meta()
-            return members[attribute]
+            stock: BlockZeroer = members[attribute]
+            return stock
         except Exception as error:
-            # Unequal pages, say. Direct writes serve every layout.
+            # It refuses unequal page sizes, for example. Slice writes serve every layout.
             logger.info("kvscrub: vllm-ascend's zeroer refuses this cache: %r", error)
             return None
         finally:
@@ -63,12 +72,13 @@ class RunnerA2(AscendRunner):
             members.update(before)
 
     def _require_static_data_survives(
-        self, groups: list[GroupViews], cleared: Layout, scales: Scales | None
+        self, groups: list[GroupViews], cleared: Layout, scales: ScaleRefiller | None
     ) -> None:
+        """Refuse a cache in which a clear would erase static data that nothing writes again."""
         static = {name: self._views_of(name)[1] for group in groups for name in group}
         if not any(static.values()):
             return
-        # Proves that static data shares no byte with another id.
+        # Raises if static data shares a byte with another block id.
         plan_layout({"data": groups, "static": static}, self._num_blocks)
         for name, views in static.items():
             if views and not (scales and scales.refills(self._layers[name])):
@@ -82,14 +92,14 @@ class RunnerA2(AscendRunner):
 
 
 class _ZeroerA2(RunnerZeroer):
-    """vllm-ascend's Triton kernel where it is right, and direct writes for all that it leaves."""
+    """Clears with vllm-ascend's Triton kernels, and with `rest` where they do not reach."""
 
     def __init__(
         self,
         whole: KVBlockZeroer,
         rest: KVBlockZeroer,
         kernels: list[TritonKernel],
-        scales: Scales | None,
+        scales: ScaleRefiller | None,
     ) -> None:
         super().__init__([whole])
         self.scales = scales
@@ -102,7 +112,7 @@ class _ZeroerA2(RunnerZeroer):
         return {"attention_write": "triton" if self._kernels else "slices"}
 
     def _zero(self, block_ids: list[int], count: Cleared) -> None:
-        # First, because it checks the ids, and the kernel would write wherever they point.
+        # This goes first because it checks the ids, which the kernels do not.
         self._rest.zero_block_ids(block_ids)
         for kernel in self._kernels:
             kernel.zero_block_ids(block_ids)
@@ -125,25 +135,25 @@ def _has_triton() -> bool:
     return bool(HAS_TRITON)
 
 
-def _usable_kernels(stock_zeroer: Any, layout: Layout) -> list[TritonKernel]:
-    """A kernel is right only if every byte that it writes for an id is that block's own."""
+def _usable_kernels(stock_zeroer: BlockZeroer, layout: Layout) -> list[TritonKernel]:
+    """Return the zeroer's kernels that compile, and write only inside the blocks asked for."""
     kernels = [
         kernel
-        for kernel in releases.triton_kernels(stock_zeroer)
+        for kernel in kernels_of(stock_zeroer)
         if kernel.can_launch and count_bytes(layout.ranges, kernel.ranges) == layout.bytes_per_block
     ]
     try:
         for kernel in kernels:
             kernel.compile()
     except Exception as error:
-        # vllm-ascend may never have launched it for this model, and would have started.
+        # Stock vllm-ascend may never launch it for this model, so do not stop start-up.
         logger.warning("kvscrub writes slices, since vllm-ascend's kernel fails: %r", error)
         return []
     return kernels
 
 
-def _left_by(kernels: list[TritonKernel], layout: Layout) -> list[CacheView]:
-    """The views that the kernels do not clear in full."""
+def _views_not_covered(kernels: list[TritonKernel], layout: Layout) -> list[CacheView]:
+    """Return the views that the kernels do not clear in full."""
     written = concatenate([kernel.ranges for kernel in kernels])
     size = count_bytes(written)
     return [

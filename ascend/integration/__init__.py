@@ -1,0 +1,1 @@
+"""vllm-ascend's model runners and layers. Nothing here imports vllm-ascend itself."""

@@ -1,0 +1,51 @@
+"""Every attribute that only some of vllm-ascend's releases or classes have.
+
+The releases named are the two that are tested: 0.23 has the V1 runner, and 0.35 has V2.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+
+from kvscrub.ascend.integration.protocols import BlockZeroer, KVPPRuntime, LayerCache, MXFPVScale
+from kvscrub.integration.hooks import Definition, Probe
+
+_V1_RUNNER = "vllm_ascend.worker.model_runner_v1:NPUModelRunner"
+_V2_RUNNER = "vllm_ascend.worker.v2.model_runner:NPUModelRunner"
+_V1_ZEROER = "vllm_ascend.worker.utils:AscendKVBlockZeroer"
+_V2_ZEROERS = "vllm_ascend.worker.v2.utils"
+_SCALES = "vllm_ascend.attention.mxfp_v_scale:MXFPVScale"
+
+# Features that make clearing unsafe. If one is renamed, kvscrub would clear beside it.
+SPARSE_KV_OFFLOAD: Probe[object] = Probe(
+    "sparse_kv_offload_manager", Definition(_V2_RUNNER, since="0.35")
+)
+KVPP: Probe[KVPPRuntime] = Probe("kvpp", Definition(_V2_RUNNER, since="0.35"))
+HAMMING_SPARSE: Probe[bool] = Probe("enable_hamming_sparse", Definition(_V1_RUNNER, until="0.23"))
+STATIC_COMPONENTS: Probe[Collection[int]] = Probe(
+    "static_kv_cache_components", Definition(_SCALES, since="0.35")
+)
+STATE_COPY_EVENT: Probe[torch.Event] = Probe(
+    "num_accepted_tokens_event",
+    Definition("vllm.v1.worker.gpu_model_runner:GPUModelRunner", until="0.33"),
+)
+
+# Where the runner keeps its zeroer and its cache.
+V2_ZEROER: Probe[object] = Probe(
+    "kv_block_zeroer", Definition("vllm.v1.worker.gpu.model_runner:GPUModelRunner")
+)
+CACHES_BY_LAYER: Probe[Mapping[str, LayerCache]] = Probe(
+    "kv_caches_by_layer", Definition("vllm_ascend.patch.worker.patch_model_runner", since="0.35")
+)
+
+# The insides of vllm-ascend's own zeroers. Without them kvscrub writes slices, or is disabled.
+WRAPPED_ZEROER: Probe[object] = Probe(
+    "delegate", Definition(f"{_V2_ZEROERS}:MXFPVScaleBlockZeroer", since="0.35")
+)
+LAYER_SCALE: Probe[MXFPVScale] = Probe("mxfp_v_scale", Definition(_SCALES, since="0.35"))
+COMPONENT_ZEROERS: Probe[Sequence[BlockZeroer]] = Probe(
+    "_zeroers", Definition(f"{_V2_ZEROERS}:AscendV2KVBlockZeroer", since="0.35")
+)
+KERNEL_TABLES: Probe[tuple[object, ...]] = Probe(
+    "_meta", Definition("vllm.v1.worker.utils:KVBlockZeroer"), Definition(_V1_ZEROER, until="0.23")
+)

@@ -1,0 +1,38 @@
+"""vllm-ascend's record for the plugin."""
+
+from kvscrub.ascend.integration.settings import SETTINGS
+from kvscrub.ascend.soc import Soc, detect_soc
+from kvscrub.integration.runner import RunnerAdapter
+from kvscrub.integration.vendor import Integration, TinyHybrid
+
+
+def _load_runner_adapter() -> type[RunnerAdapter]:
+    if detect_soc() is Soc.ASCEND_310P:
+        from kvscrub.ascend.integration.runner_310p import RunnerAdapter310P
+
+        return RunnerAdapter310P
+    from kvscrub.ascend.integration.runner_a2 import RunnerAdapterA2
+
+    return RunnerAdapterA2
+
+
+def _tiny_hybrid() -> TinyHybrid:
+    """Choose GDN, because vllm-ascend has no Mamba2 kernels.
+
+    A 310P computes in float16 only. Its cache is kept small, because reading one block there
+    converts the whole tensor's format.
+    """
+    for_310p = {
+        "dtype": "float16",
+        "mamba_ssm_cache_dtype": "float16",
+        "num_gpu_blocks_override": 64,
+    }
+    return TinyHybrid("GDN", for_310p if detect_soc() is Soc.ASCEND_310P else {})
+
+
+INTEGRATION = Integration(
+    settings=SETTINGS,
+    load_runner_adapter=_load_runner_adapter,
+    has_own_prefix_lookup=True,
+    tiny_hybrid=_tiny_hybrid,
+)

@@ -1,0 +1,47 @@
+"""How the plugin finds a model runner's cache, and gives the runner a zeroer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from kvscrub.adapters.views import CacheView
+from kvscrub.integration.protocols import KVCacheSpec, ModelRunner
+from kvscrub.integration.zeroer import RunnerZeroer
+
+GroupSpecs: TypeAlias = dict[str, KVCacheSpec]
+"""The spec of each layer of one cache group. Layers that share another's cache are left out."""
+GroupViews: TypeAlias = dict[str, list[CacheView]]
+"""The views of each of those layers."""
+
+
+class RunnerAdapter(ABC):
+    """One kind of model runner. Of these methods, only `install` changes the runner."""
+
+    def __init__(self, runner: ModelRunner, specs: list[GroupSpecs]) -> None:
+        self._runner = runner
+        self._specs = specs
+
+    def limits(self) -> list[str]:
+        """Describe each feature of this runner that is in use and makes clearing unsafe."""
+        return []
+
+    @abstractmethod
+    def cache_views(self) -> list[GroupViews]:
+        """Return views that cover the bytes of every block, for each cache group in order."""
+
+    def value_views(self) -> list[GroupViews]:
+        """Return the cache's views in the dtypes in which the layers read them, for the audit."""
+        return self.cache_views()
+
+    @abstractmethod
+    def create_zeroer(
+        self, num_blocks: int, backend: str, settings: Mapping[str, str]
+    ) -> RunnerZeroer:
+        """Build a zeroer for the cache. `settings` has each of `Integration.settings`."""
+
+    @abstractmethod
+    def install(self, zeroer: RunnerZeroer) -> None:
+        """Put a zeroer from `create_zeroer` where the runner looks for its own.
+
+        That keeps vLLM's order within a step: zero, copy blocks, restore state, run the model.
+        """

@@ -1,0 +1,22 @@
+"""The list of block ids that the scheduler sends to a runner's zeroer with each step."""
+
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+
+
+class StepIds(list[int]):
+    """A step's `new_block_ids_to_zero`, with what else the scheduler knows about those blocks.
+
+    A runner passes that list to its zeroer unchanged, so the attributes arrive with no extra hook.
+    """
+
+    groups: Mapping[int, int] = MappingProxyType({})
+    """For new blocks, the index of the cache group that received each."""
+    num_freed = 0
+    """How many ids, at the end of the list, are freed blocks and not new ones."""
+
+
+def received_by(groups: Collection[int], block_ids: list[int]) -> list[int]:
+    """Return the ids that these cache groups received, and those whose group is not known."""
+    group_of = block_ids.groups if isinstance(block_ids, StepIds) else {}
+    return [i for i in block_ids if i not in group_of or group_of[i] in groups]

@@ -1,0 +1,43 @@
+"""What the plugin needs to know about a vendor's port of vLLM."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Literal
+
+from kvscrub.integration.runner import RunnerAdapter
+
+_MODULES_BY_DEVICE_TYPE = {"npu": "kvscrub.ascend.integration.vendor"}
+
+
+@dataclass(frozen=True)
+class TinyHybrid:
+    """The model that `kvscrub check` makes when it is given none."""
+
+    recurrent_layer: Literal["Mamba2", "GDN"] = "Mamba2"
+    engine_defaults: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Integration:
+    """The `INTEGRATION` of a port's module. The defaults describe vLLM itself.
+
+    Every process loads that module, so it must not import the vendor's libraries.
+    """
+
+    settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The port's own environment variables, each with its values, the default first."""
+    load_runner_adapter: Callable[[], type[RunnerAdapter]] | None = None
+    """For a port that replaces vLLM's model runners."""
+    has_own_prefix_lookup: bool = False
+    """Whether the port's search for prefix hits handles Mamba groups beside a drafter itself."""
+    tiny_hybrid: Callable[[], TinyHybrid] = TinyHybrid
+
+
+def integration_for(device_type: str) -> Integration:
+    module = _MODULES_BY_DEVICE_TYPE.get(device_type)
+    return import_module(module).INTEGRATION if module else Integration()
+
+
+def all_integrations() -> list[Integration]:
+    return [integration_for(device_type) for device_type in _MODULES_BY_DEVICE_TYPE]

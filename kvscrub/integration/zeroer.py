@@ -1,0 +1,75 @@
+"""The object that kvscrub puts in the place of a model runner's own zeroer."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from kvscrub.adapters.zeroer import KVBlockZeroer
+from kvscrub.integration.step_ids import StepIds
+
+
+class Cleared(TypedDict):
+    blocks: int
+    bytes: int
+
+
+class RunnerZeroer:
+    """Has the interface of vLLM's `KVBlockZeroer`, and counts what it clears.
+
+    The zeroers in `parts` must share no byte, and together cover the cache.
+    """
+
+    # 0.26's warm-up compiles vLLM's own kernel from this, unless it is None.
+    _meta = None
+
+    needs_groups = False
+    """Whether the scheduler should fill in `StepIds.groups`."""
+
+    def __init__(self, parts: Sequence[KVBlockZeroer]) -> None:
+        self._parts = parts
+        self.backend = parts[0].backend
+        self.num_blocks = parts[0].num_blocks
+        self.bytes_per_block = sum(part.bytes_per_block for part in parts)
+        self.cleared_as_new = Cleared(blocks=0, bytes=0)
+        self.cleared_as_freed = Cleared(blocks=0, bytes=0)
+
+    @property
+    def limits(self) -> list[str]:
+        """What this zeroer leaves uncleared at present, and why."""
+        return []
+
+    @property
+    def details(self) -> dict[str, str]:
+        """The vendor's choices, for `details` in the worker's status."""
+        return {}
+
+    def zero_block_ids(self, block_ids: list[int]) -> None:
+        """Clear a step's blocks. The runner calls this before it copies blocks or runs a layer."""
+        if isinstance(block_ids, StepIds) and (num_freed := block_ids.num_freed):
+            self.zero_freed_ids(block_ids[-num_freed:])
+            new_ids = StepIds(block_ids[:-num_freed])
+            new_ids.groups = block_ids.groups
+            block_ids = new_ids
+        if block_ids:
+            self._zero(block_ids, self.cleared_as_new)
+
+    def zero_freed_ids(self, block_ids: list[int]) -> None:
+        self._zero(block_ids, self.cleared_as_freed)
+
+    def clear_all(self) -> None:
+        for part in self._parts:
+            part.clear_all()
+
+    def warmup(self, num_blocks: int) -> None:
+        for part in self._parts:
+            part.warmup()
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
+
+    def _zero(self, block_ids: list[int], count: Cleared) -> None:
+        """Clear the blocks, and add what was cleared to `count`."""
+        for part in self._parts:
+            part.zero_block_ids(block_ids)
+        count["blocks"] += len(block_ids)
+        count["bytes"] += len(block_ids) * self.bytes_per_block

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from kvscrub.adapters.views import CacheView
     from kvscrub.adapters.zeroer import KVBlockZeroer
     from kvscrub.ascend.integration.drop_in import AscendKVBlockZeroer
-    from kvscrub.plugin.audit import audit, audit_async
-    from kvscrub.plugin.reset import empty_cache, empty_cache_async, reset, reset_async
-    from kvscrub.plugin.status import status, status_async
+    from kvscrub.plugin.frontend.audit import audit, audit_async
+    from kvscrub.plugin.frontend.reset import empty_cache, empty_cache_async, reset, reset_async
+    from kvscrub.plugin.frontend.status import status, status_async
 
 __all__ = [
     "AscendKVBlockZeroer",
@@ -37,16 +37,16 @@ _HOMES = {
     "CacheView": "kvscrub.adapters.views",
     "KVBlockZeroer": "kvscrub.adapters.zeroer",
     "KVScrubError": "kvscrub.adapters.errors",
-    "audit": "kvscrub.plugin.audit",
-    "audit_async": "kvscrub.plugin.audit",
+    "audit": "kvscrub.plugin.frontend.audit",
+    "audit_async": "kvscrub.plugin.frontend.audit",
     "clear_stale_decode_states": "kvscrub.adapters.layer_states",
     "create_zeroer": "kvscrub.adapters.selection",
-    "empty_cache": "kvscrub.plugin.reset",
-    "empty_cache_async": "kvscrub.plugin.reset",
-    "reset": "kvscrub.plugin.reset",
-    "reset_async": "kvscrub.plugin.reset",
-    "status": "kvscrub.plugin.status",
-    "status_async": "kvscrub.plugin.status",
+    "empty_cache": "kvscrub.plugin.frontend.reset",
+    "empty_cache_async": "kvscrub.plugin.frontend.reset",
+    "reset": "kvscrub.plugin.frontend.reset",
+    "reset_async": "kvscrub.plugin.frontend.reset",
+    "status": "kvscrub.plugin.frontend.status",
+    "status_async": "kvscrub.plugin.frontend.status",
 }
 
 if not TYPE_CHECKING:

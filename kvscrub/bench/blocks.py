@@ -13,7 +13,7 @@ from kvscrub.bench.contest import KVSCRUB, Bench, Contest, WrongBytesError, coun
 from kvscrub.bench.geometries import GEOMETRIES, Geometry
 from kvscrub.bench.timing import Call
 from kvscrub.installation import version_of
-from kvscrub.plugin.releases.stock_zeroer import create_stock_zeroer
+from kvscrub.plugin.compat.stock_zeroer import create_stock_zeroer
 
 Clear = Callable[[list[int]], object]
 

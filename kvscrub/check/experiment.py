@@ -10,7 +10,7 @@ from kvscrub.check.answers import Answer, Judge
 from kvscrub.check.findings import Findings, Outcome
 from kvscrub.check.probe import Exposure
 from kvscrub.check.rig import Rig
-from kvscrub.plugin.status import status
+from kvscrub.plugin.frontend.status import status
 
 Prompt = tuple[int, ...]
 

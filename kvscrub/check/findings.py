@@ -2,8 +2,8 @@
 
 from typing import TypedDict
 
+from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.settings import Mode
-from kvscrub.plugin.status import WorkerStatus
 
 
 class Outcome(TypedDict):

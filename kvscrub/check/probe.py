@@ -12,7 +12,7 @@ import torch
 
 from kvscrub.adapters.views import CacheView
 from kvscrub.integration.runner import GroupViews
-from kvscrub.plugin import releases
+from kvscrub.plugin.compat.runner import adapter_for, request_update_method
 from kvscrub.plugin.patching import wrap
 
 RECEIVED_BLOCKS = "kvscrub_received_blocks"
@@ -35,7 +35,7 @@ class Exposure:
 def watch_received_blocks(worker: Any) -> None:
     """Inspect each step's new blocks, after any clear and before any layer runs."""
     runner = worker.model_runner
-    groups = releases.adapt(runner).cache_views()
+    groups = adapter_for(runner).cache_views()
     worker.kvscrub_exposure = Exposure()
 
     def inspect_afterwards(update: Callable[[Any], Any], scheduler_output: Any) -> Any:
@@ -43,7 +43,7 @@ def watch_received_blocks(worker: Any) -> None:
         worker.kvscrub_exposure += _count(groups, getattr(scheduler_output, RECEIVED_BLOCKS, ()))
         return result
 
-    wrap(runner, releases.request_update_method(runner), inspect_afterwards)
+    wrap(runner, request_update_method(runner), inspect_afterwards)
 
 
 def take_exposure(worker: Any) -> Exposure:
@@ -53,13 +53,13 @@ def take_exposure(worker: Any) -> Exposure:
 
 
 def inspect_blocks(worker: Any, ids_by_group: Sequence[list[int]]) -> Exposure:
-    return _count(releases.adapt(worker.model_runner).cache_views(), ids_by_group)
+    return _count(adapter_for(worker.model_runner).cache_views(), ids_by_group)
 
 
 @torch.inference_mode()
 def fill_cache(worker: Any, num_blocks: int, poison: bool) -> None:
     """Set every bit, which is NaN in any float type, or clear it. Block 0 is vLLM's scratch."""
-    for view in _views(releases.adapt(worker.model_runner).cache_views()):
+    for view in _views(adapter_for(worker.model_runner).cache_views()):
         blocks = _blocks(view, 1, num_blocks - 1)
         bits = torch.full((blocks.element_size(),), 0xFF if poison else 0, dtype=torch.uint8)
         blocks.copy_(bits.view(blocks.dtype).to(blocks.device))

@@ -11,9 +11,8 @@ from kvscrub.check import probe
 from kvscrub.check.answers import Answer
 from kvscrub.check.findings import Residue
 from kvscrub.integration.hooks import require
-from kvscrub.plugin import releases
+from kvscrub.plugin.compat.engine import block_tables, copy_destinations
 from kvscrub.plugin.patching import wrap
-from kvscrub.plugin.scheduler import block_tables
 
 _WORKING_BLOCKS = 4096
 _ANSWER_TOKENS = 3
@@ -84,7 +83,7 @@ class Rig:
     def _name_received_blocks(self, schedule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = schedule(*args, **kwargs)
         # The destination of a copy is meant to hold data.
-        copied = releases.copy_destinations(output)
+        copied = copy_destinations(output)
         received = [
             sorted(self._new_ids.intersection(itertools.chain(*group)) - copied)
             for group in zip(*block_tables(output), strict=True)

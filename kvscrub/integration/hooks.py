@@ -21,7 +21,7 @@ class MissingHookError(KVScrubError, RuntimeError):
         )
 
 
-def require(owner: object, path: str) -> Any:
+def require(owner: object, path: str) -> Any:  # noqa: ANN401
     """Return the value at a dotted attribute path, or raise `MissingHookError` to stop start-up."""
     try:
         return functools.reduce(getattr, path.split("."), owner)

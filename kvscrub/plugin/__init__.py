@@ -1,38 +1,31 @@
-"""The vLLM plugin.
+"""The vLLM plugin. `docs/architecture.md` follows a step and a reset through it.
 
-The engine decides and the workers follow. `engine` sends each worker the settings, and once all
-of them can clear every layer, has `scheduler` list each block that the pool hands out. `worker`
-puts a zeroer for those blocks where the model runner keeps its own. `releases` holds all
-that differs between vLLM's releases, with the cures for faults that zeroing cannot reach.
-
-An operator's calls run from the caller (`status`, `reset`, `audit`, or `routes` for a server)
-through the engine (`pausing`, `resetter`, `auditor`) to the workers.
+| Folder        | What it holds                                                                |
+|---------------|------------------------------------------------------------------------------|
+| `frontend`    | What runs in the caller's process: status, reset, audit, routes and metrics  |
+| `engine`      | What runs in the engine core's process: start-up, block tracking and pausing |
+| `worker`      | What runs in each worker's process: its zeroer, sleep, and reading the cache |
+| `messages`    | The calls between those three, and the types that they carry                 |
+| `compat`      | What kvscrub needs from vLLM, and how each release spells it                 |
+| `workarounds` | Fixes for faults in vLLM that zeroing cannot cure                            |
 """
 
+from kvscrub.plugin import registration
 from kvscrub.plugin.settings import Mode, Settings
-
-NOT_LOADED = (
-    "the plugin is not loaded, either because KVSCRUB_MODE is off or because VLLM_PLUGINS is set "
-    "and does not list kvscrub"
-)
-
-_registered = False
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point, which vLLM calls in each of its processes."""
-    global _registered
-    if _registered or Settings.from_environment().mode is Mode.OFF:
+    if registration.is_registered() or Settings.from_environment().mode is Mode.OFF:
         return
-    # Here, because vLLM only logs an entry point that fails to import, but stops if a call fails.
-    from kvscrub.plugin import engine, patching, worker
-    from kvscrub.plugin.releases import draft_groups
+    # vLLM only logs an entry point that fails to import, but it stops if the call fails. So
+    # import here, where an error stops start-up.
+    from kvscrub.plugin.engine.hooks import patch_engine
+    from kvscrub.plugin.patching import when_imported
+    from kvscrub.plugin.workarounds.draft_groups import patch_planner
+    from kvscrub.plugin.worker.hooks import patch_worker
 
-    patching.when_imported("vllm.v1.engine.core", engine.patch)
-    patching.when_imported("vllm.v1.worker.worker_base", worker.patch)
-    patching.when_imported(draft_groups.PLANNER, draft_groups.patch)
-    _registered = True
-
-
-def is_registered() -> bool:
-    return _registered
+    when_imported("vllm.v1.engine.core", patch_engine)
+    when_imported("vllm.v1.worker.worker_base", patch_worker)
+    when_imported("vllm.v1.core.kv_cache_utils", patch_planner)
+    registration.mark_registered()

@@ -11,29 +11,44 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Generic, ParamSpec, TypeVar
 
 from kvscrub.integration.hooks import MissingHookError, require
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Instance = TypeVar("Instance")
 Patch = Callable[[ModuleType], None]
 
 
-def wrap(instance: object, name: str, around: Callable[..., Any]) -> None:
+def wrap(instance: object, name: str, around: Callable[..., object]) -> None:
     """Replace a method of one object, or a module's function, with `around(original, ...)`."""
     original = require(instance, name)
-    # A cycle would keep the object, and any cache that it holds, until a garbage collection.
+    # Hold a bound method weakly. A reference cycle would keep the object, and any cache that it
+    # holds, in memory until the next garbage collection.
     is_own_method = inspect.ismethod(original) and original.__self__ is instance
     get_original = weakref.WeakMethod(original) if is_own_method else lambda: original
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         return around(get_original(), *args, **kwargs)
 
     setattr(instance, name, wrapper)
 
 
+def call_after(instance: object, name: str, callback: Callable[[T], None]) -> None:
+    """Call `callback(result)` each time that a method of one object returns."""
+
+    def around(original: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result = original(*args, **kwargs)
+        callback(result)
+        return result
+
+    wrap(instance, name, around)
+
+
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give an instance or a module another attribute for a while."""
+    """Set an attribute of an instance or a module until the `with` block ends."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
@@ -44,14 +59,33 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
         attributes.update(before)
 
 
-def after_assignment(owner: type, name: str, callback: Callable[[Any, Any], None]) -> None:
+class Attachment(Generic[T]):
+    """A typed attribute in which kvscrub keeps its own state on one of vLLM's objects."""
+
+    def __init__(self, name: str) -> None:
+        self._name = f"_kvscrub_{name}"
+
+    def set(self, owner: object, value: T) -> None:
+        vars(owner)[self._name] = value
+
+    def is_set(self, owner: object) -> bool:
+        return self._name in vars(owner)
+
+    def get(self, owner: object) -> T:
+        value: T = require(owner, self._name)
+        return value
+
+
+def after_assignment(
+    owner: type[Instance], name: str, callback: Callable[[Instance, T], None]
+) -> None:
     """Call `callback(instance, value)` whenever an instance of `owner` sets an attribute."""
     methods = filter(inspect.isfunction, vars(owner).values())
     if not any(name in method.__code__.co_names for method in methods):
         raise MissingHookError(f"{owner.__name__}.{name}")
     stored_as = f"_kvscrub_{name}"
 
-    def assign(instance: Any, value: Any) -> None:
+    def assign(instance: Instance, value: T) -> None:
         setattr(instance, stored_as, value)
         callback(instance, value)
 
@@ -59,7 +93,7 @@ def after_assignment(owner: type, name: str, callback: Callable[[Any, Any], None
 
 
 def when_imported(module_name: str, patch: Patch) -> None:
-    """Patch a module now if it is loaded, and else as soon as something loads it.
+    """Patch a module now if it is imported, and otherwise right after its first import.
 
     Importing it here would slow the processes that never need it, and would bind its imports
     before a platform's plugin has had its turn to replace them.

@@ -28,7 +28,7 @@ class Settings:
     mode: Mode
     backend: str | None = None
     vendor: Mapping[str, str] = field(default_factory=dict)
-    """The value of each variable that a vendor's folder declares."""
+    """The value of each variable in `Integration.settings`, for all vendors."""
     draft_groups: DraftGroups = DraftGroups.AUTO
 
     @classmethod
@@ -36,7 +36,7 @@ class Settings:
         mode = _read_choice("KVSCRUB_MODE", Mode.ALLOCATE)
         if mode is Mode.OFF:
             return cls(mode)
-        # Here, so that `off` works even where the back ends cannot be imported.
+        # Import late, so that `off` works even where the back ends cannot be imported.
         from kvscrub.adapters.selection import backend_names
         from kvscrub.integration.vendor import all_integrations
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.npu_model("310P", "A2")
 
 
 def test_loading_the_plugin_imports_no_runner(vllm_ascend):
-    assert "kvscrub.plugin.worker" in vllm_ascend
+    assert "kvscrub.plugin.worker.hooks" in vllm_ascend
     runner = re.compile(r"vllm_ascend\..*\.model_runner|kvscrub\.ascend\.integration\.runner")
     assert not list(filter(runner.match, vllm_ascend))
 

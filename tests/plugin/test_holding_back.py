@@ -6,7 +6,8 @@ import dataclasses
 import pytest
 
 from kvscrub import CacheView
-from kvscrub.plugin import limits, releases
+from kvscrub.plugin.compat.runner import VllmRunnerAdapter
+from kvscrub.plugin.worker import limits
 from tests.engines import scenarios
 from tests.engines.releases import needs_0_35
 
@@ -51,7 +52,7 @@ def test_static_sink_blocks(cpu_host):
 
 
 def observe_with_a_shifted_view(model, options, batches):
-    cache_views = releases.VllmRunnerAdapter.cache_views
+    cache_views = VllmRunnerAdapter.cache_views
 
     def with_shifted_view(runner):
         groups = cache_views(runner)
@@ -60,7 +61,7 @@ def observe_with_a_shifted_view(model, options, batches):
         return [*groups, {"shifted": [CacheView(shifted, 0, 1)]}]
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(releases.VllmRunnerAdapter, "cache_views", with_shifted_view)
+        patches.setattr(VllmRunnerAdapter, "cache_views", with_shifted_view)
         return scenarios.observe(model, options, batches)
 
 

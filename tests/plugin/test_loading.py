@@ -9,7 +9,9 @@ from types import ModuleType
 import pytest
 
 import kvscrub
-from kvscrub.plugin import engine, patching, worker
+from kvscrub.plugin import patching
+from kvscrub.plugin.engine.hooks import patch_engine
+from kvscrub.plugin.worker.hooks import patch_worker
 
 
 def run_program(program, environment):
@@ -64,7 +66,7 @@ def test_an_attribute_that_the_class_never_sets_is_no_hook():
         patching.after_assignment(Engine, "scheduler", print)
 
 
-@pytest.mark.parametrize("patch", [engine.patch, worker.patch])
+@pytest.mark.parametrize("patch", [patch_engine, patch_worker])
 def test_a_vllm_without_the_hooks_stops_start_up(patch):
     with pytest.raises(kvscrub.KVScrubError, match=r"it has no changed\..*KVSCRUB_MODE=off"):
         patch(ModuleType("changed"))

@@ -57,7 +57,7 @@ async def update_weights_during_a_rollout(llm, checkpoint):
 async def check_cancelled_and_overlapping_callers(llm):
     client = llm.engine_core
     call = client._call_utility_async
-    for cancel_at in ("kvscrub_take_turn", "kvscrub_hold", "kvscrub_empty", "kvscrub_release"):
+    for cancel_at in ("kvscrub_acquire_lock", "kvscrub_pause", "kvscrub_reset", "kvscrub_resume"):
         task = asyncio.create_task(kvscrub.reset_async(llm))
 
         def call_and_cancel(method, *args, engine, task=task, cancel_at=cancel_at):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 import kvscrub
-from kvscrub.plugin import releases
+from kvscrub.plugin.compat.runner import adapter_for
 from tests.engines.releases import needs_0_35
 
 BLOCKS, BLOCK_SIZE, KERNEL_BLOCK_SIZE = 4, 256, 64
@@ -44,10 +44,9 @@ def nonzero_bytes_by_layer_and_block_after_clearing_block_1():
         kernel_block_sizes=[BLOCK_SIZE],
         attn_groups=[[splitter]],
         speculator=None,
+        device=memory.device,
     )
-    kvscrub.create_zeroer(releases.VllmRunnerAdapter(runner).cache_views(), BLOCKS).zero_block_ids(
-        [1]
-    )
+    kvscrub.create_zeroer(adapter_for(runner).cache_views(), BLOCKS).zero_block_ids([1])
 
     firsts = [block * splitter.kernel_block_stride for block in range(BLOCKS)]
     rows = BLOCK_SIZE // KERNEL_BLOCK_SIZE

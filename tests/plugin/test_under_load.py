@@ -15,8 +15,9 @@ import pytest
 import kvscrub
 from kvscrub.adapters import layout, zeroer
 from kvscrub.integration.zeroer import RunnerZeroer
-from kvscrub.plugin import freeing, releases
-from kvscrub.plugin.releases import draft_groups
+from kvscrub.plugin.compat.runner import VllmRunnerAdapter
+from kvscrub.plugin.engine import free_mode
+from kvscrub.plugin.workarounds import draft_groups
 from tests.engines.driver import driving
 from tests.engines.host import HostError
 from tests.engines.releases import ALIGNED_STATE, RELEASE
@@ -183,16 +184,18 @@ def a_range_one_byte_short(patches):
 
 
 def a_dropped_group(patches):
-    cache_views = releases.VllmRunnerAdapter.cache_views
+    cache_views = VllmRunnerAdapter.cache_views
     patches.setattr(
-        releases.VllmRunnerAdapter,
+        VllmRunnerAdapter,
         "cache_views",
         lambda runner: [group for group in cache_views(runner) if "mixer" in str(list(group))],
     )
 
 
 def a_scrub_of_a_cached_block(patches):
-    patches.setattr(freeing, "is_abandoned", lambda block: block.ref_cnt == 0 and block.block_id)
+    patches.setattr(
+        free_mode, "is_free_and_uncached", lambda block: block.ref_cnt == 0 and block.block_id
+    )
 
 
 def a_clear_one_step_late(patches):

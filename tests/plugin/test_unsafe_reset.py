@@ -86,13 +86,13 @@ def test_a_request_between_streamed_inputs_must_be_aborted(cpu_host):
 def resume_in_the_middle(model, options):
     with driving(model, options) as engine:
         engine.start("running", RUNNING, TOKENS)
-        hold = engine.core.kvscrub_hold
+        hold = engine.core.kvscrub_pause
 
         def hold_then_resume(name):
             hold(name)
             engine.core.resume_scheduler()
 
-        engine.core.kvscrub_hold = hold_then_resume
+        engine.core.kvscrub_pause = hold_then_resume
         assert_refused(engine, "another caller resumed the engine")
 
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import kvscrub
-from kvscrub.plugin.limits import CONNECTOR
+from kvscrub.plugin.worker.limits import CONNECTOR
 from tests.engines import inspector, scenarios
 from tests.engines.driver import driving
 from tests.engines.host import HostError

@@ -1,0 +1,15 @@
+"""What kvscrub needs from vLLM, and how each release spells it.
+
+| Module         | What it holds                                                             |
+|----------------|---------------------------------------------------------------------------|
+| `protocols`    | The members of vLLM's classes that every supported release has            |
+| `probes`       | The attributes that only some releases have, and where each is defined    |
+| `features`     | Changes in vLLM's behaviour that no attribute shows                       |
+| `safe_classes` | The cache specs and managers whose blocks are known to be safe to clear   |
+| `engine`       | Typed functions over the engine core and the scheduler's output           |
+| `worker`       | Typed functions over a worker                                             |
+| `runner`       | The adapter for vLLM's V1 and V2 model runners                            |
+| `views`        | The three ways in which releases bind the cache to layers                 |
+| `stock_zeroer` | vLLM's own zeroer, which `kvscrub bench` compares with                    |
+| `versions`     | The releases that are tested                                              |
+"""

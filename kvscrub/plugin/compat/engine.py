@@ -1,0 +1,82 @@
+"""Typed functions over the engine core, its scheduler and the scheduler's output."""
+
+from collections.abc import Iterator, Sequence
+
+from kvscrub.integration.hooks import require
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.protocols import (
+    EngineCore,
+    KVCacheBlock,
+    KVConnector,
+    Request,
+    Scheduler,
+    SchedulerOutput,
+)
+
+
+def has_busy_loop(engine: EngineCore) -> bool:
+    """False for an engine in its caller's process, which steps only when asked for output."""
+    return probes.BUSY_LOOP.exists_on(engine)
+
+
+def is_pause_pending(engine: EngineCore) -> bool:
+    """Whether some caller's pause is still waiting for steps or requests to end."""
+    return len(engine._idle_state_callbacks) > 0
+
+
+def abort_requests(engine: EngineCore, request_ids: list[str]) -> None:
+    """Abort requests, and send their callers the finish reason if they are in another process."""
+    from vllm.v1.request import RequestStatus
+
+    aborted = engine.scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
+    if has_busy_loop(engine):
+        require(engine, "_send_abort_outputs")(aborted)
+
+
+def let_weight_updates_borrow_cache(engine: EngineCore) -> None:
+    """Let a weight update use an extensible cache's memory until the engine resumes.
+
+    vLLM's own pause does the same when it has cleared the cache.
+    """
+    if set_reclaimable := probes.SET_CACHE_RECLAIMABLE.read(engine):
+        set_reclaimable(True)
+
+
+def deferred_frees(scheduler: Scheduler) -> list[KVCacheBlock]:
+    """Return the blocks that stay held, beside a connector, until a step in flight has ended."""
+    return [block for _, blocks in probes.DEFERRED_FREES.read(scheduler) or () for block in blocks]
+
+
+def waits_for_streamed_input(request: Request) -> bool:
+    from vllm.v1.request import RequestStatus
+
+    return bool(request.status == RequestStatus.WAITING_FOR_STREAMING_REQ)
+
+
+def cache_group_of(block_hash: bytes) -> int:
+    from vllm.v1.core.kv_cache_utils import get_group_id
+
+    return int(get_group_id(block_hash))
+
+
+def connectors_without_reset(connector: KVConnector) -> Iterator[KVConnector]:
+    """Yield the connector, or those of a `MultiConnector`'s members, that lack `reset_cache`."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    members = probes.MEMBER_CONNECTORS.read(connector)
+    if members is not None:
+        for member in members:
+            yield from connectors_without_reset(member)
+    elif type(connector).reset_cache is KVConnectorBase_V1.reset_cache:
+        yield connector
+
+
+def block_tables(step: SchedulerOutput) -> list[Sequence[list[int]]]:
+    """For each request for which the step sends block ids, return those ids by cache group."""
+    tables = [request.block_ids for request in step.scheduled_new_reqs]
+    return [*tables, *filter(None, step.scheduled_cached_reqs.new_block_ids)]
+
+
+def copy_destinations(step: SchedulerOutput) -> set[int]:
+    """Return the blocks that the step fills with copies of other blocks."""
+    return {copy.dst_block_id for copy in probes.BLOCK_COPIES.read(step) or ()}

@@ -1,0 +1,33 @@
+"""Changes in vLLM's behaviour that no attribute shows, read from the functions that changed.
+
+If vLLM renames what one of these looks for, it answers False, and its workaround is applied.
+"""
+
+import inspect
+from importlib import import_module
+
+from kvscrub.integration.hooks import require
+
+
+def scheduler_counts_tokens_in_flight() -> bool:
+    """From 0.26, a sliding window moves only past the tokens whose steps have ended."""
+    from vllm.v1.request import Request
+
+    return "num_in_flight_tokens" in Request.__init__.__code__.co_names
+
+
+def prefix_lookup_exempts_mamba() -> bool:
+    """From 0.26, the search for a prefix hit gives a Mamba group no extra block for a drafter."""
+    from vllm.v1.core.kv_cache_coordinator import HybridKVCacheCoordinator
+
+    return "MambaSpec" in HybridKVCacheCoordinator.find_longest_cache_hit.__code__.co_names
+
+
+def mamba_decodes_padded_prompts() -> bool:
+    """From 0.30, Mamba layers run a prompt's last token as a decode if it is padded with drafts.
+
+    The scheduler pads it so from 0.25. In between, Mamba layers take that row for a prefill.
+    """
+    mamba = import_module("vllm.v1.attention.backends.mamba_attn")
+    classify = require(mamba, "BaseMambaAttentionMetadataBuilder._compute_common_metadata")
+    return "num_decode_draft_tokens_cpu" in inspect.signature(classify).parameters

@@ -1,0 +1,126 @@
+"""Every attribute that only some of vLLM's releases or classes have, and where it is defined."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+import torch
+
+from kvscrub.integration.hooks import Definition, Probe
+from kvscrub.integration.protocols import AttentionGroup, KVCacheSpec, VllmConfig
+from kvscrub.plugin.compat.protocols import KVCacheBlock, KVConnector, LLMEngine
+
+
+class BlockCopy(Protocol):
+    dst_block_id: int
+
+
+class ExtensibleKVCache(Protocol):
+    physical_bytes: int
+
+
+_SPECS = "vllm.v1.kv_cache_interface"
+_PLANNER = "vllm.v1.core.kv_cache_utils"
+_ENGINE = "vllm.v1.engine.core"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_V1_RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
+_V2_MODULE = "vllm.v1.worker.gpu.model_runner"
+_V2_RUNNER = f"{_V2_MODULE}:GPUModelRunner"
+_V2_DRAFTERS = "vllm.v1.worker.gpu.spec_decode"
+_QWEN4 = "vllm.models.qwen4_exp.common"
+
+# Signs of danger. If one of these is renamed, kvscrub clears or reads what it must not.
+SINK_LENGTH: Probe[int] = Probe(
+    "sink_len",
+    Definition("vllm.model_executor.layers.attention.static_sink_attention:StaticSinkAttention"),
+)
+HOST_RESIDENT: Probe[bool] = Probe(
+    "host_resident",
+    Definition(f"{_SPECS}:KVCacheGroupSpec", since="0.30", until="0.34"),
+    Definition(f"{_SPECS}:KVCacheGroup", since="0.35"),
+)
+MEMBER_CONNECTORS: Probe[Sequence[KVConnector]] = Probe(
+    "_connectors",
+    Definition("vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector"),
+)
+EXTENSIBLE_CACHE: Probe[ExtensibleKVCache] = Probe(
+    "extensible_kv_cache", Definition(_V2_RUNNER, since="0.34")
+)
+SLEEP: Probe[object] = Probe("sleep", Definition(_WORKER))
+DISCARD: Probe[object] = Probe("discard", Definition(_WORKER, since="0.31"))
+
+# The front end and the engine core.
+LLM_ENGINE: Probe[LLMEngine] = Probe("llm_engine", Definition("vllm.entrypoints.llm:LLM"))
+COLLECTIVE_RPC: Probe[object] = Probe(
+    "collective_rpc",
+    Definition("vllm.entrypoints.llm:LLM"),
+    Definition("vllm.v1.engine.async_llm:AsyncLLM"),
+)
+CALL_UTILITY: Probe[Callable[..., object]] = Probe(
+    "call_utility", Definition("vllm.v1.engine.core_client:SyncMPClient")
+)
+BUSY_LOOP: Probe[object] = Probe("run_busy_loop", Definition(f"{_ENGINE}:EngineCoreProc"))
+SET_CACHE_RECLAIMABLE: Probe[Callable[[bool], None]] = Probe(
+    "_set_kv_cache_reclaimable", Definition(f"{_ENGINE}:EngineCore", since="0.34")
+)
+DEFERRED_FREES: Probe[Iterable[tuple[int, list[KVCacheBlock]]]] = Probe(
+    "deferred_frees", Definition("vllm.v1.core.sched.scheduler:Scheduler", since="0.24")
+)
+BLOCK_COPIES: Probe[Sequence[BlockCopy]] = Probe(
+    "kv_cache_block_copies", Definition("vllm.v1.core.sched.output:SchedulerOutput", since="0.26")
+)
+
+# The runners and their drafters.
+V2_ZEROER: Probe[object] = Probe("kv_block_zeroer", Definition(_V2_RUNNER))
+V2_DRAFTER: Probe[object] = Probe("speculator", Definition(_V2_RUNNER))
+V2_DRAFTER_GROUPS: Probe[Sequence[Sequence[AttentionGroup]]] = Probe(
+    "attn_groups", Definition(f"{_V2_DRAFTERS}.speculator:DraftModelSpeculator")
+)
+V1_DRAFTER: Probe[object] = Probe("drafter", Definition(_V1_RUNNER, until="0.33"))
+V1_DRAFTER_GROUPS: Probe[Sequence[AttentionGroup]] = Probe(
+    "draft_attn_groups",
+    Definition("vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer", until="0.33"),
+)
+V1_KERNEL_BLOCK_SIZES: Probe[Sequence[int]] = Probe(
+    "_kernel_block_sizes", Definition(_V1_RUNNER, until="0.33")
+)
+
+# The cache's plan and its views.
+SPECS_BY_LAYER: Probe[Mapping[str, KVCacheSpec]] = Probe(
+    "kv_cache_specs",
+    Definition(f"{_SPECS}:UniformTypeKVCacheSpecs", until="0.34"),
+    Definition(f"{_SPECS}:KVCacheGroup", since="0.35"),
+)
+SHARED_BY: Probe[Sequence[str]] = Probe(
+    "shared_by", Definition(f"{_SPECS}:KVCacheTensor", until="0.28")
+)
+FULL_ATTENTION_SPEC: Probe[type] = Probe("FullAttentionSpec", Definition(_SPECS, until="0.34"))
+CACHES_BY_LAYER: Probe[Mapping[str, torch.Tensor]] = Probe(
+    "kv_caches_by_layer", Definition(_V2_RUNNER, since="0.34")
+)
+KERNEL_BLOCK_STRIDE: Probe[int] = Probe(
+    "kernel_block_stride", Definition("vllm.v1.worker.utils:AttentionGroup", since="0.32")
+)
+CACHE_DTYPE_NAME: Probe[str] = Probe(
+    "kv_cache_dtype", Definition("vllm.model_executor.layers.attention.attention:Attention")
+)
+ROPE_POSITIONS: Probe[torch.Tensor] = Probe(
+    "rope_position_cache",
+    Definition(f"{_QWEN4}.qsa_cache:QSAKeyStateCache", since="0.29", until="0.33"),
+    Definition(f"{_QWEN4}.qsa_indexer:QSARawKeyCache", since="0.34"),
+)
+
+# Which workarounds a release needs.
+PREFILL_AWARE_GRAPH_CHOICE: Probe[object] = Probe(
+    "gather_batch_req_state", Definition(_V2_RUNNER, since="0.28")
+)
+UNIFORM_TOKEN_COUNT: Probe[object] = Probe(
+    "get_uniform_token_count", Definition(_V2_MODULE, until="0.27")
+)
+GROUP_LAYERS: Probe[object] = Probe("get_kv_cache_groups", Definition(_PLANNER, until="0.32"))
+WARN_OF_UNKNOWN_DRAFTER: Probe[Callable[[VllmConfig, Sequence[object]], None]] = Probe(
+    "_warn_if_unannotated_eagle_mamba", Definition(_PLANNER, since="0.29", until="0.32")
+)
+USE_EAGLE_BLOCK_DROP: Probe[Callable[[], bool]] = Probe(
+    "use_eagle_block_drop",
+    Definition("vllm.config.speculative:SpeculativeConfig", since="0.30", until="0.34"),
+)

@@ -1,0 +1,178 @@
+"""The parts of vLLM's front end, engine core, scheduler and worker that every release has.
+
+Each protocol has the name of vLLM's class. A test checks every member against a real engine.
+`kvscrub.integration.protocols` describes the configuration and the model runner.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from concurrent.futures import Future
+from typing import Protocol
+
+from kvscrub.integration.protocols import ModelRunner, VllmConfig
+
+# The block pool and the scheduler.
+
+
+class KVCacheBlock(Protocol):
+    block_id: int
+    ref_cnt: int
+    block_hash: bytes | None
+    is_null: bool
+
+
+class KVCacheBlocks(Protocol):
+    blocks: Sequence[Sequence[KVCacheBlock]]
+    """One request's blocks in each cache group."""
+
+
+class BlockPool(Protocol):
+    num_gpu_blocks: int
+    blocks: Sequence[KVCacheBlock]
+
+    def get_new_blocks(self, num_blocks: int) -> list[KVCacheBlock]: ...
+    def free_blocks(self, ordered_blocks: Iterable[KVCacheBlock]) -> None: ...
+    def evict_blocks(self, block_ids: set[int]) -> None: ...
+    def reset_prefix_cache(self) -> bool: ...
+
+
+class SingleTypeKVCacheManager(Protocol):
+    block_pool: BlockPool
+
+
+class KVCacheCoordinator(Protocol):
+    single_type_managers: Sequence[SingleTypeKVCacheManager]
+
+
+class KVCacheManager(Protocol):
+    block_pool: BlockPool
+    coordinator: KVCacheCoordinator
+
+    def get_blocks(self, request_id: str) -> KVCacheBlocks: ...
+    def get_block_ids(self, request_id: str) -> Sequence[list[int]]: ...
+
+
+class Request(Protocol):
+    request_id: str
+    status: int
+    num_output_placeholders: int
+
+
+class NewRequestData(Protocol):
+    req_id: str
+    block_ids: Sequence[list[int]]
+    num_computed_tokens: int
+
+
+class CachedRequestData(Protocol):
+    req_ids: list[str]
+    resumed_req_ids: Collection[str]
+    new_block_ids: Sequence[Sequence[list[int]] | None]
+    num_computed_tokens: list[int]
+
+
+class SchedulerOutput(Protocol):
+    """One step."""
+
+    scheduled_new_reqs: Sequence[NewRequestData]
+    scheduled_cached_reqs: CachedRequestData
+    scheduled_spec_decode_tokens: Mapping[str, list[int]]
+    total_num_scheduled_tokens: int
+    new_block_ids_to_zero: list[int] | None
+
+
+class KVConnector(Protocol):
+    def reset_cache(self) -> bool | None: ...
+
+
+class Scheduler(Protocol):
+    kv_cache_manager: KVCacheManager
+    num_spec_tokens: int
+    requests: Mapping[str, Request]
+    running: Sequence[Request]
+
+    def schedule(self) -> SchedulerOutput: ...
+    def has_unfinished_requests(self) -> bool: ...
+    def get_kv_connector(self) -> KVConnector | None: ...
+    def finish_requests(self, request_ids: list[str], finished_status: int) -> object: ...
+
+
+# The engine core and its workers.
+
+
+class WorkerGroup(Protocol):
+    """Anything that can call all of an engine's workers."""
+
+    def collective_rpc(self, method: str, *, args: tuple[object, ...]) -> list[object]: ...
+
+
+class Executor(WorkerGroup, Protocol):
+    is_sleeping: bool
+
+    def shutdown(self) -> None: ...
+
+
+class EngineCore(WorkerGroup, Protocol):
+    vllm_config: VllmConfig
+    model_executor: Executor
+    scheduler: Scheduler
+    batch_queue: Sized | None
+    """The steps in flight, under asynchronous scheduling or pipeline parallelism."""
+    step_fn: Callable[[], tuple[object, bool]]
+    """Returns a step's outputs, and whether it ran the model."""
+    _idle_state_callbacks: Sized
+    """The pauses that are waiting for steps or requests to end."""
+
+    def post_step(self, model_executed: bool) -> None: ...
+    def pause_scheduler(self, mode: str, clear_cache: bool) -> Future[None] | None: ...
+    def resume_scheduler(self) -> None: ...
+    def is_scheduler_paused(self) -> bool: ...
+    def reset_prefix_cache(self, reset_running_requests: bool, reset_connector: bool) -> bool: ...
+    def reset_encoder_cache(self) -> None: ...
+
+
+class Worker(Protocol):
+    vllm_config: VllmConfig
+    model_runner: ModelRunner
+
+
+class WorkerWrapperBase(Protocol):
+    """Holds the worker of any platform, and receives the engine's calls."""
+
+    worker: Worker
+    global_rank: int
+    vllm_config: VllmConfig
+
+
+# The front end.
+
+
+class RequestState(Protocol):
+    external_req_id: str
+
+
+class OutputProcessor(Protocol):
+    request_states: Mapping[str, RequestState]
+
+
+class LLMEngine(WorkerGroup, Protocol):
+    vllm_config: VllmConfig
+    output_processor: OutputProcessor
+    engine_core: object
+    """The client through which it calls the engine core."""
+
+    def abort_request(self, request_ids: list[str], internal: bool) -> None: ...
+
+
+class AsyncMPClient(Protocol):
+    client_index: int
+    core_engines: Sequence[bytes]
+    engine_ranks_managed: Sequence[int]
+
+    async def _call_utility_async(self, method: str, *args: object, engine: bytes) -> object: ...
+
+
+class AsyncLLM(Protocol):
+    vllm_config: VllmConfig
+    output_processor: OutputProcessor
+    engine_core: AsyncMPClient
+    errored: bool

@@ -1,0 +1,128 @@
+"""`KVSCRUB_MODE=free`: clear a block once no request holds it and it has no prefix hash.
+
+While the engine is busy, such blocks go with a step, so their clear is queued behind the writes
+of every earlier step. When no step will follow, the engine calls the workers instead.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Concatenate, ParamSpec
+
+from kvscrub.integration.hooks import require
+from kvscrub.integration.step_ids import StepIds
+from kvscrub.plugin.compat.engine import has_busy_loop
+from kvscrub.plugin.compat.protocols import (
+    BlockPool,
+    EngineCore,
+    KVCacheBlock,
+    Scheduler,
+    SchedulerOutput,
+)
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.rpc import call_workers
+from kvscrub.plugin.patching import call_after, wrap
+
+P = ParamSpec("P")
+
+
+def enable_free_mode(engine: EngineCore) -> None:
+    """Call this after `send_new_blocks`, since it appends to the list that that one makes."""
+    freed = FreedBlocks(engine.scheduler.kv_cache_manager.block_pool)
+    _send_with_steps(engine.scheduler, freed)
+    _clear_when_idle(engine, freed)
+
+
+def is_free_and_uncached(block: KVCacheBlock) -> bool:
+    """Whether nothing can read this block until it is allocated again."""
+    return block.ref_cnt == 0 and block.block_hash is None and not block.is_null
+
+
+class FreedBlocks:
+    """Tracks the blocks that lost a reference or a prefix hash, and were not cleared since."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._blocks = require(pool, "blocks")
+        self._ids: set[int] = set()
+        wrap(pool, "free_blocks", self._on_free_blocks)
+        wrap(pool, "evict_blocks", self._on_evict_blocks)
+        wrap(pool, "reset_prefix_cache", self._on_reset_prefix_cache)
+
+    def take(self) -> set[int]:
+        """Return the tracked blocks that are safe to clear now, and forget all tracked blocks.
+
+        Safety is decided here and not on release, because most released blocks are still cached
+        or shared, or are allocated again before they can be cleared.
+        """
+        ids, self._ids = self._ids, set()
+        return {block_id for block_id in ids if is_free_and_uncached(self._blocks[block_id])}
+
+    def put_back(self, block_ids: Iterable[int]) -> None:
+        self._ids.update(block_ids)
+
+    def _on_free_blocks(
+        self,
+        free_blocks: Callable[Concatenate[list[KVCacheBlock], P], None],
+        ordered_blocks: Iterable[KVCacheBlock],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        blocks = list(ordered_blocks)
+        self._ids.update([block.block_id for block in blocks])
+        return free_blocks(blocks, *args, **kwargs)
+
+    def _on_evict_blocks(self, evict: Callable[[set[int]], None], block_ids: set[int]) -> None:
+        evict(block_ids)
+        self._ids.update(block_ids)
+
+    def _on_reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
+        cached = [block.block_id for block in self._blocks if block.block_hash is not None]
+        if succeeded := reset():
+            self._ids.update(cached)
+        return succeeded
+
+
+def _send_with_steps(scheduler: Scheduler, freed: FreedBlocks) -> None:
+    def schedule_with_freed(
+        schedule: Callable[P, SchedulerOutput], /, *args: P.args, **kwargs: P.kwargs
+    ) -> SchedulerOutput:
+        # Take the blocks before scheduling. A step can still read a block that its own scheduling
+        # frees, such as the source of a copy.
+        block_ids = freed.take()
+        step = schedule(*args, **kwargs)
+        new_ids = step.new_block_ids_to_zero or ()
+        block_ids.difference_update(new_ids)
+        if not step.total_num_scheduled_tokens:
+            # vLLM also runs steps with no tokens while the cache is asleep.
+            freed.put_back(block_ids)
+        elif block_ids:
+            listed = new_ids if isinstance(new_ids, StepIds) else StepIds(new_ids)
+            listed.extend(block_ids)
+            listed.num_freed = len(block_ids)
+            step.new_block_ids_to_zero = listed
+        return step
+
+    wrap(scheduler, "schedule", schedule_with_freed)
+
+
+def _clear_when_idle(engine: EngineCore, freed: FreedBlocks) -> None:
+    """Hook every call that can free blocks and leave the engine with no step to run."""
+    has_loop = has_busy_loop(engine)
+    weak_engine: EngineCore = weakref.proxy(engine)
+
+    def clear_if_idle(result: object) -> None:
+        has_steps_to_finish = has_loop and weak_engine.batch_queue
+        if weak_engine.scheduler.has_unfinished_requests() or has_steps_to_finish:
+            return
+        block_ids = sorted(freed.take())
+        if block_ids and not all(call_workers(weak_engine, worker_calls.clear_freed, block_ids)):
+            freed.put_back(block_ids)
+
+    call_after(engine, "post_step", clear_if_idle)
+    # Sleep pauses the scheduler and resets the prefix cache before it gives up the memory, so
+    # these two hooks clear its blocks in time.
+    call_after(engine.scheduler, "set_pause_state", clear_if_idle)
+    call_after(engine.scheduler, "reset_prefix_cache", clear_if_idle)
+    call_after(engine.scheduler.kv_cache_manager.block_pool, "evict_blocks", clear_if_idle)
+    if not has_loop:
+        # A busy loop runs a step after an abort. An in-process engine does not.
+        call_after(engine, "abort_requests", clear_if_idle)

@@ -1,0 +1,107 @@
+"""The engine's half of a reset: prove that nothing needs the cache, then have it zeroed."""
+
+from collections import Counter
+
+from kvscrub.plugin.compat.engine import (
+    abort_requests,
+    connectors_without_reset,
+    deferred_frees,
+    is_pause_pending,
+    let_weight_updates_borrow_cache,
+    waits_for_streamed_input,
+)
+from kvscrub.plugin.compat.protocols import EngineCore, Scheduler
+from kvscrub.plugin.engine.limits import check_workers_can_clear
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.rpc import call_workers
+
+
+def check_can_reset(engine: EngineCore, abort: bool) -> str | None:
+    """Return why a reset would not be safe now, or None.
+
+    vLLM's `reset_prefix_cache` preempts every request before it finds that it must fail. Checking
+    first spares the requests that.
+    """
+    if is_pause_pending(engine):
+        return "the engine is still pausing for another caller; try again when it has"
+    return (
+        check_workers_can_clear(engine)
+        or _check_all_blocks_can_be_freed(engine.scheduler, abort)
+        or _check_connector_can_stop_storing(engine)
+    )
+
+
+def reset_prefix_cache(engine: EngineCore, abort: bool) -> str | None:
+    """Leave no block held or cached in a paused engine, or return why that cannot be done."""
+    if not engine.is_scheduler_paused():
+        return "another caller resumed the engine meanwhile"
+    if reason := check_can_reset(engine, abort):
+        return reason
+    if abort:
+        # vLLM cannot preempt these, so abort them now. `reset` aborts the others, once it can no
+        # longer be refused.
+        waiting = filter(waits_for_streamed_input, engine.scheduler.requests.values())
+        abort_requests(engine, [request.request_id for request in waiting])
+    try:
+        succeeded = engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+    except RuntimeError as error:
+        return f"vLLM could not drop the prefix hashes: {error}"
+    if not succeeded:
+        return "the KV connector could not drop its own cache, perhaps for a transfer in flight"
+    return None
+
+
+def reset(engine: EngineCore, abort: bool) -> str | None:
+    """Reset the prefix cache and zero the blocks in one call, so that no step runs in between.
+
+    Returns the reason if it refuses, and has then cleared nothing.
+    """
+    if reason := reset_prefix_cache(engine, abort):
+        return reason
+    # After a weight update, the cached encoder outputs are as outdated as the cached blocks.
+    engine.reset_encoder_cache()
+    call_workers(engine, worker_calls.clear_all)
+    let_weight_updates_borrow_cache(engine)
+    if abort:
+        abort_requests(engine, list(engine.scheduler.requests))
+    return None
+
+
+def _check_all_blocks_can_be_freed(scheduler: Scheduler, abort: bool) -> str | None:
+    """Return a reason if some block would still be held after preempting or aborting requests."""
+    manager = scheduler.kv_cache_manager
+    references_to_drop = Counter(block.block_id for block in deferred_frees(scheduler))
+    running = {request.request_id for request in scheduler.running}
+    for request_id, request in scheduler.requests.items():
+        block_ids = [i for group in manager.get_block_ids(request_id) for i in group]
+        if block_ids and waits_for_streamed_input(request) and not abort:
+            return (
+                f"request {request_id} holds blocks while it waits for more streamed input; end "
+                "it, or ask to abort"
+            )
+        if request_id in running or waits_for_streamed_input(request):
+            references_to_drop.update(block_ids)
+    held = sum(
+        block.ref_cnt > references_to_drop[block.block_id] and not block.is_null
+        for block in manager.block_pool.blocks
+    )
+    return f"a KV transfer holds {held} of its blocks; try again when it ends" if held else None
+
+
+def _check_connector_can_stop_storing(engine: EngineCore) -> str | None:
+    """Return a reason if a connector may go on reading the running requests' blocks.
+
+    A connector can read them from another process, without holding a reference. Only its
+    `reset_cache` can stop that.
+    """
+    transfer, connector = engine.vllm_config.kv_transfer_config, engine.scheduler.get_kv_connector()
+    if connector is None or transfer is None:
+        return None
+    if not transfer.is_kv_producer or not engine.scheduler.running:
+        return None
+    for member in connectors_without_reset(connector):
+        return (
+            f"{type(member).__name__} may still be storing the running requests' blocks, and "
+            "cannot be told to stop; let them finish first"
+        )
+    return None

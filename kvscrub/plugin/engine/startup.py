@@ -1,0 +1,97 @@
+"""The engine decides at start-up, for all of its workers at once, whether kvscrub is enabled."""
+
+from importlib import metadata
+
+from kvscrub.adapters.errors import KVScrubError
+from kvscrub.integration.hooks import require
+from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
+from kvscrub.plugin.compat.versions import warning_if_untested
+from kvscrub.plugin.engine.free_mode import enable_free_mode
+from kvscrub.plugin.engine.limits import scheduler_limits
+from kvscrub.plugin.engine.new_blocks import send_new_blocks
+from kvscrub.plugin.engine.pause import track_pauses
+from kvscrub.plugin.log import logger
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.rpc import call_workers
+from kvscrub.plugin.messages.status import WorkerStatus
+from kvscrub.plugin.patching import Attachment
+from kvscrub.plugin.settings import Mode, Settings
+from kvscrub.plugin.workarounds.early_frees import prevent_early_frees
+
+_SETTINGS: Attachment[Settings] = Attachment("settings")
+
+
+class UnprotectedWorkerError(KVScrubError, RuntimeError):
+    pass
+
+
+def configure_workers(engine: EngineCore, executor: Executor) -> None:
+    """Send the settings to the workers, because Ray does not copy our environment to them.
+
+    This runs when the workers have loaded the model, before they allocate the cache.
+    """
+    settings = Settings.from_environment()
+    _SETTINGS.set(engine, settings)
+    if settings.mode is Mode.OFF:
+        return
+    version = metadata.version("kvscrub")
+    try:
+        call_workers(executor, worker_calls.configure, settings, version)
+    except Exception as error:
+        executor.shutdown()
+        raise UnprotectedWorkerError(
+            f"kvscrub is not loaded in every worker, or not in version {version}. Install that "
+            "version on every node, and list it in VLLM_PLUGINS where that is set, or set "
+            "KVSCRUB_MODE=off to run without it."
+        ) from error
+
+
+def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
+    """Enable kvscrub on every worker, or on none if any worker or the scheduler has a limit.
+
+    This runs when the cache has its final size, before the first request is scheduled.
+    """
+    track_pauses(engine)
+    mode = _SETTINGS.get(engine).mode
+    if mode is Mode.OFF:
+        return
+    num_blocks: int = require(scheduler, "kv_cache_manager.block_pool.num_gpu_blocks")
+    if not require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
+        call_workers(engine, worker_calls.disable, [], num_blocks)
+        logger.info("kvscrub: this model has no cache, so there is nothing to clear.")
+        return
+
+    limits = _distinct_limits(call_workers(engine, worker_calls.status))
+    limits += scheduler_limits(scheduler)
+    if limits:
+        call_workers(engine, worker_calls.disable, limits, num_blocks)
+        logger.warning(
+            "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s.",
+            "; ".join(limits),
+        )
+        return
+
+    workers = call_workers(engine, worker_calls.enable, num_blocks)
+    prevent_early_frees(scheduler)
+    send_new_blocks(scheduler, with_groups=any(call_workers(engine, worker_calls.needs_groups)))
+    if mode is Mode.FREE:
+        enable_free_mode(engine)
+    _log_enabled(workers)
+
+
+def _log_enabled(workers: list[WorkerStatus]) -> None:
+    largest = max(workers, key=lambda worker: worker["bytes_per_block"])
+    logger.info(
+        "kvscrub: back end %s, mode %s, %d bytes per block.",
+        largest["backend"],
+        largest["mode"],
+        largest["bytes_per_block"],
+    )
+    if untested := warning_if_untested():
+        logger.warning(untested)
+    if limits := _distinct_limits(workers):
+        logger.warning("kvscrub protects this engine only in part: %s.", "; ".join(limits))
+
+
+def _distinct_limits(workers: list[WorkerStatus]) -> list[str]:
+    return list(dict.fromkeys(limit for worker in workers for limit in worker["limits"]))

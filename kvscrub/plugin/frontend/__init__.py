@@ -1,0 +1,1 @@
+"""What runs in the caller's process: beside an `LLM` or an `AsyncLLM`, or in an API server."""

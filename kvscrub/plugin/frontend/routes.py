@@ -1,0 +1,112 @@
+"""Status, audit and reset under `vllm serve`: the `vllm.endpoint_plugins` entry point."""
+
+import json
+from argparse import Namespace
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from fastapi import APIRouter, FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ValidationError
+from starlette.datastructures import State
+
+from kvscrub.adapters.errors import KVScrubError
+from kvscrub.plugin.compat.protocols import AsyncLLM
+from kvscrub.plugin.frontend import metrics
+from kvscrub.plugin.frontend.audit import audit_async
+from kvscrub.plugin.frontend.reset import reset_async
+from kvscrub.plugin.frontend.status import status_async
+from kvscrub.plugin.log import logger
+from kvscrub.plugin.registration import NOT_LOADED
+from kvscrub.plugin.settings import Mode
+
+T = TypeVar("T")
+
+# vLLM asks for its API key only under a few prefixes, and /v1 is one in every release.
+_PREFIX = "/v1/kvscrub"
+_router = APIRouter(prefix=_PREFIX, tags=["kvscrub"])
+
+
+class Routes:
+    name = "kvscrub_routes"
+    required_tasks = None
+
+    def attach_router(self, app: FastAPI) -> None:
+        app.include_router(_router)
+
+    async def init_state(
+        self, engine_client: AsyncLLM | None, state: State, args: Namespace
+    ) -> None:
+        from vllm import envs
+
+        state.kvscrub_engine = engine_client
+        if engine_client is None:
+            return
+        if not (args.api_key or envs.VLLM_API_KEY):
+            logger.warning("kvscrub: with no --api-key, any client can call %s/reset.", _PREFIX)
+        workers = await status_async(engine_client)
+        if any(worker["mode"] == Mode.OFF.value for worker in workers):
+            logger.warning("kvscrub's routes are on, but it is NOT protecting: %s.", NOT_LOADED)
+        elif limits := dict.fromkeys(limit for worker in workers for limit in worker["limits"]):
+            logger.warning(
+                "kvscrub's routes are on, but it does not fully protect this engine: %s.",
+                "; ".join(limits),
+            )
+        # Keep the task, because the event loop holds only a weak reference to it.
+        state.kvscrub_metrics = metrics.start_polling(engine_client, envs.VLLM_LOG_STATS_INTERVAL)
+
+
+class _ResetOptions(BaseModel, extra="forbid"):
+    abort: bool = False
+
+
+@_router.get("/status")
+async def get_status(request: Request) -> JSONResponse:
+    """What kvscrub does in each worker."""
+    return JSONResponse({"workers": await status_async(_engine(request))})
+
+
+@_router.get("/audit")
+async def get_audit(request: Request) -> JSONResponse:
+    """The free blocks that hold data, and the live ones with a NaN or an infinity."""
+    return JSONResponse(await _conflict_if_refused(audit_async(_engine(request))))
+
+
+@_router.post("/reset")
+async def post_reset(request: Request) -> JSONResponse:
+    """Drop the prefix hashes and zero the cache. With `abort=true`, abort running requests."""
+    options = await _reset_options(request)
+    await _conflict_if_refused(reset_async(_engine(request), abort=options.abort))
+    return await get_status(request)
+
+
+def _engine(request: Request) -> AsyncLLM:
+    engine: AsyncLLM | None = request.app.state.kvscrub_engine
+    if engine is None:
+        raise HTTPException(503, "this server has no engine")
+    return engine
+
+
+async def _conflict_if_refused(operation: Awaitable[T]) -> T:
+    try:
+        return await operation
+    except KVScrubError as error:
+        raise HTTPException(409, str(error)) from None
+
+
+async def _reset_options(request: Request) -> _ResetOptions:
+    """Read the query and the JSON body. Ignore the content type, which `curl -d` gets wrong."""
+    try:
+        body = json.loads((await request.body()).strip() or "{}")
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        raise HTTPException(400, 'the body must be empty, or JSON such as {"abort": true}')
+    given = [*request.query_params.multi_items(), *body.items()]
+    if len(given) > len(dict(given)):
+        raise HTTPException(400, "an option is given twice")
+    try:
+        return _ResetOptions.model_validate(dict(given))
+    except ValidationError:
+        message = f"the only option is abort, true or false; got {json.dumps(dict(given))[:200]}"
+        raise HTTPException(400, message) from None

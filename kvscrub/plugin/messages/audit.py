@@ -1,0 +1,41 @@
+"""What a worker finds in its cache, and the audit that the engine makes of it."""
+
+from typing import NamedTuple, TypedDict
+
+
+class LayerBlocks(NamedTuple):
+    """Blocks for which the scan found something in exactly these layers."""
+
+    layers: list[str]
+    block_ids: list[int]
+
+
+class CacheScan(NamedTuple):
+    """One worker's answer to the engine."""
+
+    rank: int
+    free_with_data: list[LayerBlocks]
+    non_finite: list[LayerBlocks]
+    unread_layers: list[str]
+
+
+class Finding(TypedDict):
+    """Blocks of one worker that the same requests hold, and that were found in the same layers."""
+
+    engine: int
+    """The data-parallel index."""
+    rank: int
+    layers: list[str]
+    """In the model's order."""
+    blocks: list[int]
+    requests: list[str]
+    """Empty for a free block, and for one that only the prefix cache keeps."""
+
+
+class Audit(TypedDict):
+    """The result of `kvscrub.audit`. Programs read it, so add keys and change none."""
+
+    free_with_data: list[Finding]
+    non_finite: list[Finding]
+    unread_layers: list[str]
+    """Layers that were not searched for non-finite values, because they hold no plain floats."""

@@ -1,0 +1,41 @@
+"""A worker's status. Programs read it, so add keys and change none."""
+
+from typing import TypedDict
+
+from kvscrub.integration.zeroer import Cleared
+from kvscrub.plugin.settings import Mode
+
+
+class WorkerStatus(TypedDict):
+    rank: int
+    mode: str
+    protected: bool
+    """Whether every block is zero when a request receives it."""
+    limits: list[str]
+    """Why kvscrub is disabled for this engine, or protects it only in part."""
+    backend: str | None
+    details: dict[str, str]
+    """The vendor's choices, and `graph_guard` if that is on."""
+    bytes_per_block: int
+    blocks_cleared: int
+    bytes_cleared: int
+    cleared_by_cause: dict[str, Cleared]
+
+
+def nothing_cleared() -> dict[str, Cleared]:
+    return {cause: Cleared(blocks=0, bytes=0) for cause in ("allocate", "free", "reset")}
+
+
+def status_when_off(rank: int) -> WorkerStatus:
+    return WorkerStatus(
+        rank=rank,
+        mode=Mode.OFF.value,
+        protected=False,
+        limits=[],
+        backend=None,
+        details={},
+        bytes_per_block=0,
+        blocks_cleared=0,
+        bytes_cleared=0,
+        cleared_by_cause=nothing_cleared(),
+    )

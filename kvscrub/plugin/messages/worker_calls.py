@@ -1,0 +1,62 @@
+# mypy: disable-error-code="empty-body"
+"""The calls that an engine core makes to its workers."""
+
+from collections.abc import Mapping
+
+from kvscrub.plugin.messages.audit import CacheScan
+from kvscrub.plugin.messages.rpc import WorkerCall
+from kvscrub.plugin.messages.status import WorkerStatus
+from kvscrub.plugin.settings import Settings
+
+
+@WorkerCall
+def configure(settings: Settings, kvscrub_version: str, /) -> None:
+    """Give the worker the engine's settings. Raises if the two have different versions."""
+
+
+@WorkerCall
+def enable(num_blocks: int, /) -> WorkerStatus:
+    """Replace the runner's zeroer with kvscrub's. `num_blocks` is the pool's final size."""
+
+
+@WorkerCall
+def disable(limits: list[str], num_blocks: int, /) -> None:
+    """Leave the runner as it is, because of `limits` or because the model has no cache."""
+
+
+@WorkerCall
+def needs_groups() -> bool:
+    """Return whether the worker must be told which cache group received each new block."""
+
+
+@WorkerCall
+def status() -> WorkerStatus:
+    """Return the worker's status."""
+
+
+@WorkerCall
+def is_cache_available() -> bool:
+    """Return whether the cache has memory behind it: it is neither asleep nor lent out."""
+
+
+@WorkerCall
+def check_can_clear() -> str | None:
+    """Return why `clear_all` or `scan` would raise now, or None.
+
+    Ask this first: a call that raises can leave an executor's workers out of step.
+    """
+
+
+@WorkerCall
+def clear_all() -> None:
+    """Zero the whole cache, and wait for the device."""
+
+
+@WorkerCall
+def clear_freed(block_ids: list[int], /) -> bool:
+    """Zero these blocks, and wait for the device. Returns False if the cache is unavailable."""
+
+
+@WorkerCall
+def scan(free: list[int], live_by_group: Mapping[int, list[int]], /) -> CacheScan:
+    """Find data in the free blocks, and NaN or infinity in each group's sorted live blocks."""

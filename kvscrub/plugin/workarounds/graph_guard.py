@@ -1,0 +1,131 @@
+"""Keeps a recurrent model's prefills off the full decode graphs.
+
+V1, and V2 before 0.28, choose a graph by the batch's shape. A prompt of one token has the shape of
+a decode step, and so has a chunk of 1 + k tokens under k speculative tokens. The recurrent layers'
+metadata builder sees a prefill, and does not refresh the graph's state indices. The replay then
+reads and writes the slots of an earlier batch, for every row.
+
+This can go when 0.34, which has no V1 runner, is the oldest supported release.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from importlib import import_module
+from typing import Concatenate, ParamSpec, TypeVar
+
+from kvscrub.integration.hooks import MissingHookError, require
+from kvscrub.integration.protocols import ModelRunner
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.features import mamba_decodes_padded_prompts
+from kvscrub.plugin.compat.protocols import SchedulerOutput, Worker
+from kvscrub.plugin.compat.runner import is_v2
+from kvscrub.plugin.patching import replaced, wrap
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_V1_GRAPH_CHOICE = "_determine_batch_execution_and_padding"
+
+_MixedBatchPatches = Callable[[], list[AbstractContextManager[None]]]
+"""Returns the patches under which a runner treats any batch as a mix of prefills and decodes."""
+
+
+def is_needed(runner: ModelRunner) -> bool:
+    """All pipeline stages get the same answer, as they must, since each knows every group."""
+    return bool(
+        not probes.PREFILL_AWARE_GRAPH_CHOICE.exists_on(runner)
+        and require(runner, "compilation_config.cudagraph_mode").has_full_cudagraphs()
+        and require(runner, "kv_cache_config.has_mamba_layers")
+    )
+
+
+def install(worker: Worker) -> None:
+    """Make the runner treat every batch that holds a prefill as a mixed batch.
+
+    This acts before data-parallel ranks agree on a graph mode, so they all leave the full graph.
+    """
+    runner = worker.model_runner
+    guard = _Guard(_v2_patches(runner) if is_v2(runner) else _v1_patches(runner))
+    wrap(runner, "execute_model", guard.begin_step)
+    if runner.parallel_config.pipeline_parallel_size > 1:
+        # A stage's worker makes the same choice before its runner does, to size what it receives.
+        wrap(worker, "execute_model", guard.begin_step)
+    if probes.V2_DRAFTER.read(runner) is not None:
+        # V2's drafter chooses a graph of its own, which must have the same padding as the target's.
+        wrap(runner, "sample_tokens", guard.continue_step)
+
+
+class _Guard:
+    def __init__(self, make_patches: _MixedBatchPatches) -> None:
+        self._make_patches = make_patches
+        self._padded_prompts_are_prefills = not mamba_decodes_padded_prompts()
+        self._step_has_prefill = False
+
+    def begin_step(
+        self,
+        method: Callable[Concatenate[SchedulerOutput, P], R],
+        scheduler_output: SchedulerOutput,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        self._step_has_prefill = _has_prefill(scheduler_output, self._padded_prompts_are_prefills)
+        return self.continue_step(method, scheduler_output, *args, **kwargs)
+
+    def continue_step(self, method: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call `method`, under the patches if the step that began last holds a prefill."""
+        if not self._step_has_prefill:
+            return method(*args, **kwargs)
+        with ExitStack() as patches:
+            for patch in self._make_patches():
+                patches.enter_context(patch)
+            return method(*args, **kwargs)
+
+
+def _has_prefill(step: SchedulerOutput, padded_prompts_are_prefills: bool) -> bool:
+    """Whether a request has no state yet, or brings more than one token besides its drafts.
+
+    This runs in every step, so it has no Python loop over the requests that are decoding.
+    """
+    new, running = step.scheduled_new_reqs, step.scheduled_cached_reqs
+    rows = len(new) + len(running.req_ids)
+    if not rows:
+        # An idle data-parallel rank's dummy step must not take the other ranks off their graph.
+        return False
+    drafts = step.scheduled_spec_decode_tokens
+    if step.total_num_scheduled_tokens - sum(map(len, drafts.values())) > rows:
+        return True
+    if 0 in running.num_computed_tokens or any(not row.num_computed_tokens for row in new):
+        return True
+    admitted = (*(row.req_id for row in new), *running.resumed_req_ids)
+    return padded_prompts_are_prefills and any(req_id in drafts for req_id in admitted)
+
+
+def _v1_patches(runner: ModelRunner) -> _MixedBatchPatches:
+    """Pass `force_uniform_decode=False` to the method that chooses V1's graph."""
+    parameters = inspect.signature(require(runner, _V1_GRAPH_CHOICE)).parameters
+    if "force_uniform_decode" not in parameters:
+        raise MissingHookError(f"force_uniform_decode in {_V1_GRAPH_CHOICE}")
+    # A reference cycle would keep the runner, and its cache, until the next garbage collection.
+    weak_runner = weakref.proxy(runner)
+
+    def make_patches() -> list[AbstractContextManager[None]]:
+        as_mixed = partial(require(weak_runner, _V1_GRAPH_CHOICE), force_uniform_decode=False)
+        return [replaced(weak_runner, _V1_GRAPH_CHOICE, as_mixed)]
+
+    return make_patches
+
+
+def _v2_patches(runner: ModelRunner) -> _MixedBatchPatches:
+    """Make `get_uniform_token_count` return None, in the runner's and the drafter's modules.
+
+    Its result chooses V2's graph, and is also what a data-parallel rank reports to the others.
+    """
+    function = probes.UNIFORM_TOKEN_COUNT
+    of_runner = import_module("vllm.v1.worker.gpu.model_runner")
+    require(of_runner, function.name)
+    of_drafter = map(inspect.getmodule, type(require(runner, "speculator")).__mro__)
+    modules = set(filter(function.exists_on, (of_runner, *of_drafter)))
+    return lambda: [replaced(module, function.name, lambda *shape: None) for module in modules]

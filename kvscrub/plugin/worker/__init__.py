@@ -1,0 +1,1 @@
+"""What runs in each worker's process, beside the model runner and the cache."""

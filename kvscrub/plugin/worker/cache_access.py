@@ -1,0 +1,82 @@
+"""Reaching a worker's cache between steps, as a reset, an audit and an idle free mode do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from kvscrub.adapters.errors import InvalidValueError, KVScrubError
+from kvscrub.integration.zeroer import RunnerZeroer
+from kvscrub.plugin.compat.protocols import WorkerWrapperBase
+from kvscrub.plugin.compat.runner import adapter_for
+from kvscrub.plugin.compat.worker import allow_late_compilation, is_cache_lent
+from kvscrub.plugin.registration import NOT_LOADED
+from kvscrub.plugin.worker.limits import CONNECTOR
+from kvscrub.plugin.worker.state import STATE
+from kvscrub.plugin.worker.zeroer import build_zeroer, require_whole_blocks
+
+
+def is_cache_available(wrapper: WorkerWrapperBase) -> bool:
+    return _cache_unavailable_reason(wrapper) is None
+
+
+def check_can_clear(wrapper: WorkerWrapperBase) -> str | None:
+    """Return why `require_zeroer` would raise, or None."""
+    if not STATE.is_set(wrapper):
+        return NOT_LOADED
+    try:
+        require_zeroer(wrapper)
+    except KVScrubError as error:
+        return str(error)
+    return None
+
+
+def require_zeroer(wrapper: WorkerWrapperBase) -> RunnerZeroer | None:
+    """Return a zeroer to use between steps, or None if this worker has no cache.
+
+    Raises if the cache is unavailable or unsafe to clear. Beside a connector kvscrub is disabled
+    and has no zeroer, so the first call builds one.
+    """
+    state = STATE.get(wrapper)
+    if reason := _cache_unavailable_reason(wrapper):
+        raise InvalidValueError(reason)
+    _raise_for_limits([limit for limit in state.limits if limit != CONNECTOR])
+    if not state.planned_blocks:
+        return None
+    if state.zeroer is not None:
+        return state.zeroer
+    runner = wrapper.worker.model_runner
+    adapter = adapter_for(runner)
+    _raise_for_limits(adapter.limits())
+    # An extensible cache's views have either their planned size or the pool's final size.
+    require_whole_blocks(adapter.cache_views(), state.planned_blocks, state.num_blocks)
+    with allow_late_compilation():
+        return build_zeroer(state, runner, state.num_blocks)
+
+
+@contextmanager
+def synchronized(wrapper: WorkerWrapperBase) -> Iterator[None]:
+    """Wait for the device before and after the `with` block.
+
+    The first wait lets work on other streams end. The second is needed because sleep may unmap
+    the memory next.
+    """
+    device = wrapper.worker.model_runner.device
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    yield
+    synchronize(device)
+
+
+def _cache_unavailable_reason(wrapper: WorkerWrapperBase) -> str | None:
+    state = STATE.get(wrapper)
+    if state.sleep.is_asleep:
+        return "the cache is asleep; wake it up first"
+    if state.planned_blocks and is_cache_lent(wrapper.worker):
+        return "the cache's memory is lent to a weight update; finish the update first"
+    return None
+
+
+def _raise_for_limits(limits: list[str]) -> None:
+    if limits:
+        raise InvalidValueError("; ".join(limits))

@@ -1,0 +1,25 @@
+"""Attaches kvscrub's RPC handlers to `WorkerWrapperBase`, which holds any platform's worker."""
+
+from types import ModuleType
+
+from kvscrub.integration.hooks import require
+from kvscrub.plugin.compat.protocols import WorkerWrapperBase
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.worker import audit, cache_access, free_mode, reset, startup, status
+
+
+def patch_worker(module: ModuleType) -> None:
+    wrapper_class: type[WorkerWrapperBase] = require(module, "WorkerWrapperBase")
+    require(wrapper_class, "initialize_from_config")
+    require(wrapper_class, "shutdown")
+
+    worker_calls.configure.add_handler(wrapper_class, startup.configure)
+    worker_calls.enable.add_handler(wrapper_class, startup.enable)
+    worker_calls.disable.add_handler(wrapper_class, startup.disable)
+    worker_calls.needs_groups.add_handler(wrapper_class, startup.needs_groups)
+    worker_calls.status.add_handler(wrapper_class, status.status)
+    worker_calls.is_cache_available.add_handler(wrapper_class, cache_access.is_cache_available)
+    worker_calls.check_can_clear.add_handler(wrapper_class, cache_access.check_can_clear)
+    worker_calls.clear_all.add_handler(wrapper_class, reset.clear_all)
+    worker_calls.clear_freed.add_handler(wrapper_class, free_mode.clear_freed)
+    worker_calls.scan.add_handler(wrapper_class, audit.scan)

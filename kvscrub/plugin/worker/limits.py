@@ -1,0 +1,20 @@
+"""Set-ups in which a block that the pool hands out can hold bytes that something still needs."""
+
+from kvscrub.integration.protocols import KVCacheConfig, VllmConfig
+from kvscrub.plugin.compat import probes
+
+CONNECTOR = "a KV connector is configured, and a clear could erase what it transfers"
+"""The only limit that still allows a reset, because a reset first checks for transfers."""
+
+
+def worker_limits(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> list[str]:
+    """Describe each reason why kvscrub must not clear this worker's cache."""
+    limits = []
+    if vllm_config.kv_transfer_config is not None:
+        limits.append(CONNECTOR)
+    if any(map(probes.HOST_RESIDENT.read, kv_cache_config.kv_cache_groups)):
+        limits.append("part of the cache is in a host-resident pool, with block ids of its own")
+    layers = vllm_config.compilation_config.static_forward_context.values()
+    if any(map(probes.SINK_LENGTH.read, layers)):
+        limits.append("the model keeps static sink blocks in the cache")
+    return limits

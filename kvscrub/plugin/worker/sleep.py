@@ -1,0 +1,45 @@
+"""Tracks whether sleep mode has taken a worker's cache memory."""
+
+from collections.abc import Callable, Collection
+from typing import ParamSpec, TypeVar
+
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.protocols import Worker
+from kvscrub.plugin.patching import wrap
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_CACHE_TAG = "kv_cache"
+
+
+class SleepTracker:
+    """Watches the worker, because RL frameworks put workers to sleep without telling the engine."""
+
+    def __init__(self) -> None:
+        self.is_asleep = False
+
+    def watch(self, worker: Worker) -> None:
+        """If sleep mode is on, a worker that lacks `sleep` or `wake_up` stops start-up."""
+        if probes.SLEEP.exists_on(worker) or worker.vllm_config.model_config.enable_sleep_mode:
+            wrap(worker, "sleep", self._on_sleep)
+            wrap(worker, "wake_up", self._on_wake_up)
+        if probes.DISCARD.exists_on(worker):
+            wrap(worker, "discard", self._on_discard)
+
+    def _on_sleep(self, sleep: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        # Set the flag first, because vLLM's own checks can raise after it has unmapped the memory.
+        self.is_asleep = True
+        return sleep(*args, **kwargs)
+
+    def _on_discard(self, discard: Callable[[Collection[str]], R], tags: Collection[str]) -> R:
+        self.is_asleep |= _CACHE_TAG in tags
+        return discard(tags)
+
+    def _on_wake_up(
+        self, wake_up: Callable[[Collection[str] | None], R], tags: Collection[str] | None = None
+    ) -> R:
+        result = wake_up(tags)
+        if tags is None or _CACHE_TAG in tags:
+            self.is_asleep = False
+        return result

@@ -1,0 +1,118 @@
+"""A worker's start-up: `configure`, vLLM allocates the cache, then `enable` or `disable`."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import metadata
+
+from kvscrub.adapters.errors import InvalidValueError, UnsafeLayoutError, UnsupportedDeviceError
+from kvscrub.adapters.selection import create_zeroer
+from kvscrub.integration.hooks import MissingHookError, require
+from kvscrub.integration.protocols import KVCacheConfig, ModelRunner
+from kvscrub.integration.zeroer import RunnerZeroer
+from kvscrub.plugin.compat.protocols import WorkerWrapperBase
+from kvscrub.plugin.compat.runner import adapter_for
+from kvscrub.plugin.messages.status import WorkerStatus
+from kvscrub.plugin.patching import wrap
+from kvscrub.plugin.settings import Mode, Settings
+from kvscrub.plugin.workarounds import graph_guard
+from kvscrub.plugin.worker.limits import worker_limits
+from kvscrub.plugin.worker.reset import add_clear_kv_cache
+from kvscrub.plugin.worker.state import STATE, WorkerState
+from kvscrub.plugin.worker.status import status
+from kvscrub.plugin.worker.zeroer import build_zeroer, require_whole_blocks
+
+
+def configure(wrapper: WorkerWrapperBase, settings: Settings, kvscrub_version: str) -> None:
+    """Store the engine's settings, and hook the allocation of the cache and the shutdown."""
+    if (own_version := metadata.version("kvscrub")) != kvscrub_version:
+        raise InvalidValueError(
+            f"this worker has kvscrub {own_version}, and its engine has {kvscrub_version}"
+        )
+    state = WorkerState(settings)
+    STATE.set(wrapper, state)
+    # Wrap the instance's methods, because Ray copies the class's before any plugin loads.
+    wrap(wrapper, "initialize_from_config", partial(_allocate_then_prepare, weakref.proxy(wrapper)))
+    wrap(wrapper, "shutdown", partial(_close_then_shut_down, state))
+
+
+def enable(wrapper: WorkerWrapperBase, num_blocks: int) -> WorkerStatus:
+    """Install the prepared zeroer in the runner, and the graph guard if the runner needs it."""
+    state, runner = STATE.get(wrapper), wrapper.worker.model_runner
+    zeroer = state.zeroer
+    if zeroer is None:
+        raise MissingHookError("call of WorkerWrapperBase.initialize_from_config")
+    if zeroer.num_blocks != num_blocks:
+        # An extensible cache has memory behind fewer blocks than it reserved addresses for.
+        zeroer = build_zeroer(state, runner, num_blocks)
+    adapter_for(runner).install(zeroer)
+    state.has_graph_guard = graph_guard.is_needed(runner)
+    if state.has_graph_guard:
+        graph_guard.install(wrapper.worker)
+    state.is_enabled = True
+    _allow_reset_and_audit(wrapper, num_blocks)
+    if state.settings.mode is Mode.FREE:
+        # vLLM's warm-up has written to blocks that no request will ever free.
+        zeroer.clear_all()
+    return status(wrapper)
+
+
+def disable(wrapper: WorkerWrapperBase, limits: list[str], num_blocks: int) -> None:
+    """Drop the prepared zeroer, and leave the runner's own zeroing as it is."""
+    state = STATE.get(wrapper)
+    state.close_zeroer()
+    state.limits = limits
+    _allow_reset_and_audit(wrapper, num_blocks)
+
+
+def needs_groups(wrapper: WorkerWrapperBase) -> bool:
+    zeroer = STATE.get(wrapper).zeroer
+    return zeroer is not None and zeroer.needs_groups
+
+
+def _allocate_then_prepare(
+    wrapper: WorkerWrapperBase,
+    initialize: Callable[[Sequence[KVCacheConfig]], object],
+    kv_cache_configs: Sequence[KVCacheConfig],
+) -> object:
+    """Build the zeroer after vLLM has allocated the cache, outside the pool that sleep frees.
+
+    That is also before vLLM's warm-up, after which vLLM reports any compilation as a fault.
+    """
+    result = initialize(kv_cache_configs)
+    _prepare_zeroer(wrapper, kv_cache_configs[wrapper.global_rank])
+    return result
+
+
+def _prepare_zeroer(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
+    """Build a zeroer without installing it, or record the limits that forbid one."""
+    state = STATE.get(wrapper)
+    if not config.kv_cache_tensors:
+        # The engine sends block ids even to a pipeline stage that has no cache.
+        does_nothing = create_zeroer(None, config.num_blocks, state.settings.backend)
+        state.zeroer = RunnerZeroer([does_nothing])
+        return
+    state.planned_blocks = config.num_blocks
+    runner: ModelRunner = require(wrapper, "worker.model_runner")
+    adapter = adapter_for(runner)
+    state.limits = worker_limits(wrapper.vllm_config, config) or adapter.limits()
+    if state.limits:
+        return
+    try:
+        require_whole_blocks(adapter.cache_views(), config.num_blocks)
+        build_zeroer(state, runner, config.num_blocks)
+    except (UnsafeLayoutError, UnsupportedDeviceError) as error:
+        state.limits = [str(error)]
+
+
+def _allow_reset_and_audit(wrapper: WorkerWrapperBase, num_blocks: int) -> None:
+    state = STATE.get(wrapper)
+    state.num_blocks = num_blocks
+    state.sleep.watch(wrapper.worker)
+    add_clear_kv_cache(wrapper)
+
+
+def _close_then_shut_down(state: WorkerState, shutdown: Callable[[], object]) -> object:
+    """Close the zeroer first, so that vLLM's shutdown drops the last reference to the cache."""
+    state.close_zeroer()
+    return shutdown()

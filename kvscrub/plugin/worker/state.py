@@ -1,0 +1,35 @@
+"""What kvscrub keeps for one worker, from start-up to shutdown."""
+
+from dataclasses import dataclass, field
+
+from kvscrub.integration.zeroer import Cleared, RunnerZeroer
+from kvscrub.plugin.patching import Attachment
+from kvscrub.plugin.settings import Settings
+from kvscrub.plugin.worker.sleep import SleepTracker
+
+
+@dataclass
+class WorkerState:
+    settings: Settings
+    limits: list[str] = field(default_factory=list)
+    """Why kvscrub must be disabled: at first this worker's reasons, then the whole engine's."""
+    zeroer: RunnerZeroer | None = None
+    """While kvscrub is disabled, there is one only after a reset or an audit has built it."""
+    is_enabled: bool = False
+    """Whether the runner calls `zeroer` in its steps."""
+    has_graph_guard: bool = False
+    planned_blocks: int = 0
+    """The blocks in vLLM's plan for this worker's cache, or 0 if the worker has no cache."""
+    num_blocks: int = 0
+    """The blocks in the pool. An extensible cache has fewer than were planned."""
+    sleep: SleepTracker = field(default_factory=SleepTracker)
+    cleared_by_reset: Cleared = field(default_factory=lambda: Cleared(blocks=0, bytes=0))
+
+    def close_zeroer(self) -> None:
+        if self.zeroer is not None:
+            self.zeroer.close()
+            self.zeroer = None
+
+
+STATE: Attachment[WorkerState] = Attachment("state")
+"""Kept on the worker's wrapper. It is not set if the engine's mode is `off`."""

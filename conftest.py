@@ -53,6 +53,7 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
 
     config.addinivalue_line("markers", "hooks: reaches a part of vLLM that differs by release")
+    config.addinivalue_line("markers", "slow: left to CI, unless -m is given")
     config.addinivalue_line("markers", "npu_model(*socs): looks inside the model of these chips")
     config.npu_model = None
     if chosen := config.getoption("--npu-model"):

@@ -126,7 +126,7 @@ def test_the_entry_points_and_routes():
 def status_and_audit_of_a_poisoned_engine(model, options):
     with driving(model, options) as engine:
         engine.start("running", [5, 6], 4)
-        engine.witness.poison()
+        engine.checker.poison()
         audit = kvscrub.audit(engine.llm)
         assert engine.llm.collective_rpc("kvscrub_status") == [engine.status]
         assert engine.llm.collective_rpc("clear_kv_cache") == [None]

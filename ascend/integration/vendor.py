@@ -1,5 +1,6 @@
 """vllm-ascend's record for the plugin."""
 
+from kvscrub.ascend.integration.safe_classes import SAFE_CACHE_CLASSES
 from kvscrub.ascend.integration.settings import SETTINGS
 from kvscrub.ascend.soc import Soc, detect_soc
 from kvscrub.integration.runner import RunnerAdapter
@@ -33,6 +34,7 @@ def _tiny_hybrid() -> TinyHybrid:
 INTEGRATION = Integration(
     settings=SETTINGS,
     load_runner_adapter=_load_runner_adapter,
+    safe_cache_classes=SAFE_CACHE_CLASSES,
     has_own_prefix_lookup=True,
     tiny_hybrid=_tiny_hybrid,
 )

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
-import kvscrub
 from kvscrub.harness.engine_process import Report, running_engine, serve
 from kvscrub.harness.job import Job
+from kvscrub.plugin.frontend.status import status
 
 
 class Load(TypedDict):
@@ -48,7 +48,7 @@ def run(folder: Path, kind: str, job: Job, report: Report) -> Run:
             speeds.append(tokens_per_second(llm, load, model_config.get_vocab_size(), number))
             name = f"pass {number} of {passes}" if number else "warm-up"
             report(f"{name}: {speeds[-1]:,.1f} tokens per second")
-        workers = kvscrub.status(llm)
+        workers = status(llm)
     return Run(
         model=model_config.model,
         load=load,

@@ -29,6 +29,8 @@ class Integration:
     """The port's own environment variables, each with its values, the default first."""
     load_runner_adapter: Callable[[], type[RunnerAdapter]] | None = None
     """For a port that replaces vLLM's model runners."""
+    safe_cache_classes: frozenset[str] = frozenset()
+    """The dotted names of the port's own cache specs and managers that are safe to clear."""
     has_own_prefix_lookup: bool = False
     """Whether the port's search for prefix hits handles Mamba groups beside a drafter itself."""
     tiny_hybrid: Callable[[], TinyHybrid] = TinyHybrid

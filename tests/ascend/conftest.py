@@ -7,6 +7,7 @@ import pytest
 from tests.ascend.engine import Engine
 from tests.ascend.npu_model import platform
 from tests.engines.heap import freeze_survivors
+from tests.sources import VLLM_ASCEND_WHEEL
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def warnings():
 @pytest.fixture(scope="session")
 def vllm_ascend(pytestconfig, tmp_path_factory):
     """Loads vLLM's plugins, as an engine does first. Gives the modules imported by then."""
-    if not platform.WHEEL.is_dir():
+    if not VLLM_ASCEND_WHEEL.is_dir():
         pytest.fail("vllm-ascend is not here: use ./run, with vLLM 0.35.0 or 0.23.0", pytrace=False)
     platform.install(pytestconfig.npu_model, tmp_path_factory.mktemp("home"))
     from vllm.plugins import load_general_plugins

@@ -1,4 +1,4 @@
-"""A real vllm-ascend engine on the model of the device, and a witness of its cache bytes."""
+"""A real vllm-ascend engine on the model of the device, and a checker of its cache bytes."""
 
 import random
 from collections import Counter
@@ -51,7 +51,7 @@ class Step:
 
 
 @dataclass
-class Testimony:
+class CacheReport:
     steps: list = field(default_factory=list)
     stale: set = field(default_factory=set)
     """Layers in which a block held a non-zero byte when their group received it."""
@@ -86,7 +86,7 @@ class Engine:
         self.layers = self.runner.compilation_config.static_forward_context
         self.pool = core.scheduler.kv_cache_manager.block_pool
         self._new_ids = set()
-        self._testimony = Testimony()
+        self._report = CacheReport()
 
         get_new_blocks, method = self.pool.get_new_blocks, worker.update_method(self.runner)
         update = getattr(self.runner, method)
@@ -129,13 +129,13 @@ class Engine:
         """By default, enough requests that blocks pass from group to group."""
         from vllm import SamplingParams
 
-        self._testimony = Testimony()
+        self._report = CacheReport()
         draw = random.Random(seed).choices
         prompts = [{"prompt_token_ids": draw(range(9, 999), k=length)} for length in lengths]
         greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
         outputs = self.llm.generate(prompts, greedy, use_tqdm=False)
-        self._testimony.prefix_hits = sum(output.num_cached_tokens or 0 for output in outputs)
-        return self._testimony
+        self._report.prefix_hits = sum(output.num_cached_tokens or 0 for output in outputs)
+        return self._report
 
     def shutdown(self):
         self.llm.llm_engine.engine_core.shutdown()
@@ -163,19 +163,19 @@ class Engine:
             sorted(self._new_ids & {block for table in tables for block in table[group]} - copied)
             for group in range(len(before))
         ]
-        testimony = self._testimony
-        testimony.steps.append(Step(received, calls))
-        testimony.preemptions += len(output.preempted_req_ids or ())
+        report = self._report
+        report.steps.append(Step(received, calls))
+        report.preemptions += len(output.preempted_req_ids or ())
         for own, old, new in zip(received, before, self.blocks(), strict=True):
             for (layer, position), blocks in new.items():
                 differs = (blocks != old[layer, position]).flatten(1).any(1)
                 changed = set(differs.nonzero().flatten().tolist())
                 if blocks[own].any():
-                    testimony.stale.add(layer)
+                    report.stale.add(layer)
                 if not self._has_scales(layer, own):
-                    testimony.lost_scales.add(layer)
+                    report.lost_scales.add(layer)
                 if changed - self._new_ids:
-                    testimony.damaged.add(layer)
+                    report.damaged.add(layer)
                 if changed & self._new_ids - set(own) - copied:
-                    testimony.cleared_for_others.add(layer)
+                    report.cleared_for_others.add(layer)
         self._new_ids.clear()

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import kvscrub
 from tests.engines import scenarios
-from tests.engines.witness import Witness
+from tests.engines.cache_checker import CacheChecker
 
 _MOST_STEPS = 200
 
@@ -23,7 +23,7 @@ class Driver:
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.worker = self.core.model_executor.driver_worker.worker
         self.layers = self.worker.model_runner.compilation_config.static_forward_context
-        self.witness = Witness(llm, freeing=self.status["mode"] == "free", watching=watched)
+        self.checker = CacheChecker(llm, freeing=self.status["mode"] == "free", watching=watched)
         self.outputs = {}
 
     @property
@@ -77,7 +77,7 @@ class Driver:
 
     def layer_named(self, part):
         """The first one whose name has this in it."""
-        return next(name for name in self.witness.testimony.layers if part in name)
+        return next(name for name in self.checker.report.layers if part in name)
 
     @property
     def cached(self):
@@ -90,9 +90,9 @@ class Driver:
     @property
     def dirty(self):
         """The blocks that hold a non-zero byte, vLLM's scratch block aside."""
-        flags = (blocks.any(1).nonzero().flatten() for _, blocks in self.witness.snapshot())
+        flags = (blocks.any(1).nonzero().flatten() for _, blocks in self.checker.snapshot())
         return {block for blocks in flags for block in blocks.tolist()} - {0}
 
     @property
     def bytes(self):
-        return [blocks.numpy().tobytes() for _, blocks in self.witness.snapshot()]
+        return [blocks.numpy().tobytes() for _, blocks in self.checker.snapshot()]

@@ -14,9 +14,9 @@ import pytest
 import kvscrub
 import kvscrub.plugin
 from kvscrub.harness.isolation import rendezvous_through_files
+from tests.engines.cache_checker import CacheChecker, CacheReport
 from tests.engines.heap import freeze_survivors
 from tests.engines.models import INTERPRETED
-from tests.engines.witness import Testimony, Witness
 
 ANSWER_TOKENS = 3
 
@@ -25,7 +25,7 @@ ANSWER_TOKENS = 3
 class Observation:
     answers: list
     cached_tokens: int
-    testimony: Testimony
+    report: CacheReport
     status: dict
     runner: str
 
@@ -126,20 +126,20 @@ def answers_of(outputs):
 
 
 def observe(model, options, batches, poison=True):
-    """Run batches one after another under a `Witness`."""
+    """Run batches one after another under a `CacheChecker`."""
     with engine(model, options) as llm:
         return observe_engine(llm, batches, poison)
 
 
 def observe_engine(llm, batches, poison=True):
-    witness = Witness(llm)
+    checker = CacheChecker(llm)
     if poison:
-        witness.poison()
+        checker.poison()
     outputs = [output for prompts in batches for output in generate(llm, prompts)]
     cached_tokens = sum(output.num_cached_tokens for output in outputs)
     (status,) = kvscrub.status(llm)
     return Observation(
-        answers_of(outputs), cached_tokens, witness.testimony, status, witness.runner_name
+        answers_of(outputs), cached_tokens, checker.report, status, checker.runner_name
     )
 
 

@@ -24,7 +24,6 @@ def serving(model, options, environment, scratch):
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
     for name, value in flags.items():
         command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    environment = environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     log = scratch / "server.log"
     with (
         log.open("wb") as output,

@@ -1,3 +1,4 @@
+import os
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
@@ -6,6 +7,7 @@ from vllm.platforms.interface import PlatformEnum
 from kvscrub.adapters.errors import InvalidValueError
 
 _WORKER = "kvscrub.harness.interpreter.worker.InterpreterWorker"
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _ATTENTION = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 
 
@@ -29,6 +31,10 @@ class InterpreterPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        start_method = os.environ.get(_START_METHOD)
         super().check_and_update_config(vllm_config)
+        if start_method is not None:
+            # The CPU platform forces `spawn` for its OpenMP threads, which these engines lack.
+            os.environ[_START_METHOD] = start_method
         if vllm_config.parallel_config.worker_cls.endswith(".CPUWorker"):
             vllm_config.parallel_config.worker_cls = _WORKER

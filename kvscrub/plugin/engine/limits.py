@@ -1,17 +1,19 @@
 """Reasons not to clear that only the engine core can see."""
 
-from kvscrub.plugin.compat.protocols import EngineCore, Scheduler
+from kvscrub.plugin.compat.protocols import EngineCore
+from kvscrub.plugin.compat.safe_classes import limits_for_unknown_classes
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 
 
-def scheduler_limits(scheduler: Scheduler) -> list[str]:
-    """Describe each reason why a block id from this scheduler may not be safe to clear."""
-    pool = scheduler.kv_cache_manager.block_pool
-    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+def scheduler_limits(engine: EngineCore) -> list[str]:
+    """Describe each reason why a block id from the scheduler may not be safe to clear."""
+    pool = engine.scheduler.kv_cache_manager.block_pool
+    managers = engine.scheduler.kv_cache_manager.coordinator.single_type_managers
+    limits = limits_for_unknown_classes(managers, engine.vllm_config.device_config.device_type)
     if any(manager.block_pool is not pool for manager in managers):
-        return ["the scheduler hands out blocks from more than one pool"]
-    return []
+        limits.append("the scheduler hands out blocks from more than one pool")
+    return limits
 
 
 def check_workers_can_clear(engine: EngineCore) -> str | None:

@@ -62,7 +62,7 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
         return
 
     limits = _distinct_limits(call_workers(engine, worker_calls.status))
-    limits += scheduler_limits(scheduler)
+    limits += scheduler_limits(engine)
     if limits:
         call_workers(engine, worker_calls.disable, limits, num_blocks)
         logger.warning(

@@ -2,6 +2,8 @@
 
 from kvscrub.integration.protocols import KVCacheConfig, VllmConfig
 from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.safe_classes import limits_for_unknown_classes
+from kvscrub.plugin.compat.views import layer_specs
 
 CONNECTOR = "a KV connector is configured, and a clear could erase what it transfers"
 """The only limit that still allows a reset, because a reset first checks for transfers."""
@@ -17,4 +19,5 @@ def worker_limits(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> li
     layers = vllm_config.compilation_config.static_forward_context.values()
     if any(map(probes.SINK_LENGTH.read, layers)):
         limits.append("the model keeps static sink blocks in the cache")
-    return limits
+    specs = [spec for group in layer_specs(kv_cache_config) for spec in group.values()]
+    return limits + limits_for_unknown_classes(specs, vllm_config.device_config.device_type)

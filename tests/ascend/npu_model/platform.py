@@ -8,7 +8,6 @@ from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -16,9 +15,7 @@ import torch
 from kvscrub.harness.isolation import local_environment, rendezvous_through_files
 from tests.ascend.npu_model import libraries, memory
 from tests.ascend.npu_model.device import Refused
-
-WHEEL = Path(sys.prefix, "vllm-ascend")
-"""Where `./run` unpacks it. On the search path, it would be every engine's platform."""
+from tests.sources import VLLM_ASCEND_WHEEL
 
 _VENDOR_PACKAGES = (
     "torch_npu",
@@ -43,7 +40,7 @@ def install(device, scratch):
         # Unless this is set and empty, vLLM turns Triton off on finding no driver.
         CUDA_VISIBLE_DEVICES="",
     )
-    sys.path.append(str(WHEEL))
+    sys.path.append(str(VLLM_ASCEND_WHEEL))
     libraries.module("vllm_ascend._build_info", __device_type__=_BUILD_STAMPS[device.soc])
     _fill_in_vendor_packages()
     # An Ascend image has vLLM without its CUDA extensions.

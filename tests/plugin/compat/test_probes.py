@@ -1,0 +1,28 @@
+"""What kvscrub probes for is in this release's source, so that a rename cannot pass for absence."""
+
+import pytest
+
+from kvscrub.plugin.compat import features, probes
+from tests import sources
+from tests.engines.releases import RELEASE
+
+pytestmark = pytest.mark.hooks
+
+PROBES = sources.probes_in(probes)
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_a_probe_is_defined_where_it_says(name):
+    sources.assert_defined_where_it_says(PROBES[name])
+
+
+@pytest.mark.parametrize(
+    ("feature", "since"),
+    [
+        (features.scheduler_counts_tokens_in_flight, (0, 26)),
+        (features.prefix_lookup_exempts_mamba, (0, 26)),
+        (features.mamba_decodes_padded_prompts, (0, 30)),
+    ],
+)
+def test_a_feature_is_found_in_just_the_releases_that_have_it(cpu_host, feature, since):
+    assert cpu_host.run(feature) == (since <= RELEASE)

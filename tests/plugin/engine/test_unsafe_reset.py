@@ -1,0 +1,149 @@
+"""A reset that cannot be made safe names the cause, clears no byte, and disturbs no request."""
+
+from contextlib import nullcontext
+
+import pytest
+
+import kvscrub
+from tests.engines import scenarios
+from tests.engines.driver import driving
+from tests.engines.sinks import static_sink_layers
+
+FIRST, RUNNING = scenarios.random_prompt(1, 17), scenarios.random_prompt(2, 5)
+TOKENS = 4
+
+
+def assert_refused(engine, cause, **options):
+    before = engine.bytes, engine.cached, engine.held, len(engine.scheduler.running)
+    with pytest.raises(kvscrub.KVScrubError, match=f"kvscrub cannot reset the cache: .*{cause}"):
+        kvscrub.reset(engine.llm, **options)
+    assert (engine.bytes, engine.cached, engine.held, len(engine.scheduler.running)) == before
+    assert not engine.core.is_scheduler_paused()
+
+
+def reset_around_a_transfer(model, options):
+    from tests.engines.connector import SlowSender
+
+    with driving(model, options) as engine, pytest.MonkeyPatch.context() as patches:
+        patches.setattr(SlowSender, "is_stalled", True)
+        engine.ask(FIRST, 1)
+        engine.start("running", RUNNING, TOKENS)
+        assert_refused(engine, "a KV transfer holds 2 of its blocks")
+        assert_refused(engine, "a KV transfer holds 2 of its blocks", abort=True)
+
+        patches.setattr(SlowSender, "is_stalled", False)
+        engine.step_until(lambda: len(engine.scheduler.requests) == 1)
+        with pytest.MonkeyPatch.context() as without_reset:
+            without_reset.delattr(SlowSender, "reset_cache")
+            assert_refused(engine, "may still be storing the running requests' blocks")
+
+        patches.setattr(SlowSender, "can_reset", False)
+        before = engine.bytes
+        with pytest.raises(kvscrub.KVScrubError, match="connector"):
+            kvscrub.reset(engine.llm, abort=True)
+        assert engine.bytes == before
+
+        patches.setattr(SlowSender, "can_reset", True)
+        assert kvscrub.audit(engine.llm)["free_with_data"]
+        kvscrub.reset(engine.llm)
+        assert engine.dirty == set()
+        assert (engine.status["protected"], engine.status["backend"]) == (False, None)
+        engine.finish()
+
+        engine.start("aborted", RUNNING, TOKENS)
+        patches.setattr(SlowSender, "is_stalled", True)
+        kvscrub.reset(engine.llm, abort=True)
+        assert engine.dirty == set()
+        return engine.tokens("running")
+
+
+@pytest.mark.hooks
+def test_with_a_connector_a_reset_waits_for_transfers(cpu_host):
+    connector = {
+        "kv_connector": "SlowSender",
+        "kv_connector_module_path": "tests.engines.connector",
+        "kv_role": "kv_producer",
+    }
+    options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
+    answer = cpu_host.run(reset_around_a_transfer, cpu_host.model("dense"), options)
+    assert [answer] == cpu_host.transformers_answers("dense", [RUNNING], TOKENS)
+
+
+def reset_beside_a_running_request(model, options, cause):
+    with driving(model, options) as engine:
+        engine.start("running", RUNNING, TOKENS)
+        assert_refused(engine, cause)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_member_of_a_multi_connector_that_cannot_stop_storing(cpu_host, tmp_path, depth):
+    connector = {
+        "kv_connector": "ExampleConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)},
+    }
+    for _ in range(depth):
+        connector = {
+            "kv_connector": "MultiConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"connectors": [connector]},
+        }
+    options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
+    cause = "ExampleConnector may still be storing"
+    cpu_host.run(reset_beside_a_running_request, cpu_host.model("dense"), options, cause)
+
+
+def reset_beside_streamed_input(model, options):
+    with driving(model, options) as engine:
+        engine.add("session", RUNNING, 1)
+        (request,) = engine.scheduler.requests.values()
+        # Only an AsyncLLM's front end can ask for this.
+        request.resumable = True
+        engine.step_until(lambda: engine.scheduler.num_waiting_for_streaming_input)
+        assert_refused(engine, "request session.* waits for more streamed input")
+        kvscrub.reset(engine.llm, abort=True)
+        return engine.dirty, engine.held
+
+
+def test_a_request_between_streamed_inputs_must_be_aborted(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    assert cpu_host.run(reset_beside_streamed_input, *arguments) == (set(), set())
+
+
+def resume_in_the_middle(model, options):
+    with driving(model, options) as engine:
+        engine.start("running", RUNNING, TOKENS)
+        pause = engine.core.kvscrub_pause
+
+        def pause_then_resume(caller_id):
+            pause(caller_id)
+            engine.core.resume_scheduler()
+
+        engine.core.kvscrub_pause = pause_then_resume
+        assert_refused(engine, "another caller resumed the engine")
+
+
+def test_an_engine_that_another_caller_resumes_is_not_cleared(cpu_host):
+    cpu_host.run(resume_in_the_middle, cpu_host.model("dense"), cpu_host.engine_defaults)
+
+
+def try_everything(model, options, cause, with_sinks=False):
+    with static_sink_layers() if with_sinks else nullcontext(), driving(model, options) as engine:
+        engine.start("running", RUNNING, TOKENS)
+        assert_refused(engine, cause)
+        with pytest.raises(kvscrub.KVScrubError, match=f"cannot audit the cache: .*{cause}"):
+            kvscrub.audit(engine.llm)
+        if with_sinks:
+            with pytest.raises(kvscrub.KVScrubError, match=cause):
+                engine.llm.collective_rpc("clear_kv_cache")
+        return hasattr(engine.worker, "clear_kv_cache")
+
+
+def test_static_sink_blocks_are_never_reset(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    assert cpu_host.run(try_everything, *arguments, "static sink blocks", with_sinks=True)
+
+
+def test_with_the_plugin_off_the_error_says_so(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults, "KVSCRUB_MODE is off"
+    assert not cpu_host.run(try_everything, *arguments, environment={"KVSCRUB_MODE": "off"})

@@ -1,0 +1,139 @@
+"""Reset, audit and free mode, with the engine and the workers in processes of their own."""
+
+import asyncio
+
+import pytest
+
+import kvscrub
+from tests.engines import inspector, scenarios
+from tests.engines.manual import run_recipe
+from tests.engines.processes import FORKED
+from tests.engines.server import PATIENCE_SECONDS
+
+FREE = {"KVSCRUB_MODE": "free"}
+PROMPT = scenarios.random_prompt(1, 17)
+NOTHING = {"free_with_data": [], "non_finite": [], "unread_layers": []}
+
+
+def operate_two_workers(model, options):
+    with scenarios.engine(model, options) as llm:
+        front_end = llm.llm_engine
+        front_end.add_request("0", {"prompt_token_ids": PROMPT}, scenarios.greedy(6))
+        front_end.step()
+        with kvscrub.empty_cache(llm):
+            assert llm.collective_rpc("count_dirty_blocks") == [0, 0]
+        (answer,) = scenarios.answers_of(llm.wait_for_completion(use_tqdm=False))
+        assert kvscrub.audit(llm) == NOTHING
+        assert llm.collective_rpc("count_dirty_blocks") == [1, 1], "the one that is cached"
+
+        llm.collective_rpc("poison_cache")
+        audit = kvscrub.audit(llm)
+        for findings, blocks in ((audit["non_finite"], 1), (audit["free_with_data"], 10)):
+            assert [(one["rank"], len(one["blocks"])) for one in findings] == [
+                (0, blocks),
+                (1, blocks),
+            ]
+        kvscrub.reset(llm)
+        assert llm.collective_rpc("count_dirty_blocks") == [0, 0]
+        return answer
+
+
+def test_an_llm_with_two_workers(cpu_host):
+    options = cpu_host.engine_defaults | {
+        "tensor_parallel_size": 2,
+        "worker_extension_cls": inspector.NAME,
+    }
+    arguments = cpu_host.model("dense"), options
+    answer = cpu_host.run(operate_two_workers, *arguments, environment=FORKED | FREE)
+    assert [answer] == cpu_host.transformers_answers("dense", [PROMPT], 6)
+
+
+async def update_weights_during_a_rollout(llm, checkpoint):
+    rollout = llm.generate({"prompt_token_ids": PROMPT}, scenarios.greedy(12), "rollout")
+    await anext(rollout)
+    await run_recipe("Update the weights", llm=llm, checkpoint=checkpoint)
+    return scenarios.answers_of([output async for output in rollout])[-1]
+
+
+async def check_cancelled_and_overlapping_callers(llm):
+    client = llm.engine_core
+    call = client._call_utility_async
+    for cancel_at in ("kvscrub_acquire_lock", "kvscrub_pause", "kvscrub_reset", "kvscrub_resume"):
+        task = asyncio.create_task(kvscrub.reset_async(llm))
+
+        def call_and_cancel(method, *args, engine, task=task, cancel_at=cancel_at):
+            if method == cancel_at:
+                task.cancel()
+            return call(method, *args, engine=engine)
+
+        client._call_utility_async = call_and_cancel
+        await asyncio.wait([task])
+        client._call_utility_async = call
+        assert task.cancelled()
+        # Queues behind whatever the cancelled one has left to do.
+        await asyncio.wait_for(kvscrub.reset_async(llm), PATIENCE_SECONDS)
+        assert not await llm.is_paused()
+
+    async with kvscrub.empty_cache_async(llm):
+        await asyncio.gather(kvscrub.reset_async(llm), kvscrub.reset_async(llm))
+        assert await llm.is_paused()
+    assert not await llm.is_paused()
+
+
+async def check_that_a_draining_pause_is_not_cut_short(llm):
+    stream = llm.generate({"prompt_token_ids": PROMPT[:3]}, scenarios.greedy(16), "draining")
+    await anext(stream)
+    draining = asyncio.create_task(llm.pause_generation(mode="wait", clear_cache=False))
+    while not await llm.is_paused():
+        pass
+    with pytest.raises(kvscrub.KVScrubError, match="still pausing for another caller"):
+        await kvscrub.reset_async(llm)
+    await draining
+    assert [output async for output in stream][-1].outputs[0].finish_reason == "length"
+    await kvscrub.reset_async(llm)
+    await llm.resume_generation()
+
+
+async def check_a_nan_in_a_running_request(llm):
+    stream = llm.generate({"prompt_token_ids": PROMPT[:3]}, scenarios.greedy(40), "victim")
+    await anext(stream)
+    await llm.pause_generation(mode="keep", clear_cache=False)
+    await llm.collective_rpc("poison_cache")
+    (finding,) = (await kvscrub.audit_async(llm))["non_finite"]
+    assert finding["requests"] == ["victim"]
+
+    await kvscrub.reset_async(llm, abort=True)
+    assert [output async for output in stream][-1].outputs[0].finish_reason == "abort"
+    assert await llm.is_paused()
+    await llm.resume_generation()
+    assert await kvscrub.audit_async(llm) == NOTHING
+
+
+def operate_an_async_llm(model, options, checkpoint):
+    async def operate():
+        with scenarios.async_engine(model, options) as llm:
+            assert (await llm.collective_rpc("is_scheduling_asynchronous")) == [True]
+            with pytest.raises(TypeError, match="reset_async"):
+                kvscrub.reset(llm)
+            rollout = await update_weights_during_a_rollout(llm, checkpoint)
+            await check_cancelled_and_overlapping_callers(llm)
+            await check_that_a_draining_pause_is_not_cut_short(llm)
+            await check_a_nan_in_a_running_request(llm)
+            return rollout
+
+    return asyncio.run(operate())
+
+
+def test_an_async_llm_that_schedules_asynchronously(cpu_host):
+    options = cpu_host.engine_defaults | {
+        "async_scheduling": True,
+        "worker_extension_cls": inspector.NAME,
+    }
+    arguments = cpu_host.model("dense"), options, cpu_host.model("retrained_dense")
+    rollout = cpu_host.run(operate_an_async_llm, *arguments, environment=FORKED | FREE)
+
+    (old,) = cpu_host.transformers_answers("dense", [PROMPT], len(rollout))
+    switch = next(at for at, token in enumerate(rollout) if token != old[at])
+    after = [PROMPT + rollout[:switch]], len(rollout) - switch
+    assert 0 < switch < len(rollout) - 2
+    assert [rollout[switch:]] == cpu_host.transformers_answers("retrained_dense", *after)

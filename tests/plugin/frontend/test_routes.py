@@ -1,0 +1,128 @@
+"""The routes and the counters, over real HTTP on loopback."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.engines import scenarios
+from tests.engines.processes import FORKED
+from tests.engines.releases import RELEASE
+from tests.engines.server import serving
+
+pytestmark = pytest.mark.skipif(RELEASE < (0, 26), reason="this release has no endpoint plugins")
+
+PROMPT = scenarios.random_prompt(1, 17)
+ROUTES = [
+    ("GET", "/v1/kvscrub/status"),
+    ("GET", "/v1/kvscrub/audit"),
+    ("POST", "/v1/kvscrub/reset"),
+]
+STATUS, AUDIT, RESET = ROUTES
+
+
+def with_plugins(environment, *names):
+    return environment | FORKED | {"VLLM_PLUGINS": ",".join([*names, "kvscrub_interpreter"])}
+
+
+def cleared(server, cause):
+    (worker,) = server.json(*STATUS)["workers"]
+    return worker["cleared_by_cause"][cause]["blocks"]
+
+
+def counters(server):
+    _, text = server.call("GET", "/metrics", with_key=False)
+    return {
+        (sample.name, *sorted(sample.labels.items())): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if sample.name.startswith("kvscrub_") and family.type == "counter"
+    }
+
+
+def check_that_the_key_is_needed(server):
+    assert [server.call(*route, with_key=False)[0] for route in ROUTES] == [401] * 3
+
+
+def check_that_bad_options_reset_nothing(server):
+    method, path = RESET
+    for query, body in [
+        ("?abort=maybe", None),
+        ("?abrot=true", None),
+        ("?abort=true", {"abort": False}),
+        ("", "abort"),
+        ("", "[true]"),
+    ]:
+        status, text = server.call(method, path + query, body)
+        assert (status, "abort" in text or "twice" in text) == (400, True)
+    assert cleared(server, "reset") == 0
+
+
+def reset_during(server, tokens, *reset, **options):
+    before = cleared(server, "allocate")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(server.choice, PROMPT, tokens)
+        server.wait_until(lambda: cleared(server, "allocate") > before)
+        server.json(*reset, **options)
+        return running.result()
+
+
+def check_the_counters(server):
+    (worker,) = server.json(*STATUS)["workers"]
+    expected = {
+        (f"kvscrub_{unit}_cleared_total", ("cause", cause), ("engine", "0"), ("rank", "0")): value
+        for cause, count in worker["cleared_by_cause"].items()
+        for unit, value in count.items()
+    }
+    assert len(expected) == 6
+    assert all(expected.values())
+    server.wait_until(lambda: counters(server) == expected)
+
+
+def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
+    """One test, because a server is slow to start."""
+    environment = with_plugins(cpu_environment, "kvscrub", "kvscrub_routes") | {
+        "KVSCRUB_MODE": "free",
+        "VLLM_LOG_STATS_INTERVAL": "0.5",
+        "VLLM_SERVER_DEV_MODE": "1",
+    }
+    options = cpu_host.engine_defaults | {"api_key": "secret"}
+    with serving(cpu_host.model("dense"), options, environment, tmp_path) as server:
+        assert "kvscrub's routes" not in server.log
+        assert "no --api-key" not in server.log
+        check_that_the_key_is_needed(server)
+        check_that_bad_options_reset_nothing(server)
+
+        recomputed = reset_during(server, 12, *RESET)["token_ids"]
+        assert [recomputed] == cpu_host.transformers_answers("dense", [PROMPT], 12)
+        # As `curl -d` sends it.
+        form = {"content_type": "application/x-www-form-urlencoded"}
+        assert reset_during(server, 45, *RESET, {"abort": True}, **form)["finish_reason"] == "abort"
+        assert server.complete(PROMPT) == recomputed[:3]
+
+        assert server.json(*AUDIT) == {"free_with_data": [], "non_finite": [], "unread_layers": []}
+        check_the_counters(server)
+
+        server.call("POST", "/sleep?level=1")
+        for route in (AUDIT, RESET):
+            status, text = server.call(*route)
+            assert status == 409
+            assert "the cache is asleep" in json.loads(text)["error"]["message"]
+        server.call("POST", "/wake_up")
+        assert server.complete(PROMPT) == recomputed[:3]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(RELEASE < (0, 35), reason="slow, and the same in every release")
+def test_routes_without_the_plugin_say_so(cpu_host, cpu_environment, tmp_path):
+    environment = with_plugins(cpu_environment, "kvscrub_routes")
+    with serving(
+        cpu_host.model("dense"), cpu_host.engine_defaults, environment, tmp_path
+    ) as server:
+        assert "kvscrub's routes are on, but it is NOT protecting" in server.log
+        assert "with no --api-key, any client can call /v1/kvscrub/reset" in server.log
+        (worker,) = server.json(*STATUS)["workers"]
+        assert (worker["mode"], worker["protected"]) == ("off", False)
+        status, text = server.call(*RESET)
+        assert (status, "VLLM_PLUGINS" in text) == (409, True)

@@ -1,0 +1,62 @@
+"""The calls between processes: each has a handler, and mypy checks both of its ends."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from kvscrub.plugin.messages import engine_calls, worker_calls
+from kvscrub.plugin.messages.rpc import EngineCall, WorkerCall
+from tests.engines.host import ROOT
+from tests.engines.scenarios import prepare_vllm
+
+USES = """\
+from kvscrub.plugin.compat.protocols import EngineCore, LLMEngine, WorkerWrapperBase
+from kvscrub.plugin.frontend.client import call_engine
+from kvscrub.plugin.messages import engine_calls, worker_calls
+from kvscrub.plugin.messages.rpc import call_workers
+from kvscrub.plugin.worker import startup
+
+def use(llm: LLMEngine, engine: EngineCore, wrapper: type[WorkerWrapperBase]) -> None:
+    call_workers(engine, worker_calls.enable, 8)[0]["protected"]
+    call_engine(llm, engine_calls.reset, True)
+    worker_calls.enable.add_handler(wrapper, startup.enable)
+    call_workers(engine, worker_calls.enabel, 8)  # a misspelt name
+    call_workers(engine, worker_calls.enable, "8")  # a wrong type
+    call_workers(engine, worker_calls.enable)  # a missing argument
+    call_workers(engine, worker_calls.enable, num_blocks=8)  # a keyword, which is not sent
+    call_workers(engine, engine_calls.reset, True)  # the wrong process
+    call_engine(llm, engine_calls.reset, True).upper()  # an answer that may be None
+    worker_calls.enable.add_handler(wrapper, startup.disable)  # the wrong handler
+    engine.scheduler.kv_cache_manager.block_pool.blocks[0].ref_count  # not vLLM's name
+"""
+
+
+def kvscrub_methods():
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    prepare_vllm()
+    return [
+        {name for name in vars(owner) if name.startswith("kvscrub_")}
+        for owner in (EngineCore, WorkerWrapperBase)
+    ]
+
+
+def test_every_declared_call_has_a_handler(cpu_host):
+    declared = [
+        {call.method for call in vars(module).values() if isinstance(call, kind)}
+        for module, kind in ((engine_calls, EngineCall), (worker_calls, WorkerCall))
+    ]
+    assert all(declared)
+    assert cpu_host.run(kvscrub_methods) == declared
+
+
+@pytest.mark.slow
+def test_mypy_refuses_each_wrong_use_and_no_other():
+    command = [sys.executable, "-m", "mypy", "-c", USES]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    refused = {int(number) for number in re.findall(r"<string>:(\d+): error", output)}
+    wrong = {number for number, line in enumerate(USES.splitlines(), 1) if "#" in line}
+    assert refused == wrong, output

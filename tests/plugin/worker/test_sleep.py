@@ -1,0 +1,177 @@
+"""Nothing touches the cache while it is away, and clearing works when it is back."""
+
+import pytest
+
+import kvscrub
+from tests.conftest import SMALL_GPU_ENGINE
+from tests.engines import scenarios
+from tests.engines.driver import driving
+from tests.engines.host import Host, HostError
+from tests.engines.releases import needs_0_35
+
+PROMPT = scenarios.random_prompt(1, 18)
+FREE = {"KVSCRUB_MODE": "free"}
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
+def host(request, engine_environment, tmp_path):
+    """On a GPU, vLLM allows a process only one engine that can sleep."""
+    if request.param == "cpu":
+        yield request.getfixturevalue("cpu_host")
+        return
+    with Host.running(engine_environment, tmp_path, SMALL_GPU_ENGINE) as fresh:
+        yield fresh
+
+
+@pytest.fixture
+def options(host, deployed):
+    if host.has_gpu:
+        return deployed | {"enable_sleep_mode": True}
+    return deployed | {"worker_cls": "tests.engines.sleeper.SleepingWorker"}
+
+
+def assert_cache_is_unavailable(engine, cause="asleep"):
+    for call in (kvscrub.reset, kvscrub.audit, lambda llm: llm.collective_rpc("clear_kv_cache")):
+        with pytest.raises(kvscrub.KVScrubError, match=cause):
+            call(engine.llm)
+
+
+def assert_clearing_works(engine):
+    engine.checker.poison()
+    answer, hit = engine.ask(PROMPT)
+    assert (hit, engine.checker.report.stale) == (0, set())
+    assert (engine.dirty - engine.cached).isdisjoint(engine.checker.report.handed_out[-2:])
+    kvscrub.reset(engine.llm)
+    assert engine.dirty == set()
+    return answer
+
+
+def sleep_and_wake(model, options, level):
+    with driving(model, options) as engine:
+        llm = engine.llm
+        engine.start("running", PROMPT, 9)
+        engine.abort("running")
+        assert engine.cached
+        freed_before = engine.cleared("free")
+
+        llm.sleep(level)
+        assert engine.cleared("free") == freed_before + 1, "the cached block went with its data"
+        assert_cache_is_unavailable(engine)
+        llm.wake_up(["weights"])
+        if level == 2:
+            llm.collective_rpc("reload_weights")
+        assert llm.reset_prefix_cache()
+        assert_cache_is_unavailable(engine)
+        llm.wake_up(["kv_cache"])
+        return assert_clearing_works(engine)
+
+
+@pytest.mark.hooks
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleep_and_wake(host, options, level):
+    answer = host.run(sleep_and_wake, host.model("dense"), options, level, environment=FREE)
+    assert [answer] == host.transformers_answers("dense", [PROMPT])
+
+
+def free_blocks_behind_sleeping_workers(model, options):
+    with driving(model, options) as engine:
+        engine.start("running", PROMPT, 9)
+        engine.llm.collective_rpc("sleep")
+        engine.abort("running")
+        assert engine.llm.reset_prefix_cache()
+        # vLLM follows an abort with a step that has no tokens. The checker must not look on.
+        with engine.checker.not_checking():
+            engine.step()
+        assert engine.cleared("free") == 0
+        assert_cache_is_unavailable(engine)
+
+        engine.llm.collective_rpc("wake_up")
+        engine.llm.reset_prefix_cache()
+        assert engine.cleared("free") == 2
+        return assert_clearing_works(engine)
+
+
+def test_workers_can_be_put_to_sleep_without_the_engine(host, options):
+    arguments = host.model("dense"), options | {"async_scheduling": False}
+    answer = host.run(free_blocks_behind_sleeping_workers, *arguments, environment=FREE)
+    assert [answer] == host.transformers_answers("dense", [PROMPT])
+
+
+def fail_after_unmapping(model, options):
+    from tests.engines.sleeper import SleepingWorker
+
+    def sleep_and_fail(worker, level):
+        unmap(worker)
+        raise MemoryError
+
+    unmap = SleepingWorker.sleep
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(SleepingWorker, "sleep", sleep_and_fail)
+        with driving(model, options) as engine:
+            with pytest.raises(MemoryError):
+                engine.llm.sleep(1)
+            assert_cache_is_unavailable(engine)
+
+
+@pytest.mark.parametrize("host", ["cpu"], indirect=True)
+def test_a_sleep_that_fails_may_still_have_taken_the_cache(host, options):
+    host.run(fail_after_unmapping, host.model("dense"), options)
+
+
+def start_with_sleep_renamed(model, options):
+    from vllm.platforms import current_platform
+
+    from tests.engines.sleeper import SleepingWorker
+
+    scenarios.prepare_vllm()
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(type(current_platform), "is_sleep_mode_available", lambda self: True)
+        for worker_class in SleepingWorker.__mro__:
+            if "sleep" in vars(worker_class):
+                patches.delattr(worker_class, "sleep")
+        with driving(model, options | {"enable_sleep_mode": True}):
+            pass
+
+
+@pytest.mark.parametrize("host", ["cpu"], indirect=True)
+def test_a_sleep_mode_that_cannot_be_watched_stops_start_up(host, options):
+    with pytest.raises(HostError, match=r"it has no SleepingWorker\.sleep"):
+        host.run(start_with_sleep_renamed, host.model("dense"), options)
+
+
+def leave_the_context_with_the_cache_released(model, options):
+    with driving(model, options) as engine:
+        with kvscrub.empty_cache(engine.llm):
+            engine.core.release_kv_cache_memory()
+        assert engine.core.is_scheduler_paused()
+        assert_cache_is_unavailable(engine)
+        engine.llm.wake_up()
+        return assert_clearing_works(engine)
+
+
+@needs_0_35
+def test_the_context_does_not_resume_without_a_cache(host, options):
+    arguments = host.model("dense"), options
+    answer = host.run(leave_the_context_with_the_cache_released, *arguments, environment=FREE)
+    assert "kvscrub leaves the engine paused" in host.last_log
+    assert [answer] == host.transformers_answers("dense", [PROMPT])
+
+
+def lend_the_cache(model, options):
+    with driving(model, options) as engine:
+        cache = engine.worker.model_runner.extensible_kv_cache
+        with kvscrub.empty_cache(engine.llm):
+            assert engine.worker._kv_cache_reclaimable
+            # As an update does that is short of memory.
+            cache.release_physical()
+            assert_cache_is_unavailable(engine, "lent to a weight update")
+            cache.recommit()
+        assert not engine.worker._kv_cache_reclaimable
+        return assert_clearing_works(engine)
+
+
+@needs_0_35
+@pytest.mark.parametrize("host", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)
+def test_a_cache_lent_to_a_weight_update(host, deployed):
+    answer = host.run(lend_the_cache, host.model("dense"), deployed, environment=FREE)
+    assert [answer] == host.transformers_answers("dense", [PROMPT])

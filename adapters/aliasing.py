@@ -21,16 +21,16 @@ def find_shared_byte(ranges: Ranges, num_blocks: int) -> SharedByte | None:
     """Find a byte that `ranges` give to two different ids, if there is one."""
     if num_blocks == 1:
         return None
-    for cluster in _doubtful_clusters(ranges, num_blocks):
+    for cluster in _clusters_to_compare(ranges, num_blocks):
         if shared := _compare_every_block(cluster, num_blocks):
             return shared
     return None
 
 
-def _doubtful_clusters(ranges: Ranges, num_blocks: int) -> Iterator[Ranges]:
-    """Group ranges that reach into the same memory, and skip the groups that are plainly safe.
+def _clusters_to_compare(ranges: Ranges, num_blocks: int) -> Iterator[Ranges]:
+    """Group ranges that reach into the same memory, and skip the groups that are obviously safe.
 
-    A group is plainly safe when it has one stride and a block's bytes all lie within one
+    A group is safe when it has one stride and a block's bytes all lie within one
     stride's length, for then each block has a page to itself.
     """
     ranges = ranges.take(np.argsort(ranges.starts))
@@ -41,10 +41,10 @@ def _doubtful_clusters(ranges: Ranges, num_blocks: int) -> Iterator[Ranges]:
     spans = np.maximum.reduceat(ends, firsts) - ranges.starts[firsts]
     shortest_strides = np.minimum.reduceat(ranges.strides, firsts)
     longest_strides = np.maximum.reduceat(ranges.strides, firsts)
-    doubtful = (shortest_strides != longest_strides) | (spans > shortest_strides)
+    may_overlap = (shortest_strides != longest_strides) | (spans > shortest_strides)
 
     stops = np.r_[firsts[1:], len(ranges)]
-    for first, stop in zip(firsts[doubtful], stops[doubtful], strict=True):
+    for first, stop in zip(firsts[may_overlap], stops[may_overlap], strict=True):
         yield ranges.take(np.arange(first, stop))
 
 

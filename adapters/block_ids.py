@@ -19,9 +19,9 @@ _BULK_CHECK_FROM = 40
 
 
 def pack_block_ids(block_ids: BlockIds, num_blocks: int) -> PackedIds:
-    """Return the ids as 32-bit integers, or raise for the first one that is not a block's."""
+    """Return the ids as 32-bit integers, or raise for the first invalid one."""
     ids = block_ids if type(block_ids) is list else _as_sequence(block_ids)
-    if len(ids) >= _BULK_CHECK_FROM and (packed := _pack_if_plainly_valid(ids, num_blocks)):
+    if len(ids) >= _BULK_CHECK_FROM and (packed := _pack_in_bulk(ids, num_blocks)):
         return packed
     for block_id in ids:
         if type(block_id) is not int or not 0 <= block_id < num_blocks:
@@ -47,7 +47,8 @@ def _as_sequence(block_ids: object) -> Sequence[Any]:
     return ids
 
 
-def _pack_if_plainly_valid(ids: Sequence[Any], num_blocks: int) -> "PackedIds | None":
+def _pack_in_bulk(ids: Sequence[Any], num_blocks: int) -> "PackedIds | None":
+    """Check and pack with NumPy. Returns None if any id needs the slower check, one by one."""
     try:
         packed = array("I", ids)
     except (TypeError, OverflowError):

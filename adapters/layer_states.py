@@ -10,12 +10,12 @@ from kvscrub.adapters.layout import plan_layout
 from kvscrub.adapters.selection import backend_for, create_zeroer
 from kvscrub.adapters.stale_rows import StaleRows, check_rows, read_stale_ids
 
-# Far above any model's count of recurrent layers. Past it, plans are only made again.
+# Far above any model's count of recurrent layers. Past it, the plans are dropped and remade.
 _MAX_PLANS = 4096
 
 
 class _Plan(NamedTuple):
-    """Holds no tensor, so it keeps no cache alive, and fits any states at the same addresses."""
+    """How to clear the states at certain addresses. It holds no tensor, so it keeps none alive."""
 
     backend: str
     clear_on_device: Callable[[StaleRows], None] | None

@@ -45,7 +45,7 @@ class KVBlockZeroer(ABC):
 
     @property
     def num_blocks(self) -> int:
-        """Ids run from 0 up to this number, which is not one of them."""
+        """Valid ids run from 0 to this number minus one."""
         return self._num_blocks
 
     @property
@@ -99,7 +99,7 @@ class KVBlockZeroer(ABC):
         self._compile()
 
     def close(self) -> None:
-        """Let go of the tensors. After this, every method but `close` raises."""
+        """Release the tensors. After this, every method but `close` raises."""
         if self._layout is not None:
             self._release()
             self._layout = None

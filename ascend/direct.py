@@ -61,7 +61,7 @@ class DirectZeroer(KVBlockZeroer):
 
     @torch.inference_mode()
     def _flag_dirty_blocks(self) -> torch.Tensor:
-        """On the host, since a 310P's reductions take few dtypes."""
+        """Scan on the host, because a 310P's reductions take few dtypes."""
         everything = range(self.num_blocks)
         dirty = torch.zeros(self.num_blocks, dtype=torch.bool, device="cpu")
         for window in self._windows:

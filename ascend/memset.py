@@ -14,7 +14,7 @@ _PROBE_BYTES = 64
 
 
 class MemsetZeroer(DirectZeroer):
-    """After one failure it keeps to slice writes, beginning with the write that failed."""
+    """Once a memset has failed, it uses slice writes for that write and all later ones."""
 
     def __init__(self, backend: str, layout: Layout) -> None:
         super().__init__(backend, layout)
@@ -68,10 +68,10 @@ class MemsetZeroer(DirectZeroer):
         super()._zero_tiled([view for view in views if view in self._unproven], spans)
 
     def _drained_stream(self) -> int:
-        """torch_npu queues launches on a host thread, which a memset bypasses.
+        """Return the current stream's handle, which makes torch_npu submit its queued launches.
 
-        Reading the handle submits that queue. With a cached one, the memset could overtake an
-        earlier write to the same block.
+        A memset bypasses that queue. With a cached handle, it could overtake an earlier write to
+        the same block.
         """
         stream: int = torch_npu.npu.current_stream(self._device).npu_stream
         if not stream:

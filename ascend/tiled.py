@@ -40,7 +40,7 @@ def has_gapless_blocks(view: ResolvedView) -> bool:
 
 
 def blocks_of(view: ResolvedView, span: range) -> torch.Tensor:
-    """All of the tensor is returned as it is, since only a slice costs a conversion to write."""
+    """Return the blocks' rows. The whole tensor stays unsliced, since a slice is slow to write."""
     first, count = span.start * view.rows_per_block, len(span) * view.rows_per_block
     if count == view.tensor.shape[view.block_dim]:
         return view.tensor

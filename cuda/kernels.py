@@ -119,18 +119,18 @@ def zero_inline_blocks(
 
 
 @kernel
-def fetch_ids(count: tl.int64, staged: tl.int64, ticket: tl.int64, ids: tl.int64) -> None:
-    """One program copies int32 ids from a slot of `staging`, and leaves its receipt there."""
+def fetch_ids(count: tl.int64, staged: tl.int64, sequence: tl.int64, ids: tl.int64) -> None:
+    """One program copies int32 ids from a slot of `staging`, and writes `sequence` back there."""
     if count > 0:
-        receipt = pointer(staged, tl.int32)
+        header = pointer(staged, tl.int32)
         first = tl.zeros((), tl.int64)
         while first < count:
             at = first + tl.arange(0, _IDS_PER_FETCH)
-            tl.store(pointer(ids, tl.int32) + at, tl.load(receipt + 1 + at, at < count), at < count)
+            tl.store(pointer(ids, tl.int32) + at, tl.load(header + 1 + at, at < count), at < count)
             first += _IDS_PER_FETCH
-        # The host may write the slot as soon as it sees the receipt.
+        # The host may write the slot as soon as it sees the sequence number.
         tl.debug_barrier()
-        tl.store(receipt, ticket.to(tl.int32))
+        tl.store(header, sequence.to(tl.int32))
 
 
 @kernel

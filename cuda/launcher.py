@@ -34,7 +34,7 @@ def compile_kernel(kernel: Any, *constants: bool) -> Launch:
     idle_grid, idle_arguments = (1, 1, 1), (0,) * len(run_time_parameters(kernel.fn))
     compiled = kernel[idle_grid](*idle_arguments, *constants, num_warps=_NUM_WARPS)
     try:
-        direct = _past_dispatcher(compiled, len(idle_arguments), constants)
+        direct = _bypass_dispatcher(compiled, len(idle_arguments), constants)
         direct(idle_grid, stream_finder(current_gpu())(), idle_arguments)
     except (AttributeError, TypeError) as error:
         warnings.warn(
@@ -58,17 +58,17 @@ def gpu_index(device: torch.device) -> int:
 
 
 def stream_finder(index: int) -> Callable[[], int]:
-    """For the handle of a GPU's current stream, without the cost of a `torch.Stream`."""
+    """Return a function that gives the current stream's handle, and builds no `torch.Stream`."""
     if index < 0:
         return lambda: 0
     return partial(triton.runtime.driver.active.get_current_stream, index)
 
 
-def _past_dispatcher(compiled: Any, num_arguments: int, constants: tuple[bool, ...]) -> Launch:
-    """Triton's dispatcher costs more than a small clear, to find a kernel that never changes.
+def _bypass_dispatcher(compiled: Any, num_arguments: int, constants: tuple[bool, ...]) -> Launch:
+    """Return a launch that skips Triton's dispatcher, which costs more than a small clear.
 
-    It ends in a native call, which is private and differs between releases. So Triton is made to
-    show that call once, and later calls repeat it with another grid, stream and arguments.
+    The dispatcher ends in a native call, which is private and differs between releases. So record
+    that call once, and repeat it later with another grid, stream and arguments.
     """
     run = compiled.run
     if run.global_scratch_size or run.profile_scratch_size:

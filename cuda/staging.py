@@ -1,8 +1,8 @@
 """Pinned memory through which a long list of ids reaches the device.
 
 A kernel fetches the ids from there, because torch's own copy costs more host time than all the
-rest of a call. The kernel then leaves a receipt, so that the host can see, without an event, that
-it may use the slot again.
+rest of a call. The kernel then writes the call's sequence number into the slot, so that the host
+can see, without an event, that it may use the slot again.
 """
 
 import functools
@@ -19,7 +19,7 @@ from kvscrub.cuda.kernels import INTERPRETED
 MAX_IDS = 16_384
 # An engine's host runs a step or two ahead of its device, with up to two calls a step.
 _SLOTS = 8
-_TICKETS = 1 << 31
+_SEQUENCE_NUMBERS = 1 << 31
 
 lock = threading.Lock()
 """To be held from `stage` until the kernels that read those ids are queued."""
@@ -28,25 +28,25 @@ lock = threading.Lock()
 @dataclass(slots=True)
 class Slot:
     words: memoryview
-    """The receipt, then the ids."""
+    """The sequence number that the device last acknowledged, then the ids."""
     address: int
-    ticket: int = 0
-    """What the receipt says once the device has fetched the ids."""
+    sequence: int = 0
+    """What the first word holds once the device has fetched the ids."""
 
 
 def stage(ids: PackedIds) -> Slot | None:
-    """None if there are too many ids, or if the device has yet to fetch the next slot's."""
+    """Copy the ids into the next slot. None if they do not fit, or the slot is still in use."""
     slot = next(ring())
-    if len(ids) > MAX_IDS or slot.words[0] != slot.ticket:
+    if len(ids) > MAX_IDS or slot.words[0] != slot.sequence:
         return None
-    slot.ticket = (slot.ticket + 1) % _TICKETS
+    slot.sequence = (slot.sequence + 1) % _SEQUENCE_NUMBERS
     slot.words[1 : 1 + len(ids)] = ids
     return slot
 
 
 @functools.cache
 def ring() -> Iterator[Slot]:
-    """One for the process, and never freed: torch cannot know that a queued kernel reads it."""
+    """Cycle through the slots. They are never freed: torch cannot know that a kernel reads them."""
     shape = _SLOTS, 1 + MAX_IDS
     memory = torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=not INTERPRETED)
     return itertools.cycle([Slot(row.numpy().view("I").data, row.data_ptr()) for row in memory])

@@ -26,15 +26,15 @@ def row_arguments(rows: StaleRows, num_blocks: int) -> tuple[int, ...]:
     )
 
 
-def count_scanners(rows: StaleRows, num_tiles: int) -> int:
+def programs_per_tile(rows: StaleRows, num_tiles: int) -> int:
     """How many programs share the rows of one tile."""
     return max(1, min(rows.indices.numel(), _PROGRAMS_TO_FILL_A_GPU // num_tiles))
 
 
 def plan_stale_clear(layout: Layout) -> Callable[[StaleRows], None]:
-    """The ranges travel as arguments.
+    """Return a function that clears new rows' states, with the byte ranges as kernel arguments.
 
-    A table's upload would wait for the device, and could not be a graph's first call.
+    Uploading a table instead would wait for the device, which a graph capture does not allow.
     """
     runs = [
         (run, int(region.ranges.strides[0]))
@@ -57,7 +57,7 @@ def plan_stale_clear(layout: Layout) -> Callable[[StaleRows], None]:
         with torch.cuda.device(index):
             stream = current_stream()
             for num_tiles, depth, words in launches:
-                grid = (num_tiles, count_scanners(rows, num_tiles * depth), depth)
+                grid = (num_tiles, programs_per_tile(rows, num_tiles * depth), depth)
                 launch(grid, stream, (*arguments, *words))
 
     return clear

@@ -69,7 +69,7 @@ class CudaZeroer(KVBlockZeroer):
 
     def _zero_stale_blocks(self, rows: StaleRows) -> None:
         self._keep_table_if_captured()
-        grid = (self._num_tiles, stale.count_scanners(rows, self._num_tiles), 1)
+        grid = (self._num_tiles, stale.programs_per_tile(rows, self._num_tiles), 1)
         arguments = (self._table_address, *stale.row_arguments(rows, self._num_blocks))
         self._launch(stale_kernels.zero_stale_blocks, grid, arguments)
 
@@ -96,13 +96,13 @@ class CudaZeroer(KVBlockZeroer):
         del self._table, self._lists_by_stream
 
     def _list_on_device(self, ids: PackedIds) -> torch.Tensor:
-        """It holds the ids for whatever is queued on the current stream before the next call."""
-        # First, since a slot whose ids are never fetched is lost for good.
+        """Copy the ids to the device, for the kernels that are queued before the next call."""
+        # Allocate before staging: if this failed afterwards, the slot would never be free again.
         listed = self._list_of_current_stream()
         slot = staging.stage(ids)
         if slot is None:
             return ids_to_device(ids, self._device)
-        arguments = (len(ids), slot.address, slot.ticket, listed.data_ptr())
+        arguments = (len(ids), slot.address, slot.sequence, listed.data_ptr())
         self._launch(kernels.fetch_ids, (1, 1, 1), arguments)
         return listed
 

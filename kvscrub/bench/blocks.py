@@ -9,7 +9,7 @@ import torch
 
 from kvscrub.adapters.selection import create_zeroer
 from kvscrub.adapters.zeroer import KVBlockZeroer
-from kvscrub.bench.contest import KVSCRUB, Bench, Contest, WrongBytesError, counted, too_large
+from kvscrub.bench.comparison import KVSCRUB, Bench, Comparison, WrongBytesError, counted, too_large
 from kvscrub.bench.geometries import GEOMETRIES, Geometry
 from kvscrub.bench.timing import Call
 from kvscrub.installation import version_of
@@ -22,15 +22,15 @@ _MOST_SLICE_WRITES = 20_000
 _PAGE = 4096
 
 
-def time_blocks(bench: Bench, geometries: Sequence[Geometry] = GEOMETRIES) -> Iterator[Contest]:
+def time_blocks(bench: Bench, geometries: Sequence[Geometry] = GEOMETRIES) -> Iterator[Comparison]:
     for geometry in geometries:
         # The other half is for the plain fill.
         num_blocks = min(geometry.num_blocks, bench.memory // 2 // geometry.bytes_per_block)
         if num_blocks < 2:
             yield too_large("zero_block_ids", geometry.name)
         else:
-            yield from _Cache(bench, geometry, num_blocks).contests()
-            bench.give_memory_back()
+            yield from _Cache(bench, geometry, num_blocks).comparisons()
+            bench.release_cached_memory()
 
 
 class _Cache:
@@ -40,7 +40,7 @@ class _Cache:
         size = num_blocks * geometry.bytes_per_block
         self._plain = torch.ones(size, dtype=torch.uint8, device=bench.device)
 
-    def contests(self) -> Iterator[Contest]:
+    def comparisons(self) -> Iterator[Comparison]:
         name = self._geometry.name
         with closing(create_zeroer(self._layers, self._num_blocks, self._bench.backend)) as zeroer:
             zeroer.warmup()
@@ -54,7 +54,7 @@ class _Cache:
             yield from self._whole(zeroer, f"{name}, {counted(self._num_blocks, 'block')}")
 
     def _stock_zeroer(self) -> Clear | str:
-        """Or the reason why there is none."""
+        """Return vLLM's zeroer, or the reason why there is none."""
         if version_of("vllm") is None:
             return "it is not installed"
         try:
@@ -64,7 +64,9 @@ class _Cache:
         except Exception as error:
             return _failure(error)
 
-    def _by_id(self, zeroer: KVBlockZeroer, stock: Clear | str, case: str, count: int) -> Contest:
+    def _by_id(
+        self, zeroer: KVBlockZeroer, stock: Clear | str, case: str, count: int
+    ) -> Comparison:
         if not self._clears_exactly(zeroer.zero_block_ids, count):
             raise WrongBytesError(f"zero_block_ids cleared the wrong bytes: {case}")
         clears: dict[str, Clear] = {KVSCRUB: zeroer.zero_block_ids}
@@ -74,26 +76,28 @@ class _Cache:
         for name, peer in ((VLLM, stock), (SLICE_LOOP, loop)):
             if isinstance(peer, str):
                 not_run[name] = peer
-            elif fault := self._fault_of(peer, count):
+            elif fault := self._check_peer(peer, count):
                 not_run[name] = fault
             else:
                 clears[name] = peer
 
         num_bytes = count * zeroer.bytes_per_block
-        contenders = {name: partial(self._with_ids, clear, count) for name, clear in clears.items()}
-        contenders[PLAIN_FILL] = partial(self._plain_fill, num_bytes)
-        return self._bench.hold(
-            "zero_block_ids", case, num_bytes, contenders, not_run, [KVSCRUB, VLLM]
+        implementations = {
+            name: partial(self._with_ids, clear, count) for name, clear in clears.items()
+        }
+        implementations[PLAIN_FILL] = partial(self._plain_fill, num_bytes)
+        return self._bench.compare(
+            "zero_block_ids", case, num_bytes, implementations, not_run, [KVSCRUB, VLLM]
         )
 
-    def _whole(self, zeroer: KVBlockZeroer, case: str) -> Iterator[Contest]:
+    def _whole(self, zeroer: KVBlockZeroer, case: str) -> Iterator[Comparison]:
         self._make_dirty()
         zeroer.clear_all()
         if any(layer.amax() for layer in self._layers):
             raise WrongBytesError(f"clear_all left data: {case}")
         size = len(self._plain)
         fills = {KVSCRUB: lambda: zeroer.clear_all, PLAIN_FILL: lambda: self._plain.zero_}
-        yield self._bench.hold("clear_all", case, size, fills)
+        yield self._bench.compare("clear_all", case, size, fills)
 
         # One dirty byte at the very end, so that nothing can stop reading early.
         self._layers[-1][-1, -1] = 1
@@ -104,7 +108,7 @@ class _Cache:
             KVSCRUB: lambda: zeroer.dirty_block_ids,
             PLAIN_READ: lambda: lambda: words.sum().item(),
         }
-        yield self._bench.hold("dirty_block_ids", case, size, reads)
+        yield self._bench.compare("dirty_block_ids", case, size, reads)
 
     def _slice_loop(self, block_ids: list[int]) -> None:
         rows = self._geometry.rows_per_block
@@ -116,14 +120,14 @@ class _Cache:
         return partial(clear, random.sample(range(self._num_blocks), count))
 
     def _plain_fill(self, num_bytes: int) -> Call:
-        """At a fresh place, as the ids are, but of whole pages.
+        """Return a fill of as many bytes, at a random offset, rounded up to whole pages.
 
         torch halves a large fill until it has 32-bit offsets, and an unaligned half is slow.
         """
         start = random.randrange(0, len(self._plain) - num_bytes + 1, _PAGE)
         return self._plain[start : start + -(-num_bytes // _PAGE) * _PAGE].zero_
 
-    def _fault_of(self, peer: Clear, count: int) -> str | None:
+    def _check_peer(self, peer: Clear, count: int) -> str | None:
         try:
             return None if self._clears_exactly(peer, count) else "it cleared the wrong bytes"
         except Exception as error:

@@ -12,15 +12,15 @@ import torch
 from kvscrub.adapters.errors import InvalidValueError
 from kvscrub.adapters.selection import select_backend
 from kvscrub.bench.blocks import time_blocks
-from kvscrub.bench.contest import Bench, Contest
-from kvscrub.bench.report import render_contests
+from kvscrub.bench.comparison import Bench, Comparison
+from kvscrub.bench.report import render_comparisons
 from kvscrub.bench.set_up import time_set_up
 from kvscrub.bench.states import time_states
 from kvscrub.harness.isolation import local_environment
 from kvscrub.installation import default_device, describe_machine
 from kvscrub.plugin.settings import Settings
 
-_PARTS: dict[str, Callable[[Bench], Iterator[Contest]]] = {
+_PARTS: dict[str, Callable[[Bench], Iterator[Comparison]]] = {
     "blocks": time_blocks,
     "states": time_states,
     "set-up": time_set_up,
@@ -43,21 +43,24 @@ def run_bench(parts: Sequence[str], memory_gib: float | None, as_json: bool) -> 
 
     # The peer imports vLLM.
     os.environ.update(local_environment({}))
-    contests = []
+    comparisons = []
     # vLLM logs to standard output.
     with redirect_stdout(sys.stderr):
         for part in dict.fromkeys(parts or _PARTS):
-            for contest in _PARTS[part](bench):
-                contests.append(contest)
+            for comparison in _PARTS[part](bench):
+                comparisons.append(comparison)
                 seconds = time.monotonic() - started_at
-                print(f"[{seconds:4.0f} s] {contest['work']}: {contest['case']}", file=sys.stderr)
-            bench.give_memory_back()
+                print(
+                    f"[{seconds:4.0f} s] {comparison['work']}: {comparison['case']}",
+                    file=sys.stderr,
+                )
+            bench.release_cached_memory()
 
     machine = describe_machine()
     if as_json:
-        print(json.dumps({**machine, "backend": backend, "contests": contests}, indent=2))
+        print(json.dumps({**machine, "backend": backend, "contests": comparisons}, indent=2))
     else:
-        print(render_contests(machine, backend, contests))
+        print(render_comparisons(machine, backend, comparisons))
     return 0
 
 
@@ -77,7 +80,7 @@ def _memory_for(device: torch.device, memory_gib: float | None) -> int:
 
 
 def _available_host_memory() -> int:
-    """Only Linux says, so elsewhere there is no limit."""
+    """Read it from Linux's /proc. On other systems, assume that there is no limit."""
     try:
         with open("/proc/meminfo") as lines:
             return next(int(line.split()[1]) << 10 for line in lines if "MemAvailable" in line)

@@ -62,7 +62,7 @@ CONFIGS = {"dense": dense_config, "hybrid": hybrid_config}
 def describe_model(kind: str, parent: Path, job: Job) -> dict[str, Any]:
     """Write the model's config, and return its engine options. The interpreter gets a tiny one."""
     folder = parent / kind
-    # vLLM keys compiled code by the model's path, so it serves this command's engines and no other.
+    # vLLM keys compiled code by the model's path, which is temporary, so keep that code with it.
     os.environ["VLLM_CACHE_ROOT"] = str(parent / "compiled")
     config = CONFIGS[kind](job["interpreted"])
     config.save_pretrained(folder)

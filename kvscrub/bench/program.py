@@ -25,7 +25,7 @@ class Run(TypedDict):
     model: str
     load: Load
     tokens_per_s: list[float]
-    """Of answers, in each pass."""
+    """Generated tokens only, for each pass."""
     blocks_cleared: int
     limits: list[str]
 
@@ -59,7 +59,7 @@ def run(folder: Path, kind: str, job: Job, report: Report) -> Run:
 
 
 def tokens_per_second(llm: Any, load: Load, vocabulary: int, seed: int) -> float:
-    """Both sides get the same prompts, and no pass can hit the prefixes of an earlier one."""
+    """Time one pass. A seed for each pass gives both sides the same prompts, and no prefix hit."""
     from vllm import SamplingParams
 
     draw = partial(random.Random(seed).choices, range(vocabulary), k=load["prompt_tokens"])

@@ -3,7 +3,7 @@
 from typing import TypedDict
 
 from kvscrub.bench import set_up
-from kvscrub.bench.contest import KVSCRUB, Contest
+from kvscrub.bench.comparison import KVSCRUB, Comparison
 from kvscrub.bench.program import Load
 from kvscrub.bench.timing import Figure
 from kvscrub.installation import Machine, list_versions
@@ -22,13 +22,13 @@ class Throughput(TypedDict):
     share_of_stock: float
 
 
-def render_contests(machine: Machine, backend: str, contests: list[Contest]) -> str:
+def render_comparisons(machine: Machine, backend: str, comparisons: list[Comparison]) -> str:
     lines = [f"{machine['device']}, {backend} back end", list_versions(machine), _METHOD]
-    for work in dict.fromkeys(contest["work"] for contest in contests):
+    for work in dict.fromkeys(comparison["work"] for comparison in comparisons):
         rows = [[work, "Host µs", "Device µs", "Done µs", "GB/s", "Done ÷ kvscrub's"]]
-        for contest in contests:
-            if contest["work"] == work:
-                rows += _rows_of(contest)
+        for comparison in comparisons:
+            if comparison["work"] == work:
+                rows += _rows_of(comparison)
         lines += ["", *align(rows)]
     return "\n".join(lines)
 
@@ -60,16 +60,16 @@ def render_throughputs(
     )
 
 
-def _rows_of(contest: Contest) -> list[list[str]]:
-    timings, heading = contest["timings"], contest["case"]
-    if contest["work"] == set_up.WORK and contest["bytes"]:
-        heading += f": {contest['bytes'] / 2**20:.2f} MiB of tables"
+def _rows_of(comparison: Comparison) -> list[list[str]]:
+    timings, heading = comparison["timings"], comparison["case"]
+    if comparison["work"] == set_up.WORK and comparison["bytes"]:
+        heading += f": {comparison['bytes'] / 2**20:.2f} MiB of tables"
     rows = [[heading]]
     for name, timing in timings.items():
         figures = timing["host_us"], timing["device_us"], timing["done_us"], timing["gb_per_s"]
         ratio = timing["done_us"]["median"] / timings[KVSCRUB]["done_us"]["median"]
         rows.append([f"  {name}", *map(_cell, figures), f"{ratio:,.2f}"])
-    return rows + [[f"  {name}: not run; {why}"] for name, why in contest["not_run"].items()]
+    return rows + [[f"  {name}: not run; {why}"] for name, why in comparison["not_run"].items()]
 
 
 def _cell(figure: Figure | None) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from kvscrub.adapters.selection import create_zeroer
-from kvscrub.bench.contest import KVSCRUB, Bench, Contest, counted, too_large
+from kvscrub.bench.comparison import KVSCRUB, Bench, Comparison, counted, too_large
 
 WORK = "create_zeroer"
 _BLOCKS, _ROWS_PER_BLOCK, _ROW_BYTES = 2, 64, 4096
@@ -15,24 +15,24 @@ _BLOCKS, _ROWS_PER_BLOCK, _ROW_BYTES = 2, 64, 4096
 _ROW_STRIDE = _ROW_BYTES + 128
 
 
-def time_set_up(bench: Bench, layer_counts: Sequence[int] = (200, 2000)) -> Iterator[Contest]:
+def time_set_up(bench: Bench, layer_counts: Sequence[int] = (200, 2000)) -> Iterator[Comparison]:
     for count in layer_counts:
         case = f"{counted(count, 'layer')} of {_ROWS_PER_BLOCK} rows a block"
         fits = count * _BLOCKS * _ROWS_PER_BLOCK * _ROW_STRIDE <= bench.memory
-        yield _contest(bench, case, count) if fits else too_large(WORK, case)
+        yield _comparison(bench, case, count) if fits else too_large(WORK, case)
 
 
-def _contest(bench: Bench, case: str, count: int) -> Contest:
+def _comparison(bench: Bench, case: str, count: int) -> Comparison:
     shape = _BLOCKS * _ROWS_PER_BLOCK, _ROW_STRIDE
     layers = [
         torch.empty(shape, dtype=torch.uint8, device=bench.device)[:, :_ROW_BYTES]
         for _ in range(count)
     ]
     create = partial(create_zeroer, layers, _BLOCKS, bench.backend)
-    contest = bench.hold(WORK, case, 0, {KVSCRUB: lambda: create})
+    comparison = bench.compare(WORK, case, 0, {KVSCRUB: lambda: create})
 
     allocated = getattr(torch.get_device_module(bench.device), "memory_allocated", int)
     before = allocated()
     with closing(create()):
-        contest["bytes"] = allocated() - before
-    return contest
+        comparison["bytes"] = allocated() - before
+    return comparison

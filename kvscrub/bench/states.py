@@ -9,8 +9,8 @@ import torch
 
 from kvscrub.adapters.layer_states import clear_stale_decode_states
 from kvscrub.adapters.selection import create_zeroer
-from kvscrub.bench.contest import KVSCRUB, Bench, Contest, WrongBytesError, counted, too_large
-from kvscrub.bench.timing import Call, Contender
+from kvscrub.bench.comparison import KVSCRUB, Bench, Comparison, WrongBytesError, counted, too_large
+from kvscrub.bench.timing import Call, CallFactory
 
 Layers = list[tuple[torch.Tensor, torch.Tensor]]
 Clear = Callable[[torch.Tensor, torch.Tensor], None]
@@ -49,7 +49,7 @@ class States:
 STATES = States()
 
 
-def time_states(bench: Bench, states: States = STATES) -> Iterator[Contest]:
+def time_states(bench: Bench, states: States = STATES) -> Iterator[Comparison]:
     # Half of the memory is left for what the gather copies.
     heads = states.heads * (bench.memory // 2) // (states.slots * states.bytes_per_slot)
     if not heads:
@@ -69,15 +69,15 @@ def time_states(bench: Bench, states: States = STATES) -> Iterator[Contest]:
                 f"{counted(new_rows, 'new row')} of {states.batch}"
             )
             draw = partial(_draw_batch, states, new_rows, bench.device)
-            contenders: dict[str, Contender] = {}
+            implementations: dict[str, CallFactory] = {}
             for name, clear in clears.items():
                 if not _clears_exactly(clear, layers, *draw()):
                     raise WrongBytesError(f"{name} cleared the wrong states: {case}")
-                contenders[name] = partial(_with_batch, clear, draw)
+                implementations[name] = partial(_with_batch, clear, draw)
             if not new_rows:
-                contenders["empty launch"] = lambda: torch.empty(4, device=bench.device).zero_
+                implementations["empty launch"] = lambda: torch.empty(4, device=bench.device).zero_
             num_bytes = new_rows * zeroer.bytes_per_block
-            yield bench.hold(_WORK, case, num_bytes, contenders, in_turns=[KVSCRUB])
+            yield bench.compare(_WORK, case, num_bytes, implementations, alternating=[KVSCRUB])
 
 
 def _draw_batch(

@@ -23,10 +23,10 @@ def run_throughput(arguments: list[str], rounds: int | None, as_json: bool) -> i
         for kind in _kinds_of_model(launcher):
             runs = _alternate(launcher, kind, rounds or _ROUNDS, started_at)
             model = runs["stock"][0]["model"]
-            is_made_up = Path(model).is_relative_to(launcher.scratch)
-            results.append(_summarize(f"{kind}, random weights" if is_made_up else model, runs))
-            # The flags named a model, which every kind would run again.
-            if not is_made_up:
+            is_random = Path(model).is_relative_to(launcher.scratch)
+            results.append(_summarize(f"{kind}, random weights" if is_random else model, runs))
+            # The flags named a model, so there is no other kind to run.
+            if not is_random:
                 break
 
     machine, mode = describe_machine(), launcher.settings.mode.value
@@ -46,7 +46,7 @@ def _kinds_of_model(launcher: EngineLauncher) -> list[str]:
 def _alternate(
     launcher: EngineLauncher, kind: str, rounds: int, started_at: float
 ) -> dict[str, list[Run]]:
-    """A new engine for every run, alone on the device, and each side first in turn."""
+    """Start a new engine for every run, alone on the device. The sides take turns to go first."""
     runs: dict[str, list[Run]] = {side: [] for side in SIDES}
     for round_number in range(rounds):
         for side in reversed(SIDES) if round_number % 2 == 0 else SIDES:

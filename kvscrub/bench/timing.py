@@ -1,4 +1,4 @@
-"""Timing calls on any device, with the contenders taking turns."""
+"""Timing calls on any device, with the implementations taking turns."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 Call: TypeAlias = Callable[[], object]
-Contender: TypeAlias = Callable[[], Call]
-"""Draws fresh arguments, which is not timed, and returns the call that is."""
+CallFactory: TypeAlias = Callable[[], Call]
+"""Draws fresh arguments and returns the call to time. The drawing itself is not timed."""
 
-# A contender that has used this much time stops early, once it has the fewest samples.
+# An implementation that has used this much time stops early, once it has the fewest samples.
 _SECONDS_PER_CONTENDER = 2.0
 _FEWEST_SAMPLES = 5
 # The stream is kept busy for longer than the host needs for a call, up to some 20 ms.
@@ -47,26 +47,26 @@ def figure_of(samples: Sequence[float]) -> Figure:
     return Figure(median=median, spread=(upper - lower) / 2)
 
 
-def time_in_turns(
-    contenders: Mapping[str, Contender], device: torch.device, calls: int, num_bytes: int
+def time_alternately(
+    implementations: Mapping[str, CallFactory], device: torch.device, calls: int, num_bytes: int
 ) -> dict[str, Timing]:
-    """`num_bytes` is what one call has to write or read."""
-    samples: dict[str, list[_Sample]] = {name: [] for name in contenders}
-    seconds = dict.fromkeys(contenders, 0.0)
-    for contender in contenders.values():
-        contender()()
+    """Time the implementations in turns. `num_bytes` is what one call has to write or read."""
+    samples: dict[str, list[_Sample]] = {name: [] for name in implementations}
+    seconds = dict.fromkeys(implementations, 0.0)
+    for implementation in implementations.values():
+        implementation()()
     for turn in range(calls):
         # In both orders, so that each follows the other as often as itself.
         for name in reversed(samples) if turn % 2 else samples:
             if turn < _FEWEST_SAMPLES or seconds[name] < _SECONDS_PER_CONTENDER:
-                samples[name].append(sample := _sample(contenders[name], device))
+                samples[name].append(sample := _sample(implementations[name], device))
                 seconds[name] += sample.done_us / 1e6
     return {name: _summarize(taken, num_bytes) for name, taken in samples.items()}
 
 
-def _sample(contender: Contender, device: torch.device) -> _Sample:
+def _sample(implementation: CallFactory, device: torch.device) -> _Sample:
     synchronize = torch.get_device_module(device).synchronize
-    call = contender()
+    call = implementation()
     synchronize()
     called = time.perf_counter()
     call()
@@ -74,16 +74,18 @@ def _sample(contender: Contender, device: torch.device) -> _Sample:
     synchronize()
     completed = time.perf_counter()
     host_us = (returned - called) * 1e6
-    return _Sample(host_us, _device_time(contender, device, host_us), (completed - called) * 1e6)
+    return _Sample(
+        host_us, _device_time(implementation, device, host_us), (completed - called) * 1e6
+    )
 
 
-def _device_time(contender: Contender, device: torch.device, host_us: float) -> float | None:
-    """Takes a call of its own, queued behind a stall so that the device never waits for it."""
+def _device_time(implementation: CallFactory, device: torch.device, host_us: float) -> float | None:
+    """Time one more call, queued behind a stall so that the device never waits for the host."""
     module = torch.get_device_module(device)
     cycles = _SHORTEST_STALL_CYCLES + int(host_us * _STALL_CYCLES_PER_HOST_MICROSECOND)
     if not hasattr(module, "_sleep") or cycles > _LONGEST_STALL_CYCLES:
         return None
-    call = contender()
+    call = implementation()
     start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
     module._sleep(cycles)
     start.record()

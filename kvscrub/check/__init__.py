@@ -1,1 +1,1 @@
-"""`kvscrub check`. Nothing in this package is ever imported by a server."""
+"""`kvscrub check`: the same experiment on a real engine, without and with the plugin."""

@@ -15,34 +15,34 @@ _RUNS_TO_CONFIRM = 4
 _NOISE_MARGIN = 3
 
 
-class Judge(Generic[Prompt]):
-    """Compares answers on a disturbed cache with the same engine's answers on a wiped one."""
+class AnswerComparer(Generic[Prompt]):
+    """Compares answers on a dirty cache with the same engine's answers on a zeroed one."""
 
-    def __init__(self, answer_when_wiped: Callable[[Prompt], Answer]) -> None:
-        self._answer_when_wiped = answer_when_wiped
+    def __init__(self, answer_on_zeroed_cache: Callable[[Prompt], Answer]) -> None:
+        self._answer_on_zeroed_cache = answer_on_zeroed_cache
         self._references: dict[Prompt, list[Answer]] = {}
         self.noise = 0.0
-        """The largest distance seen between two answers to one prompt on a wiped cache."""
+        """The largest distance seen between two answers to one prompt on a zeroed cache."""
 
     def take_reference(self, prompt: Prompt) -> None:
-        answer = self._answer_when_wiped(prompt)
+        answer = self._answer_on_zeroed_cache(prompt)
         if not _is_finite(answer):
             raise InvalidValueError(
-                "the engine answers with NaN or infinity even on a wiped cache, so its answers "
+                "the engine answers with NaN or infinity even on a zeroed cache, so its answers "
                 "cannot be compared; try another --dtype"
             )
         references = self._references.setdefault(prompt, [])
         self.noise = max([self.noise, *(distance(answer, other) for other in references)])
         references.append(answer)
 
-    def is_changed(self, prompt: Prompt, answer_when_disturbed: Callable[[], Answer]) -> bool:
-        """True for a non-finite answer, or for one that stands clear of the noise in every run.
+    def is_changed(self, prompt: Prompt, answer_on_dirty_cache: Callable[[], Answer]) -> bool:
+        """True for a non-finite answer, or for one that differs by more than noise in every run.
 
         Each repeat comes with a new reference, which gives rare noise the same chance to show.
         """
         answers: list[Answer] = []
         for run in itertools.count(1):
-            answers.append(answer_when_disturbed())
+            answers.append(answer_on_dirty_cache())
             if not _is_finite(answers[-1]):
                 break
             pairs = itertools.product(answers, self._references[prompt])

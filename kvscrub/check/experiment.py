@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from kvscrub.check.answers import Answer, Judge
+from kvscrub.check.answers import Answer, AnswerComparer
+from kvscrub.check.check_engine import CheckEngine
 from kvscrub.check.findings import Findings, Outcome
-from kvscrub.check.probe import Exposure
-from kvscrub.check.rig import Rig
+from kvscrub.check.worker_cache import Exposure
 from kvscrub.plugin.frontend.status import status
 
 Prompt = tuple[int, ...]
@@ -24,8 +24,8 @@ class Experiment:
     def __init__(self, llm: Any, report_progress: Callable[[str], None]) -> None:
         self._llm = llm
         self._report_progress = report_progress
-        self._rig = Rig(llm)
-        self._judge = Judge(self._answer_when_wiped)
+        self._engine = CheckEngine(llm)
+        self._comparer = AnswerComparer(self._answer_on_zeroed_cache)
         vocabulary_size = llm.llm_engine.model_config.get_vocab_size()
         # Special tokens, such as image placeholders, sit at the ends of a vocabulary.
         draw = partial(random.Random(0).choices, range(vocabulary_size // 8, vocabulary_size // 2))
@@ -33,19 +33,22 @@ class Experiment:
         self._traffic = [tuple(draw(k=length)) for length in _TRAFFIC_LENGTHS]
 
     def run(self) -> Findings:
-        for prompt in self._each_prompt("on a wiped cache"):
+        for prompt in self._each_prompt("on a zeroed cache"):
             # Discarded, since it can still depend on what the engine ran before.
-            self._answer_when_wiped(prompt)
+            self._answer_on_zeroed_cache(prompt)
             for _ in range(_REFERENCE_RUNS):
-                self._judge.take_reference(prompt)
+                self._comparer.take_reference(prompt)
         after_traffic = self._measure("after earlier traffic", self._run_traffic)
-        left_free, left_cached = self._rig.residue(cached=False), self._rig.residue(cached=True)
+        left_free, left_cached = (
+            self._engine.residue(cached=False),
+            self._engine.residue(cached=True),
+        )
         workers = status(self._llm)
 
-        # Last, because NaN can bring an engine down. That is a finding, not the check's failure.
+        # Poison last, because NaN can crash an engine. That is a finding, not the check's failure.
         poisoned, crash = None, None
         try:
-            poisoned = self._measure("with unused blocks poisoned", self._rig.poison)
+            poisoned = self._measure("with unused blocks poisoned", self._engine.poison_cache)
         except Exception as error:
             crash = traceback.format_exception_only(error)[0].splitlines()[0]
         return Findings(
@@ -55,34 +58,34 @@ class Experiment:
             earlier_traffic=after_traffic,
             poison=poisoned,
             crash_under_poison=crash,
-            noise=self._judge.noise,
+            noise=self._comparer.noise,
             workers=workers,
         )
 
-    def _answer_when_wiped(self, prompt: Prompt) -> Answer:
-        self._rig.wipe()
-        answer, _ = self._rig.ask(prompt)
+    def _answer_on_zeroed_cache(self, prompt: Prompt) -> Answer:
+        self._engine.zero_cache()
+        answer, _ = self._engine.run_request(prompt)
         return answer
 
     def _run_traffic(self) -> None:
-        """One request leaves data in the prompt's blocks, and the last one in other blocks.
+        """Run one request in the blocks that the next prompt will get, then one in other blocks.
 
-        An engine that goes on reading the last request's slot must not find the prompt's own.
+        The second exposes an engine that goes on reading the previous request's state slot.
         """
         in_same_blocks, in_other_blocks = self._traffic
-        self._rig.wipe()
-        self._rig.ask(in_same_blocks)
-        self._rig.ask(in_other_blocks, elsewhere=True)
+        self._engine.zero_cache()
+        self._engine.run_request(in_same_blocks)
+        self._engine.run_request(in_other_blocks, in_other_blocks=True)
 
     def _each_prompt(self, label: str) -> Iterator[Prompt]:
         for number, prompt in enumerate(self._prompts, 1):
             self._report_progress(f"answering {label}, prompt {number} of {len(self._prompts)}")
             yield prompt
 
-    def _measure(self, label: str, disturb: Callable[[], None]) -> Outcome:
+    def _measure(self, label: str, make_dirty: Callable[[], None]) -> Outcome:
         changed, total = 0, Exposure()
         for prompt in self._each_prompt(label):
-            is_changed, exposure = self._try_prompt(prompt, disturb)
+            is_changed, exposure = self._try_prompt(prompt, make_dirty)
             changed += is_changed
             total += exposure
         return Outcome(
@@ -92,15 +95,15 @@ class Experiment:
             answers=len(self._prompts),
         )
 
-    def _try_prompt(self, prompt: Prompt, disturb: Callable[[], None]) -> tuple[bool, Exposure]:
+    def _try_prompt(self, prompt: Prompt, make_dirty: Callable[[], None]) -> tuple[bool, Exposure]:
         exposures = []
 
-        def answer_when_disturbed() -> Answer:
-            disturb()
-            answer, exposure = self._rig.ask(prompt)
+        def answer_on_dirty_cache() -> Answer:
+            make_dirty()
+            answer, exposure = self._engine.run_request(prompt)
             exposures.append(exposure)
             return answer
 
-        is_changed = self._judge.is_changed(prompt, answer_when_disturbed)
+        is_changed = self._comparer.is_changed(prompt, answer_on_dirty_cache)
         # The two engines may need different numbers of runs, so only the worst one counts.
         return is_changed, max(exposures, key=lambda exposure: exposure.nonzero_bytes)

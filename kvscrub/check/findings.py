@@ -28,7 +28,7 @@ class Findings(TypedDict):
     left_in_cached_blocks: Residue
     earlier_traffic: Outcome
     poison: Outcome | None
-    """None if the poison brought the engine down."""
+    """None if the poison crashed the engine."""
     crash_under_poison: str | None
     noise: float
     workers: list[WorkerStatus]
@@ -48,7 +48,7 @@ def breaks_free_mode(findings: Findings) -> bool:
 
 
 def is_clean(findings: Findings) -> bool:
-    """Seeing no stale byte counts only if blocks were seen at all, and kvscrub was in force."""
+    """Finding no stale byte counts only if kvscrub was enabled and requests received blocks."""
     return (
         all(worker["protected"] for worker in findings["workers"])
         and findings["poison"] is not None

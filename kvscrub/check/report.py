@@ -78,7 +78,7 @@ def _verdict(findings: Findings) -> str:
     if is_clean(findings):
         return f"clean, with the {worker['backend']} back end"
     if worker["limits"]:
-        return f"NOT CLEAN. It held back, because {'; '.join(worker['limits'])}"
+        return f"NOT CLEAN. It does not protect this engine, because {'; '.join(worker['limits'])}"
     if not worker["protected"]:
         return "NOT CLEAN. vLLM did not load the plugin"
     if is_exposed(findings) or has_changed_answers(findings) or findings["crash_under_poison"]:

@@ -56,7 +56,7 @@ def running_engine(job: Job, default_model: DefaultModel, report: Report) -> Ite
     try:
         yield llm
     finally:
-        # An engine that has been brought down fails here too, with nothing more to tell.
+        # A crashed engine fails here too, and that error would hide the first.
         with suppress(Exception):
             llm.llm_engine.engine_core.shutdown()
 
@@ -82,11 +82,11 @@ def engine_args(job: Job, default_model: DefaultModel) -> Any:
 
 
 def _die_with_parent() -> None:
-    """Standard input closes even when the command is killed with no chance to clean up."""
+    """Kill this process group when standard input closes, as it does even after a SIGKILL."""
     os.read(0, 1)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _lacks_tokenizer(model: Path) -> bool:
-    """Requests are token ids, so a folder of bare weights will do."""
+    """Whether a model's folder has no tokenizer. None is needed, since requests are token ids."""
     return model.is_dir() and not any(any(model.glob(name)) for name in _TOKENIZER_FILES)

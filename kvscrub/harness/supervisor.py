@@ -17,7 +17,7 @@ from typing import Any
 from kvscrub.adapters.errors import KVScrubError
 from kvscrub.harness.job import Job
 
-_SECONDS_BETWEEN_SIGNS_OF_LIFE = 20
+_SECONDS_BETWEEN_PROGRESS_LINES = 20
 _SECONDS_TO_EXIT = 3
 _LOG_LINES_SHOWN = 40
 
@@ -55,7 +55,7 @@ def run_side_by_side(engines: Sequence[Engine], started_at: float) -> dict[str, 
             running.enter_context(_process_of(engine, messages))
         while doing:
             try:
-                engine, message = messages.get(timeout=_SECONDS_BETWEEN_SIGNS_OF_LIFE)
+                engine, message = messages.get(timeout=_SECONDS_BETWEEN_PROGRESS_LINES)
             except Empty:
                 for name, text in doing.items():
                     show(name, f"still {text}")
@@ -98,12 +98,12 @@ def _process_of(engine: Engine, messages: SimpleQueue[Message]) -> Iterator[None
 def _relay(
     engine: Engine, process: "subprocess.Popen[str]", messages: SimpleQueue[Message]
 ) -> None:
-    def end_stragglers() -> None:
+    def end_leftover_workers() -> None:
         """Forked workers would hold the pipe open after the engine's death."""
         process.wait()
         end_process_group(process)
 
-    threading.Thread(target=end_stragglers, daemon=True).start()
+    threading.Thread(target=end_leftover_workers, daemon=True).start()
     assert process.stdout is not None
     with process.stdout:
         for line in process.stdout:
@@ -114,7 +114,7 @@ def _relay(
 
 
 def end_process_group(process: "subprocess.Popen[str]") -> None:
-    """Gently first: Python's resource tracker outlives that, and removes their shared memory."""
+    """Send SIGTERM before SIGKILL, so that Python's resource tracker can remove shared memory."""
     deadline = time.monotonic() + _SECONDS_TO_EXIT
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGTERM)

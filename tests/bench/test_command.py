@@ -35,10 +35,10 @@ def test_json_is_alone_on_standard_output(users_environment):
     output = subprocess.check_output([*command, "--memory-gib=0.0005"], env=users_environment)
     result = json.loads(output)
     assert (result["device"], result["backend"]) == ("cpu", "torch")
-    timed = [contest["case"] for contest in result["contests"] if contest["timings"]]
+    timed = [comparison["case"] for comparison in result["contests"] if comparison["timings"]]
     assert timed == ["small, 2 blocks"] * 2
     public_keys.assert_has_keys(result, public_keys.BENCH)
-    timings = next(filter(None, (contest["timings"] for contest in result["contests"])))
+    timings = next(filter(None, (comparison["timings"] for comparison in result["contests"])))
     public_keys.assert_has_keys(timings["kvscrub"], public_keys.BENCH_TIMING)
 
 
@@ -105,7 +105,7 @@ def test_end_to_end_alternates_the_sides_for_both_models(started, capsys):
     assert "hybrid, random weights   50.0 ± 0.0   50.0 ± 0.0" in capsys.readouterr().out
 
 
-def test_an_engine_in_which_kvscrub_holds_back_is_not_a_measurement(started, capsys):
+def test_an_engine_in_which_kvscrub_is_disabled_is_not_a_measurement(started, capsys):
     started[1].update(blocks_cleared=0, limits=["a KV connector is configured"])
     assert main(["bench", "--end-to-end"]) == 2
     assert "no cost to measure here, because a KV connector" in capsys.readouterr().err

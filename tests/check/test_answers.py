@@ -6,7 +6,7 @@ import random
 import pytest
 
 from kvscrub import KVScrubError
-from kvscrub.check.answers import Judge
+from kvscrub.check.answers import AnswerComparer
 
 PROMPTS = range(6)
 
@@ -16,10 +16,10 @@ def answer(shift=0.0, tokens=(1, 2, 3)):
 
 
 def count_changed(when_wiped, when_disturbed):
-    judge = Judge(lambda prompt: when_wiped())
+    comparer = AnswerComparer(lambda prompt: when_wiped())
     for prompt in [*PROMPTS, *PROMPTS]:
-        judge.take_reference(prompt)
-    return sum(judge.is_changed(prompt, when_disturbed) for prompt in PROMPTS)
+        comparer.take_reference(prompt)
+    return sum(comparer.is_changed(prompt, when_disturbed) for prompt in PROMPTS)
 
 
 @pytest.mark.parametrize(
@@ -66,5 +66,5 @@ def test_one_nan_counts_although_it_does_not_repeat():
 
 
 def test_an_engine_that_is_always_nan_cannot_pass():
-    with pytest.raises(KVScrubError, match="even on a wiped cache"):
+    with pytest.raises(KVScrubError, match="even on a zeroed cache"):
         count_changed(lambda: answer(math.nan), answer)

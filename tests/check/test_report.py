@@ -40,7 +40,10 @@ def test_the_table_sets_stock_beside_kvscrub_and_exposure_apart_from_answers():
         (findings(received_bytes=0), "nothing is proved"),
         (findings(crash="an assert"), "brought the engine down (an assert)"),
         (findings(protected=False), "did not load the plugin"),
-        (findings(protected=False, limits=["of a connector"]), "held back, because of a connector"),
+        (
+            findings(protected=False, limits=["of a connector"]),
+            "does not protect this engine, because of a connector",
+        ),
     ],
 )
 def test_anything_short_of_proof_is_not_clean(column, cause):

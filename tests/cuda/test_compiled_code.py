@@ -54,5 +54,5 @@ def test_scans_read_16_bytes_at_a_time(accesses):
         assert "st.global.b8" in accesses[f"scan {width} True"]
 
 
-def test_the_receipt_waits_for_every_warps_ids(accesses):
+def test_the_sequence_number_waits_for_every_warps_ids(accesses):
     assert accesses["fetch_ids"][-2:] == ["bar.sync", "st.global.b32"]

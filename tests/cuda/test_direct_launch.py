@@ -23,7 +23,7 @@ for kernel, constants in (kernels.zero_listed_blocks, {"RAGGED": True}), (kernel
     source = triton.compiler.ASTSource(kernel, types, constants)
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
     compiled._run, compiled.function = CudaLauncher(source, compiled.metadata), len(names)
-    launch = launcher._past_dispatcher(compiled, len(names), tuple(constants.values()))
+    launch = launcher._bypass_dispatcher(compiled, len(names), tuple(constants.values()))
 
     compiled = weakref.ref(compiled)
     gc.collect()

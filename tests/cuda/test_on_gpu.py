@@ -110,7 +110,7 @@ def test_nothing_compiles_after_warmup(monkeypatch, recwarn, direct):
         return lambda: None
 
     if not direct:
-        monkeypatch.setattr(launcher, "_past_dispatcher", changed_interface)
+        monkeypatch.setattr(launcher, "_bypass_dispatcher", changed_interface)
     for kernel in zeroer._KERNELS:
         kernel.device_caches.clear()
     compiled = []

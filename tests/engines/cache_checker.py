@@ -25,7 +25,7 @@ class CacheChecker:
     WATCHED_BLOCKS = 128
 
     def __init__(self, llm, freeing=False, watching=True):
-        """With `freeing`, it is no damage to zero a block that nothing holds or names."""
+        """With `freeing`, it is no damage to zero a block that is neither held nor cached."""
         core = llm.llm_engine.engine_core.engine_core
         self._runner = runner = core.model_executor.driver_worker.worker.model_runner
         pool = core.scheduler.kv_cache_manager.block_pool

@@ -38,7 +38,7 @@ def stand_in_for_device_calls() -> None:
 
 
 def keep_decode_attention_in_one_piece() -> None:
-    """Splitting it over many programs fills a GPU. The interpreter runs them one by one."""
+    """Do not split decode attention over many programs, which the interpreter runs one by one."""
     triton_attn.MIN_LAUNCH_GRID_SIZE_2D = 0
 
 
@@ -49,7 +49,7 @@ def skip_unused_overflow_checks() -> None:
 
 
 def keep_triton_kernels() -> None:
-    """0.23's CPU runner swaps them for C++ operators, which a CUDA wheel lacks."""
+    """Stop 0.23's CPU runner from swapping them for C++ operators, which a CUDA wheel lacks."""
     if find_spec(_V1_CPU_RUNNER):
         import_module(_V1_CPU_RUNNER).CPUModelRunner._postprocess_triton = lambda runner: None
 
@@ -67,7 +67,7 @@ def protect_arguments_from_grid_callbacks() -> None:
 
 
 @contextmanager
-def tensors_pass_for_device_tensors() -> Iterator[None]:
+def cpu_tensors_as_device_tensors() -> Iterator[None]:
     """Some launchers assert `is_cuda or is_xpu`. Of the two, torch itself reads only the first."""
     tensor_class: Any = torch.Tensor
     tensor_class.is_xpu = True

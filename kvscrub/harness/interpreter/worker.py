@@ -23,5 +23,5 @@ class InterpreterWorker(CPUWorker):
         shims.adapt_linear_attention_kernels()
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        with shims.tensors_pass_for_device_tensors():
+        with shims.cpu_tensors_as_device_tensors():
             return super().execute_model(*args, **kwargs)

@@ -108,7 +108,7 @@ def test_without_triton_direct_writes_cover_everything(start, after_allocation, 
 
 
 @pytest.mark.skipif(not IS_0_23, reason="0.35 keeps every state inside its page")
-def test_it_holds_back_where_planes_give_different_ids_the_same_bytes(start):
+def test_it_is_disabled_where_planes_give_different_ids_the_same_bytes(start):
     engine = start(hybrid(), block_size=1024)
     assert not engine.status["protected"]
     assert "shares bytes with" in engine.status["limits"][0]

@@ -79,7 +79,7 @@ def free_blocks_behind_sleeping_workers(model, options):
         engine.llm.collective_rpc("sleep")
         engine.abort("running")
         assert engine.llm.reset_prefix_cache()
-        # vLLM follows an abort with a step that has no tokens. The checker must not look on.
+        # vLLM follows an abort with a step that has no tokens. The checker must not read the cache.
         with engine.checker.not_checking():
             engine.step()
         assert engine.cleared("free") == 0

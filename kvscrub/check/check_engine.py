@@ -1,4 +1,4 @@
-"""A real engine, in this process, with the check's hands on its block pool."""
+"""A real engine in this process, whose block pool the check controls."""
 
 import itertools
 import uuid
@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm import SamplingParams
 
-from kvscrub.check import probe
+from kvscrub.check import worker_cache
 from kvscrub.check.answers import Answer
 from kvscrub.check.findings import Residue
 from kvscrub.integration.hooks import require
@@ -18,11 +18,11 @@ _WORKING_BLOCKS = 4096
 _ANSWER_TOKENS = 3
 
 
-class Rig:
-    """Every request draws the same blocks in the same order, unless it is sent elsewhere.
+class CheckEngine:
+    """Runs one request at a time, and gives each the same blocks in the same order.
 
-    So it receives the blocks of the one before it, as in a server whose pool has wrapped, and
-    where its blocks lie cannot be what changes its answer.
+    A request then receives the blocks of the one before it, as in a server that has used its whole
+    pool. It also rules out that an answer changes because its blocks lie somewhere else.
     """
 
     def __init__(self, llm: Any) -> None:
@@ -34,53 +34,59 @@ class Rig:
         self._blocks = pool.blocks
         self._new_ids: set[int] = set()
         self._group_of_used: dict[int, int] = {}
-        wrap(pool, "get_new_blocks", self._note_new_blocks)
-        wrap(scheduler, "schedule", self._name_received_blocks)
-        llm.collective_rpc(probe.watch_received_blocks)
+        wrap(pool, "get_new_blocks", self._record_new_blocks)
+        wrap(scheduler, "schedule", self._attach_received_blocks)
+        llm.collective_rpc(worker_cache.watch_received_blocks)
 
-    def wipe(self) -> None:
+    def zero_cache(self) -> None:
         self._group_of_used.clear()
-        self._llm.collective_rpc(probe.fill_cache, args=(self._num_blocks, False))
+        self._llm.collective_rpc(worker_cache.fill_cache, args=(self._num_blocks, False))
 
-    def poison(self) -> None:
-        self._llm.collective_rpc(probe.fill_cache, args=(self._num_blocks, True))
+    def poison_cache(self) -> None:
+        self._llm.collective_rpc(worker_cache.fill_cache, args=(self._num_blocks, True))
 
-    def ask(self, prompt: Sequence[int], elsewhere: bool = False) -> tuple[Answer, probe.Exposure]:
+    def run_request(
+        self, prompt: Sequence[int], in_other_blocks: bool = False
+    ) -> tuple[Answer, worker_cache.Exposure]:
         """Run one request to its end. Returns its answer, and what its blocks held on arrival."""
-        self._rewind_pool(backwards=elsewhere)
-        # A salt of its own keeps it from hitting blocks that were wiped or poisoned.
+        self._sort_free_list(backwards=in_other_blocks)
+        # A new salt prevents prefix hits on blocks that have since been zeroed or poisoned.
         request = {"prompt_token_ids": list(prompt), "cache_salt": uuid.uuid4().hex}
         greedy = SamplingParams(
             temperature=0, max_tokens=_ANSWER_TOKENS, ignore_eos=True, logprobs=0, detokenize=False
         )
         (output,) = self._llm.generate([request], greedy, use_tqdm=False)
-        exposure = sum(self._llm.collective_rpc(probe.take_exposure), probe.Exposure())
+        exposure = sum(
+            self._llm.collective_rpc(worker_cache.take_exposure), worker_cache.Exposure()
+        )
         return _answer_of(output.outputs[0]), exposure
 
     def residue(self, cached: bool) -> Residue:
-        """In the blocks received since the last wipe that a hash names, or that none does."""
+        """Count the data left in the cached, or uncached, blocks used since `zero_cache`."""
         num_groups = max(self._group_of_used.values(), default=-1) + 1
         ids_by_group: list[list[int]] = [[] for _ in range(num_groups)]
         for block_id, group in self._group_of_used.items():
             if (self._blocks[block_id].block_hash is not None) == cached:
                 ids_by_group[group].append(block_id)
-        by_worker = self._llm.collective_rpc(probe.inspect_blocks, args=(ids_by_group,))
-        left = sum(by_worker, probe.Exposure())
+        by_worker = self._llm.collective_rpc(worker_cache.inspect_blocks, args=(ids_by_group,))
+        left = sum(by_worker, worker_cache.Exposure())
         return Residue(nonzero_bytes=left.nonzero_bytes, used_bytes=left.received_bytes)
 
-    def _rewind_pool(self, backwards: bool) -> None:
+    def _sort_free_list(self, backwards: bool) -> None:
         free = self._free_blocks.popleft_n(self._free_blocks.num_free_blocks)
         working = sorted(free, key=lambda block: block.block_id)[:_WORKING_BLOCKS]
         self._free_blocks.append_n(working[::-1] if backwards else working)
 
-    def _note_new_blocks(
+    def _record_new_blocks(
         self, get_new_blocks: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         blocks = get_new_blocks(*args, **kwargs)
         self._new_ids.update(block.block_id for block in blocks)
         return blocks
 
-    def _name_received_blocks(self, schedule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _attach_received_blocks(
+        self, schedule: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         output = schedule(*args, **kwargs)
         # The destination of a copy is meant to hold data.
         copied = copy_destinations(output)
@@ -88,7 +94,7 @@ class Rig:
             sorted(self._new_ids.intersection(itertools.chain(*group)) - copied)
             for group in zip(*block_tables(output), strict=True)
         ]
-        setattr(output, probe.RECEIVED_BLOCKS, received)
+        setattr(output, worker_cache.RECEIVED_BLOCKS, received)
         self._group_of_used |= {i: group for group, ids in enumerate(received) for i in ids}
         self._new_ids.clear()
         return output

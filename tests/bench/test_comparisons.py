@@ -7,9 +7,9 @@ import torch
 
 from kvscrub.adapters.torch_backend import TorchZeroer
 from kvscrub.bench import blocks, timing
-from kvscrub.bench.contest import Bench, WrongBytesError
+from kvscrub.bench.comparison import Bench, WrongBytesError
 from kvscrub.bench.geometries import GEOMETRIES, Geometry
-from kvscrub.bench.report import render_contests
+from kvscrub.bench.report import render_comparisons
 from kvscrub.bench.set_up import time_set_up
 from kvscrub.bench.states import States, time_states
 from kvscrub.installation import describe_machine
@@ -29,9 +29,9 @@ def without_vllm(monkeypatch):
 def time_beside_vllm(device, backend):
     bench = Bench(torch.zeros(0, device=device).device, backend, CPU.memory, calls=3)
     return [
-        contest
-        for contest in blocks.time_blocks(bench, [SPLIT, PACKED])
-        if contest["work"] == "zero_block_ids"
+        comparison
+        for comparison in blocks.time_blocks(bench, [SPLIT, PACKED])
+        if comparison["work"] == "zero_block_ids"
     ]
 
 
@@ -72,8 +72,8 @@ def test_every_call_gets_fresh_ids_and_the_bytes_are_checked_first(without_vllm,
     monkeypatch.setattr(
         TorchZeroer, "_zero_blocks", lambda self, ids: (calls.append(tuple(ids)), zero(self, ids))
     )
-    contest = next(blocks.time_blocks(CPU, [Geometry("many", (16,), 10_000, (8,))]))
-    checked, warm_up, timed = 1, 1, contest["timings"]["kvscrub"]["calls"]
+    comparison = next(blocks.time_blocks(CPU, [Geometry("many", (16,), 10_000, (8,))]))
+    checked, warm_up, timed = 1, 1, comparison["timings"]["kvscrub"]["calls"]
     assert len(set(calls)) == len(calls) == checked + warm_up + timed
 
 
@@ -95,12 +95,12 @@ def test_wrong_bytes_are_never_timed(without_vllm, monkeypatch, method, wrong, w
 
 def test_what_does_not_fit_shrinks_or_says_so(without_vllm):
     room_for_three_blocks = Bench(CPU.device, "torch", 2 * 3 * SPLIT.bytes_per_block, calls=1)
-    contests = [
+    comparisons = [
         *blocks.time_blocks(room_for_three_blocks, [SPLIT, GEOMETRIES[0]]),
         *time_states(room_for_three_blocks, STATES),
         *time_set_up(room_for_three_blocks, [1]),
     ]
-    assert [(contest["case"], bool(contest["timings"])) for contest in contests] == [
+    assert [(comparison["case"], bool(comparison["timings"])) for comparison in comparisons] == [
         ("split, 3 ids of 3", False),
         ("split, 3 blocks", True),
         ("split, 3 blocks", True),
@@ -108,7 +108,7 @@ def test_what_does_not_fit_shrinks_or_says_so(without_vllm):
         ("2 layers", False),
         ("1 layer of 64 rows a block", False),
     ]
-    text = render_contests(describe_machine(), "torch", contests)
+    text = render_comparisons(describe_machine(), "torch", comparisons)
     assert text.count("kvscrub: not run; it needs a larger --memory-gib") == 4
 
 
@@ -125,20 +125,20 @@ def test_states_and_set_up(device, backend):
     assert bool(set_up["bytes"]) == (backend == "cuda")
 
 
-def test_contenders_take_turns_in_both_orders():
+def test_implementations_take_turns_in_both_orders():
     order = []
-    contenders = {name: lambda name=name: lambda: order.append(name) for name in "ab"}
-    timings = timing.time_in_turns(contenders, CPU.device, calls=3, num_bytes=0)
+    implementations = {name: lambda name=name: lambda: order.append(name) for name in "ab"}
+    timings = timing.time_alternately(implementations, CPU.device, calls=3, num_bytes=0)
     assert "".join(order) == "ab" + "ab" + "ba" + "ab"
     assert (timings["a"]["calls"], timings["a"]["gb_per_s"]) == (3, None)
 
 
 def test_no_slow_peer_runs_between_the_turns_of_the_two_zeroers():
     order = []
-    contenders = {name: lambda name=name: lambda: order.append(name) for name in "abxy"}
-    contest = CPU.hold("work", "case", 0, contenders, in_turns=["a", "b"])
+    implementations = {name: lambda name=name: lambda: order.append(name) for name in "abxy"}
+    comparison = CPU.compare("work", "case", 0, implementations, alternating=["a", "b"])
     assert "".join(order) == "ab" + "ab" + "ba" + "xxx" + "yyy"
-    assert list(contest["timings"]) == list("abxy")
+    assert list(comparison["timings"]) == list("abxy")
 
 
 def test_a_figure_is_the_median_and_half_the_interquartile_range():

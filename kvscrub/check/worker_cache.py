@@ -1,6 +1,6 @@
-"""The check's instruments inside a worker, called through `collective_rpc`.
+"""Reading and filling a worker's cache for the check, through `collective_rpc`.
 
-They index the cache's tensors directly, and so do not depend on the byte ranges that the
+These functions index the cache's tensors directly, and so do not depend on the byte ranges that the
 zeroer writes. They only copy, and in a tensor's own dtype, which any device and format allows.
 """
 
@@ -21,7 +21,7 @@ RECEIVED_BLOCKS = "kvscrub_received_blocks"
 
 @dataclass(frozen=True)
 class Exposure:
-    """What the blocks that requests received held: before their first use, or after their last."""
+    """How many bytes some blocks have, and how many of those are not zero."""
 
     nonzero_bytes: int = 0
     received_bytes: int = 0
@@ -58,7 +58,7 @@ def inspect_blocks(worker: Any, ids_by_group: Sequence[list[int]]) -> Exposure:
 
 @torch.inference_mode()
 def fill_cache(worker: Any, num_blocks: int, poison: bool) -> None:
-    """Set every bit, which is NaN in any float type, or clear it. Block 0 is vLLM's scratch."""
+    """Set every bit, which is NaN in any float type, or clear it. Skips the null block."""
     for view in _views(adapter_for(worker.model_runner).cache_views()):
         blocks = _blocks(view, 1, num_blocks - 1)
         bits = torch.full((blocks.element_size(),), 0xFF if poison else 0, dtype=torch.uint8)

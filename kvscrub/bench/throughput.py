@@ -11,7 +11,7 @@ from kvscrub.bench.timing import figure_of
 from kvscrub.harness.launcher import SIDES, EngineLauncher, launching_engines
 from kvscrub.harness.supervisor import run_side_by_side
 from kvscrub.installation import describe_machine
-from kvscrub.integration.vendor import integration_for
+from kvscrub.integration.selection import integration_for
 
 _ROUNDS = 2
 

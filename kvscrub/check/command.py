@@ -9,7 +9,7 @@ from kvscrub.check.report import render
 from kvscrub.harness.launcher import SIDES, launching_engines
 from kvscrub.harness.supervisor import run_side_by_side
 from kvscrub.installation import version_of
-from kvscrub.integration.vendor import integration_for
+from kvscrub.integration.selection import integration_for
 
 
 def run_check(arguments: list[str], as_json: bool) -> int:

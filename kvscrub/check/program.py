@@ -7,7 +7,7 @@ from kvscrub.check.findings import Findings
 from kvscrub.harness.engine_process import Report, running_engine, serve
 from kvscrub.harness.job import Job
 from kvscrub.installation import default_device
-from kvscrub.integration.vendor import integration_for
+from kvscrub.integration.selection import integration_for
 
 _TINY_WIDTH_INTERPRETED = 64
 # Wide enough that an accelerator's memory does not turn into millions of blocks.

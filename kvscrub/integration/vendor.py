@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Literal
 
 from kvscrub.integration.runner import RunnerAdapter
-
-_MODULES_BY_DEVICE_TYPE = {"npu": "kvscrub.ascend.integration.vendor"}
 
 
 @dataclass(frozen=True)
@@ -34,12 +31,3 @@ class Integration:
     has_own_prefix_lookup: bool = False
     """Whether the port's search for prefix hits handles Mamba groups beside a drafter itself."""
     tiny_hybrid: Callable[[], TinyHybrid] = TinyHybrid
-
-
-def integration_for(device_type: str) -> Integration:
-    module = _MODULES_BY_DEVICE_TYPE.get(device_type)
-    return import_module(module).INTEGRATION if module else Integration()
-
-
-def all_integrations() -> list[Integration]:
-    return [integration_for(device_type) for device_type in _MODULES_BY_DEVICE_TYPE]

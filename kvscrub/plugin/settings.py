@@ -38,7 +38,7 @@ class Settings:
             return cls(mode)
         # Import late, so that `off` works even where the back ends cannot be imported.
         from kvscrub.adapters.selection import backend_names
-        from kvscrub.integration.vendor import all_integrations
+        from kvscrub.integration.selection import all_integrations
 
         vendor_settings = {
             variable: _read(variable, valid) or valid[0]

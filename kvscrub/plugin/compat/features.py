@@ -17,7 +17,10 @@ def scheduler_counts_tokens_in_flight() -> bool:
 
 
 def prefix_lookup_exempts_mamba() -> bool:
-    """From 0.26, the search for a prefix hit gives a Mamba group no extra block for a drafter."""
+    """From 0.26, the search for a prefix hit gives a Mamba group no extra block for a drafter.
+
+    Ask only on a release that has draft groups. 0.35 has rewritten that search.
+    """
     from vllm.v1.core.kv_cache_coordinator import HybridKVCacheCoordinator
 
     return "MambaSpec" in HybridKVCacheCoordinator.find_longest_cache_hit.__code__.co_names

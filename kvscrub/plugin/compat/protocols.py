@@ -4,7 +4,7 @@ Each protocol has the name of vLLM's class. A test checks every member against a
 `kvscrub.integration.protocols` describes the configuration and the model runner.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -65,7 +65,6 @@ class NewRequestData(Protocol):
 
 class CachedRequestData(Protocol):
     req_ids: list[str]
-    resumed_req_ids: Collection[str]
     new_block_ids: Sequence[Sequence[list[int]] | None]
     num_computed_tokens: list[int]
 

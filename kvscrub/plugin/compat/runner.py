@@ -6,7 +6,7 @@ from kvscrub.adapters.selection import create_zeroer
 from kvscrub.integration.hooks import require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.runner import GroupViews, RunnerAdapter
-from kvscrub.integration.vendor import integration_for
+from kvscrub.integration.selection import integration_for
 from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat import probes, views
 

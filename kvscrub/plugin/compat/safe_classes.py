@@ -7,7 +7,7 @@ vLLM's static sinks derive from full attention, and keep data that no request wr
 
 from collections.abc import Iterable
 
-from kvscrub.integration.vendor import integration_for
+from kvscrub.integration.selection import integration_for
 
 _SPECS = (
     "AttentionSpec",

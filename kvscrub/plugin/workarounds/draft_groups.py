@@ -14,7 +14,7 @@ from typing import Protocol
 
 from kvscrub.integration.hooks import require
 from kvscrub.integration.protocols import KVCacheGroup, KVCacheSpec, VllmConfig
-from kvscrub.integration.vendor import integration_for
+from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.features import prefix_lookup_exempts_mamba
 from kvscrub.plugin.compat.views import spec_of

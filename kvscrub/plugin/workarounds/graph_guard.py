@@ -99,8 +99,10 @@ def _has_prefill(step: SchedulerOutput, padded_prompts_are_prefills: bool) -> bo
         return True
     if 0 in running.num_computed_tokens or any(not row.num_computed_tokens for row in new):
         return True
-    admitted = (*(row.req_id for row in new), *running.resumed_req_ids)
-    return padded_prompts_are_prefills and any(req_id in drafts for req_id in admitted)
+    if not padded_prompts_are_prefills:
+        return False
+    admitted = (*(row.req_id for row in new), *require(running, "resumed_req_ids"))
+    return any(req_id in drafts for req_id in admitted)
 
 
 def _v1_patches(runner: ModelRunner) -> _MixedBatchPatches:

@@ -20,7 +20,11 @@ def test_a_probe_is_defined_where_it_says(name):
     ("feature", "since"),
     [
         (features.scheduler_counts_tokens_in_flight, (0, 26)),
-        (features.prefix_lookup_exempts_mamba, (0, 26)),
+        pytest.param(
+            features.prefix_lookup_exempts_mamba,
+            (0, 26),
+            marks=pytest.mark.skipif(RELEASE >= (0, 33), reason="no workaround asks any more"),
+        ),
         (features.mamba_decodes_padded_prompts, (0, 30)),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 from kvscrub.plugin.messages import engine_calls, worker_calls
 from kvscrub.plugin.messages.rpc import EngineCall, WorkerCall
 from tests.engines.host import ROOT
+from tests.engines.releases import RELEASE
 from tests.engines.scenarios import prepare_vllm
 
 USES = """\
@@ -54,9 +55,11 @@ def test_every_declared_call_has_a_handler(cpu_host):
 
 
 @pytest.mark.slow
-def test_mypy_refuses_each_wrong_use_and_no_other():
-    command = [sys.executable, "-m", "mypy", "-c", USES]
+@pytest.mark.skipif(RELEASE < (0, 35), reason="mypy does not read vLLM, so one release will do")
+def test_mypy_refuses_each_wrong_use_and_no_other(tmp_path):
+    (tmp_path / "uses.py").write_text(USES)
+    command = [sys.executable, "-m", "mypy", tmp_path / "uses.py"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    refused = {int(number) for number in re.findall(r"<string>:(\d+): error", output)}
+    refused = {int(number) for number in re.findall(r"uses\.py:(\d+): error", output)}
     wrong = {number for number, line in enumerate(USES.splitlines(), 1) if "#" in line}
     assert refused == wrong, output

@@ -53,6 +53,7 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
 
     config.addinivalue_line("markers", "hooks: reaches a part of vLLM that differs by release")
+    config.addinivalue_line("markers", "whole_gpu: on a GPU, lets vLLM size the cache by default")
     config.addinivalue_line("markers", "slow: left to CI, unless -m is given")
     config.addinivalue_line("markers", "npu_model(*socs): looks inside the model of these chips")
     config.npu_model = None
@@ -65,12 +66,25 @@ def pytest_configure(config):
         config.npu_model = libraries.install(soc)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """By default xdist deals out long runs of tests, and one process gets most of the engines."""
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log) if config.getoption("dist") == "load" else None
+
+
 def pytest_ignore_collect(collection_path, config):
     """The model takes over the process, and the other tests need it as it was."""
     if config.npu_model and collection_path.name.startswith("test_"):
         paths = (config.rootpath / path for path in PATHS_FOR_MODEL)
         return not any(map(collection_path.is_relative_to, paths)) or None
     return None
+
+
+def pytest_itemcollected(item):
+    if "deployed" in item.fixturenames:
+        item.add_marker("whole_gpu")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -75,7 +75,7 @@ def main() -> None:
             },
         )
         if "graph_guard" not in kvscrub.status(llm)[0]["details"]:
-            raise SystemExit(f"the guard is not in force on vLLM {vllm.__version__}")
+            raise SystemExit(f"the guard is not needed on vLLM {vllm.__version__}")
         results = {rows: microseconds_per_step(llm, rows) for rows in BATCHES}
 
     print(f"{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, torch {torch.__version__}")

@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 
+import pytest
+
 from tests.distribution import copy_of_checkout, install, installed_files
 
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=0"]
@@ -26,6 +28,7 @@ def test_a_wheel_built_from_the_sdist_holds_every_source_and_no_more(wheel_envir
     assert files == sources_in(copy_of_checkout(tmp_path / "checkout"))
 
 
+@pytest.mark.slow
 def test_a_git_url_installs_the_same(wheel_environment, tmp_path):
     checkout = copy_of_checkout(tmp_path / "checkout")
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "all"]):

@@ -48,6 +48,7 @@ def test_info_names_the_back_end_and_the_reason(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("options", "status", "outcome"), [([], 0, "1 skipped"), (["--require-hardware"], 1, "1 error")]
 )
+@pytest.mark.slow
 def test_absent_hardware_skips_or_fails(options, status, outcome):
     selection = ["-m", "cuda", "tests/adapters/test_selection.py"]
     result = subprocess.run(

@@ -34,6 +34,10 @@ class Target:
     ]
 )
 def target(request):
-    if request.param == Target("cuda", "cpu") and os.environ.get("TRITON_INTERPRET") != "1":
-        pytest.skip("on this machine Triton compiles its kernels")
+    if request.param == Target("cuda", "cpu"):
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("on this machine Triton compiles its kernels")
+        from kvscrub.harness.interpreter.speed import speed_up_interpreter
+
+        speed_up_interpreter()
     return request.param

@@ -5,7 +5,9 @@ import torch
 
 import kvscrub
 
-pytestmark = pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+pytestmark = pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 
 
 @pytest.fixture(autouse=True)

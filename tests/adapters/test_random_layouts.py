@@ -14,7 +14,9 @@ DTYPES = [
     *(torch.float16, torch.bfloat16, torch.float32, torch.int64),
 ]
 
-every_seed = pytest.mark.parametrize("seed", range(4))
+every_seed = pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))]
+)
 
 
 @pytest.fixture

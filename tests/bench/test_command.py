@@ -30,6 +30,7 @@ def test_it_prints_the_machine_and_each_figure_with_its_spread(capsys):
     assert lines[-1] == "  kvscrub: not run; it needs a larger --memory-gib"
 
 
+@pytest.mark.slow
 def test_json_is_alone_on_standard_output(users_environment):
     command = [sys.executable, "-m", "kvscrub", "bench", "--json", "--only=blocks"]
     output = subprocess.check_output([*command, "--memory-gib=0.0005"], env=users_environment)
@@ -68,6 +69,7 @@ def test_bad_input_is_refused_at_once(capsys, arguments, message):
     assert message in printed.err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_end_to_end_on_a_model_of_the_users(cpu_host, users_environment):
     model = cpu_host.model("eagle")
     command = [sys.executable, "-m", "kvscrub", "bench", "--end-to-end", "--json", "--rounds=1"]

@@ -35,6 +35,7 @@ def listening_addresses(processes):
     return addresses
 
 
+@pytest.mark.slow
 def test_from_a_wheel_with_no_model_and_no_accelerator(
     wheel_environment, users_environment, tmp_path
 ):
@@ -75,6 +76,7 @@ def test_stopping_it_leaves_no_engine(users_environment, stop):
     assert [engine for engine in survivors if engine.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.slow
 def test_a_flag_that_vllm_does_not_know(users_environment, tmp_path):
     command = [*CHECK, str(tmp_path), "--no-such-flag"]
     result = subprocess.run(command, env=users_environment, **PIPES)

@@ -23,6 +23,7 @@ def stock_column_of_clean_check(*arguments):
 
 
 @needs_0_35
+@pytest.mark.whole_gpu
 def test_a_mamba2_hybrid_with_the_default_cache_and_cuda_graphs():
     stock = stock_column_of_clean_check(
         "--attention-backend=TRITON_ATTN",

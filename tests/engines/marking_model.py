@@ -53,7 +53,7 @@ class MarkingModel:
         return set(self._read_cache().any(1).nonzero().flatten().tolist()) - {0}
 
     def check_live_blocks(self, read=frozenset()):
-        """Whatever a request holds, a hash names or the step reads is as its owner left it."""
+        """Each block that is held, cached or read by the step is as its owner left it."""
         changed = (self._read_cache() != self._written).any(1).nonzero().flatten().tolist()
         live = (self._driver.held | self._driver.cached) - self._new_ids | read
         if damaged := live.intersection(changed):

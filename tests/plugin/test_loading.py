@@ -13,35 +13,38 @@ from kvscrub.plugin import patching
 from kvscrub.plugin.engine.hooks import patch_engine
 from kvscrub.plugin.worker.hooks import patch_worker
 
-
-def run_program(program, environment):
-    command = [sys.executable, "-c", textwrap.dedent(program)]
-    return subprocess.check_output(command, env=environment, text=True).splitlines()[-1]
-
-
 LOAD_THEN_IMPORT = """
+    import os
     import sys
-    import kvscrub.plugin
     from vllm.plugins import load_general_plugins
 
-    load_general_plugins()
-    finders = len(sys.meta_path)
-    kvscrub.plugin.register()
-    assert len(sys.meta_path) == finders, "patched twice"
-    early = [name for name in sys.modules if name.endswith(("engine.core", "worker_base"))]
+    for mode in ("", "off"):
+        # Forked, so that the two modes share the slow import.
+        if os.fork():
+            os.wait()
+            continue
+        os.environ["KVSCRUB_MODE"] = mode
+        load_general_plugins()
+        finders = len(sys.meta_path)
+        sys.modules["kvscrub.plugin"].register()
+        assert len(sys.meta_path) == finders, "patched twice"
+        early = [name for name in sys.modules if name.endswith(("engine.core", "worker_base"))]
 
-    from vllm.v1.engine.core import EngineCore
-    from vllm.v1.worker.worker_base import WorkerWrapperBase
+        from vllm.v1.engine.core import EngineCore
+        from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    print(early, "kvscrub" in str(dir(WorkerWrapperBase)), hasattr(EngineCore, "scheduler"))
+        patched = "kvscrub" in str(dir(WorkerWrapperBase)), hasattr(EngineCore, "scheduler")
+        print("result:", early, *patched, flush=True)
+        os._exit(0)
 """
 
 
-@pytest.mark.parametrize(("mode", "expected"), [("", "[] True True"), ("off", "[] False False")])
-def test_it_patches_once_imports_no_engine_and_when_off_does_nothing(
-    cpu_environment, mode, expected
-):
-    assert run_program(LOAD_THEN_IMPORT, cpu_environment | {"KVSCRUB_MODE": mode}) == expected
+@pytest.mark.slow
+def test_it_patches_once_imports_no_engine_and_when_off_does_nothing(cpu_environment):
+    command = [sys.executable, "-c", textwrap.dedent(LOAD_THEN_IMPORT)]
+    lines = subprocess.check_output(command, env=cpu_environment, text=True).splitlines()
+    results = [line for line in lines if line.startswith("result:")]
+    assert results == ["result: [] True True", "result: [] False False"]
 
 
 def test_wrapping_a_method_does_not_keep_its_object_alive():

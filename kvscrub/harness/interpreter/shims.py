@@ -1,6 +1,5 @@
 """The gaps between what vLLM's GPU code assumes and what Triton's interpreter offers."""
 
-import dataclasses
 import functools
 import sys
 from collections.abc import Iterator
@@ -40,12 +39,6 @@ def stand_in_for_device_calls() -> None:
 def keep_decode_attention_in_one_piece() -> None:
     """Do not split decode attention over many programs, which the interpreter runs one by one."""
     triton_attn.MIN_LAUNCH_GRID_SIZE_2D = 0
-
-
-def skip_unused_overflow_checks() -> None:
-    """The interpreter computes one for each integer operation, and reads it only in debug mode."""
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def keep_triton_kernels() -> None:

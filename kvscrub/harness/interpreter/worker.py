@@ -4,12 +4,13 @@ from typing import Any
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from kvscrub.harness.interpreter import shims
+from kvscrub.harness.interpreter.speed import speed_up_interpreter
 
 shims.stand_in_for_device_calls()
 shims.keep_decode_attention_in_one_piece()
 shims.protect_arguments_from_grid_callbacks()
-shims.skip_unused_overflow_checks()
 shims.keep_triton_kernels()
+speed_up_interpreter()
 
 
 class InterpreterWorker(CPUWorker):

@@ -143,6 +143,9 @@ def _queue_triton_launches(device):
     import triton
     from triton.runtime import interpreter
 
+    from kvscrub.harness.interpreter.speed import speed_up_interpreter
+
+    speed_up_interpreter()
     launch = interpreter.GridExecutor.__call__
 
     def on_host(value):

@@ -68,6 +68,7 @@ def test_every_order_of_an_attention_cache(cpu_host, runner):
     probe_each(cpu_host, "dense", runner, "VLLM_KV_CACHE_LAYOUT", CACHE_LAYOUTS)
 
 
+@pytest.mark.slow
 def test_every_order_of_a_buffer_that_attention_and_state_share(cpu_host, runner):
     # vLLM gives a hybrid no layout that splits a page.
     layouts = [layout for layout in CACHE_LAYOUTS if layout not in ("LHBNC", "BHLNC")]

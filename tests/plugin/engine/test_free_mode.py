@@ -1,4 +1,4 @@
-"""A block is zero once no request holds it and no hash names it, and not before."""
+"""A block is zero once no request holds it and it has no prefix hash, and not before."""
 
 from contextlib import contextmanager
 

@@ -215,6 +215,7 @@ def clear_around_the_last_committed_block(worker):
 
 @needs_0_35
 @pytest.mark.cuda
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("layout", ["LBNHC", "LHBNC"], ids=["rebound", "views-keep-the-tail"])
 def test_the_extensible_cache(gpu_host, layout):
     options = gpu_host.engine_defaults | {"block_size": 32}

@@ -131,6 +131,10 @@ def run_machine(model, options, steps, plant=None, wanted=()):
             return machine.counts, resident_bytes() - before
 
 
+def slow(value, name):
+    return pytest.param(value, id=name, marks=pytest.mark.slow)
+
+
 def engine_for(host, name, speculates=False, asynchronous=False):
     options = host.engine_defaults | ENGINE | {"async_scheduling": asynchronous}
     if name == "mamba2_hybrid":
@@ -149,8 +153,10 @@ def engine_for(host, name, speculates=False, asynchronous=False):
 
 @pytest.mark.hooks
 @pytest.mark.parametrize("mode", ["allocate", "free"])
-@pytest.mark.parametrize("asynchronous", [False, True], ids=["in-step", "asynchronous"])
-@pytest.mark.parametrize("speculates", [False, True], ids=["plain", "speculative"])
+@pytest.mark.parametrize(
+    "asynchronous", [slow(False, "in-step"), pytest.param(True, id="asynchronous")]
+)
+@pytest.mark.parametrize("speculates", [slow(False, "plain"), pytest.param(True, id="speculative")])
 @pytest.mark.parametrize("name", ["mamba2_hybrid", "windowed"])
 def test_no_stale_byte_arrives_and_no_live_one_goes(
     cpu_host, pytestconfig, name, speculates, asynchronous, mode

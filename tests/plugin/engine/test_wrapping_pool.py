@@ -18,6 +18,7 @@ def serve(model, options, requests, longest):
 
 
 @pytest.mark.parametrize("name", ["dense", "mamba2_hybrid"])
+@pytest.mark.slow
 def test_the_tokens_are_the_same(host, name):
     requests, longest, blocks, wraps = (5000, 60, 64, 100) if host.has_gpu else (8, 4, 5, 2)
     options = host.engine_defaults | {

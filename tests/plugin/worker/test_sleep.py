@@ -1,4 +1,4 @@
-"""Nothing touches the cache while it is away, and clearing works when it is back."""
+"""Nothing touches the cache while it is asleep or lent out, and clearing works afterwards."""
 
 import pytest
 

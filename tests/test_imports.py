@@ -5,10 +5,11 @@ import graphlib
 from importlib.util import find_spec
 from pathlib import Path
 
-import grimp
-
 
 def test_there_is_no_cycle_even_through_the_modules_that_strings_name():
+    # Imported here, so that a GPU host without the lint tools can still collect the tests.
+    import grimp
+
     graph = grimp.build_graph("kvscrub", "kvscrub.cuda", cache_dir=None)
     # The bare name is the distribution's and the logger's too.
     modules = graph.modules - {"kvscrub"}

@@ -63,7 +63,7 @@ VENDOR = Vendor(
         _backend(
             "ascend", partial(_unavailable_reason, A2_OR_LATER, "an A2 or later"), _load_direct
         ),
-        # The common one needs index_fill_, which a 310P lacks, and knows no tiled format.
+        # The generic torch back end needs index_fill_, which a 310P lacks, and cannot write tiles.
         _backend("torch", lambda device: None, _load_direct),
     ),
     choose=_choose,

@@ -147,7 +147,7 @@ def zero_listed_blocks(
 def zero_all_blocks(
     table: tl.int64, count: tl.int64, neighbours: tl.int64, RAGGED: tl.constexpr
 ) -> None:
-    """A slot is `neighbours` blocks here. Their programs for one tile are next to each other."""
+    """Clear all blocks, `neighbours` at a time, so that adjacent programs write nearby bytes."""
     if count > 0:
         block_id = _slot() * neighbours + tl.program_id(0) % neighbours
         if block_id < count:

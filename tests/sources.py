@@ -9,7 +9,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from kvscrub.integration.hooks import Probe
+from kvscrub.integration.attributes import Probe
 from tests.engines.releases import RELEASE
 
 VLLM_ASCEND_WHEEL = Path(sys.prefix, "vllm-ascend")
@@ -21,7 +21,7 @@ def probes_in(module):
 
 
 def assert_defined_where_it_says(probe):
-    """Each definition exists in just the releases that it names, this one being the sample."""
+    """The installed release has each definition if, and only if, its range includes it."""
     assert probe.definitions
     for definition in probe.definitions:
         since, until = _release(definition.since or "0.0"), _release(definition.until or "9.9")
@@ -49,11 +49,16 @@ def defines(owner, name):
     return name in assigned or any(name in _names_bound_by(node) for node in scope.body)
 
 
+def source_of(module):
+    top, *inner = module.split(".")
+    return _folder_of(top).joinpath(*inner).with_suffix(".py").read_text()
+
+
 def cache_classes(*packages):
     """The dotted names of all subclasses of `KVCacheSpec` and `SingleTypeKVCacheManager`."""
     bases_of = {
         ".".join([package, *path.relative_to(folder).with_suffix("").parts, node.name]): {
-            ast.unparse(base).rpartition(".")[2] for base in node.bases
+            name for base in node.bases for name in _original_names(base, _parse(path))
         }
         for package in packages
         for folder in [_folder_of(package)]
@@ -67,6 +72,17 @@ def cache_classes(*packages):
         found |= new
         names |= {name.rpartition(".")[2] for name in new}
     return found
+
+
+def _original_names(base, tree):
+    """A base class's name, and whatever its module imports under that name."""
+    name = ast.unparse(base).rpartition(".")[2]
+    return [name, *(alias.name for alias in _imports(tree) if alias.asname == name)]
+
+
+@functools.cache
+def _imports(tree):
+    return [node for node in ast.walk(tree) if isinstance(node, ast.alias)]
 
 
 def _may_define_a_cache_class(source):

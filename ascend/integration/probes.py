@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 
 from kvscrub.ascend.integration.protocols import BlockZeroer, KVPPRuntime, LayerCache, MXFPVScale
-from kvscrub.integration.hooks import Definition, Probe
+from kvscrub.integration.attributes import Definition, Probe
 
 _V1_RUNNER = "vllm_ascend.worker.model_runner_v1:NPUModelRunner"
 _V2_RUNNER = "vllm_ascend.worker.v2.model_runner:NPUModelRunner"
@@ -37,6 +37,10 @@ V2_ZEROER: Probe[object] = Probe(
 CACHES_BY_LAYER: Probe[Mapping[str, LayerCache]] = Probe(
     "kv_caches_by_layer", Definition("vllm_ascend.patch.worker.patch_model_runner", since="0.35")
 )
+ZEROING_GATE_310P: Probe[object] = Probe(
+    "_needs_kv_cache_zeroing_310p",
+    Definition("vllm_ascend._310p.worker.v2.model_runner:NPUModelRunner310V2", since="0.35"),
+)
 
 # The insides of vllm-ascend's own zeroers. Without them kvscrub writes slices, or is disabled.
 WRAPPED_ZEROER: Probe[object] = Probe(
@@ -46,6 +50,7 @@ LAYER_SCALE: Probe[MXFPVScale] = Probe("mxfp_v_scale", Definition(_SCALES, since
 COMPONENT_ZEROERS: Probe[Sequence[BlockZeroer]] = Probe(
     "_zeroers", Definition(f"{_V2_ZEROERS}:AscendV2KVBlockZeroer", since="0.35")
 )
+ID_BUFFER_CAPACITY: Probe[int] = Probe("_id_cap", Definition(_V1_ZEROER, until="0.23"))
 KERNEL_TABLES: Probe[tuple[object, ...]] = Probe(
     "_meta", Definition("vllm.v1.worker.utils:KVBlockZeroer"), Definition(_V1_ZEROER, until="0.23")
 )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from kvscrub.ascend.integration import probes
 from kvscrub.ascend.integration.protocols import LayerCache
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
 
 
@@ -33,12 +33,23 @@ def kernel_block_size(entry: int | list[int]) -> int:
 
 def unsafe_features(runner: ModelRunner) -> Iterator[str]:
     """Describe each feature in use that keeps a request's data outside its blocks."""
+    if _is_0_35_or_later(runner):
+        require(runner, probes.SPARSE_KV_OFFLOAD.name)
+        require(runner, probes.KVPP.name)
     if probes.SPARSE_KV_OFFLOAD.read(runner) is not None:
         yield "sparse KV offload keeps part of the cache on the host"
     if (kvpp := probes.KVPP.read(runner)) is not None and kvpp.scheduler is not None:
         yield "KVPP moves layers' caches through buffers that a clear could race"
     if probes.HAMMING_SPARSE.read(runner):
         yield "Hamming sparse attention keeps hashes of the keys outside the cache"
+
+
+def keep_step_ids_on_310p(runner: ModelRunner) -> None:
+    """Override the method by which 0.35's 310P runner drops the ids of most models' steps."""
+    gate = probes.ZEROING_GATE_310P.name
+    if _is_0_35_or_later(runner):
+        require(runner, gate)
+    vars(runner)[gate] = lambda kv_cache_config: True
 
 
 def clear_after_state_copies(
@@ -59,3 +70,8 @@ def clear_after_state_copies(
 
     require(runner, "_zero_block_ids")
     vars(runner)["_zero_block_ids"] = wait_and_clear
+
+
+def _is_0_35_or_later(runner: ModelRunner) -> bool:
+    """On such a runner, a missing attribute of 0.35's has been renamed, and must stop start-up."""
+    return probes.CACHES_BY_LAYER.exists_on(runner)

@@ -4,7 +4,7 @@ from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.adapters.views import CacheView
 from kvscrub.ascend.integration import layers, releases
 from kvscrub.ascend.integration.protocols import BlockZeroer
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.runner import GroupSpecs, GroupViews, RunnerAdapter
 
@@ -52,5 +52,5 @@ class AscendRunnerAdapter(RunnerAdapter):
         require(self._runner, "_init_kv_zero_meta")
         setattr(self._runner, self._zeroer_attribute, zeroer)
         releases.clear_after_state_copies(self._runner, zeroer.zero_block_ids)
-        # vllm-ascend's worker calls this later, which would put its own zeroer back.
+        # vllm-ascend's worker can call `_init_kv_zero_meta` later, to put its own zeroer back.
         self._runner._init_kv_zero_meta = lambda: None

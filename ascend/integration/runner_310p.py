@@ -8,7 +8,7 @@ from kvscrub.adapters.layout import plan_layout
 from kvscrub.adapters.selection import create_zeroer
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.ascend.direct import DirectZeroer, merge_neighbours, warn_once
-from kvscrub.ascend.integration import layers
+from kvscrub.ascend.integration import layers, releases
 from kvscrub.ascend.integration.runner import AscendRunnerAdapter
 from kvscrub.ascend.integration.settings import ATTENTION_SETTING
 from kvscrub.integration.runner import GroupViews
@@ -39,8 +39,7 @@ class RunnerAdapter310P(AscendRunnerAdapter):
 
     def install(self, zeroer: RunnerZeroer) -> None:
         self._replace_zeroer(zeroer)
-        # 0.35's runner drops a step's ids unless this method returns True.
-        vars(self._runner)["_needs_kv_cache_zeroing_310p"] = lambda kv_cache_config: True
+        releases.keep_step_ids_on_310p(self._runner)
 
 
 class _Partition(NamedTuple):

@@ -82,5 +82,5 @@ def _launch_with_new_id_buffer(zeroer: BlockZeroer, block_ids: list[int]) -> Non
 
     With its capacity set to 0 it allocates a new one, which torch keeps until the copy has run.
     """
-    vars(zeroer)["_id_cap"] = 0
+    vars(zeroer)[probes.ID_BUFFER_CAPACITY.name] = 0
     zeroer.zero_block_ids(block_ids)

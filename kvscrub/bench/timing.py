@@ -12,7 +12,7 @@ CallFactory: TypeAlias = Callable[[], Call]
 """Draws fresh arguments and returns the call to time. The drawing itself is not timed."""
 
 # An implementation that has used this much time stops early, once it has the fewest samples.
-_SECONDS_PER_CONTENDER = 2.0
+_SECONDS_PER_IMPLEMENTATION = 2.0
 _FEWEST_SAMPLES = 5
 # The stream is kept busy for longer than the host needs for a call, up to some 20 ms.
 _SHORTEST_STALL_CYCLES = 4_000_000
@@ -58,7 +58,7 @@ def time_alternately(
     for turn in range(calls):
         # In both orders, so that each follows the other as often as itself.
         for name in reversed(samples) if turn % 2 else samples:
-            if turn < _FEWEST_SAMPLES or seconds[name] < _SECONDS_PER_CONTENDER:
+            if turn < _FEWEST_SAMPLES or seconds[name] < _SECONDS_PER_IMPLEMENTATION:
                 samples[name].append(sample := _sample(implementations[name], device))
                 seconds[name] += sample.done_us / 1e6
     return {name: _summarize(taken, num_bytes) for name, taken in samples.items()}

@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from kvscrub.check import worker_cache
 from kvscrub.check.answers import Answer
 from kvscrub.check.findings import Residue
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.engine import block_tables, copy_destinations
 from kvscrub.plugin.patching import wrap
 

@@ -34,7 +34,7 @@ class Experiment:
 
     def run(self) -> Findings:
         for prompt in self._each_prompt("on a zeroed cache"):
-            # Discarded, since it can still depend on what the engine ran before.
+            # Discard the first answer, which can still depend on what the engine ran before.
             self._answer_on_zeroed_cache(prompt)
             for _ in range(_REFERENCE_RUNS):
                 self._comparer.take_reference(prompt)

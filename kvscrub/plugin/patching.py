@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Generic, ParamSpec, TypeVar
 
-from kvscrub.integration.hooks import MissingHookError, require
+from kvscrub.integration.attributes import MissingHookError, require
 
 P = ParamSpec("P")
 T = TypeVar("T")

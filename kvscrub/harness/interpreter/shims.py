@@ -15,7 +15,7 @@ from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker.cpu import buffer_utils
 
 _V1_CPU_RUNNER = "vllm.v1.worker.cpu_model_runner"
-# The first is its name before 0.26.
+# vLLM renamed this package in 0.26.
 _LINEAR_ATTENTION_PACKAGES = (".fla.ops.", ".flash_linear_attention.ops.")
 
 
@@ -61,7 +61,7 @@ def protect_arguments_from_grid_callbacks() -> None:
 
 @contextmanager
 def cpu_tensors_as_device_tensors() -> Iterator[None]:
-    """Some launchers assert `is_cuda or is_xpu`. Of the two, torch itself reads only the first."""
+    """Satisfy launchers that assert `is_cuda or is_xpu`. Set `is_xpu`, which torch never reads."""
     tensor_class: Any = torch.Tensor
     tensor_class.is_xpu = True
     try:

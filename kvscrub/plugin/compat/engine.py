@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import (
     EngineCore,

@@ -6,7 +6,7 @@ If vLLM renames what one of these looks for, it answers False, and its workaroun
 import inspect
 from importlib import import_module
 
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 
 
 def scheduler_counts_tokens_in_flight() -> bool:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from kvscrub.integration.hooks import Definition, Probe
+from kvscrub.integration.attributes import Definition, Probe
 from kvscrub.integration.protocols import AttentionGroup, KVCacheSpec, VllmConfig
 from kvscrub.plugin.compat.protocols import KVCacheBlock, KVConnector, LLMEngine
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from kvscrub.adapters.selection import create_zeroer
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.runner import GroupViews, RunnerAdapter
 from kvscrub.integration.selection import integration_for

@@ -13,6 +13,7 @@ def warning_if_untested() -> str | None:
         return None
     oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST, NEWEST))
     return (
-        f"kvscrub is tested with vLLM {oldest} to {newest}, and this is {vllm.__version__}. Every "
-        "hook that it needs is there, so it runs. Confirm the result with `kvscrub check`."
+        f"kvscrub is tested with vLLM {oldest} to {newest}, and this is {vllm.__version__}. It "
+        "found the hooks that it needs, but may miss features that this release added or renamed. "
+        "Confirm the result with `kvscrub check`."
     )

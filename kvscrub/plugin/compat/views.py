@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from kvscrub.adapters.views import CacheView
-from kvscrub.integration.hooks import MissingHookError, require
+from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.protocols import (
     AttentionGroup,
     AttentionLayerBase,
@@ -121,7 +121,7 @@ def _views_from_plan(runner: ModelRunner, specs: GroupSpecs) -> GroupViews:
         spec = specs[names[0]]
         caches = create_views(memory, spec, config.num_blocks, layout, planned)
         for name, cache in zip(names, caches, strict=True):
-            # A view at an address that the runner does not use means that it left the plan.
+            # If the runner has no cache at this address, it did not follow the plan.
             if cache.data_ptr() in addresses:
                 cache = _with_padding(cache, spec) if name in uses_padding else cache
                 views[name] = [CacheView(cache, 0, 1)]

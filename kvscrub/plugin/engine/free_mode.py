@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Concatenate, ParamSpec
 
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.protocols import (
@@ -26,7 +26,7 @@ P = ParamSpec("P")
 
 
 def enable_free_mode(engine: EngineCore) -> None:
-    """Call this after `send_new_blocks`, since it appends to the list that that one makes."""
+    """Call this after `send_new_blocks`, because freed ids go at the end of a step's list."""
     freed = FreedBlocks(engine.scheduler.kv_cache_manager.block_pool)
     _send_with_steps(engine.scheduler, freed)
     _clear_when_idle(engine, freed)

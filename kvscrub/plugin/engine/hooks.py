@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import EngineCore
 from kvscrub.plugin.engine import audit, pause, reset, startup
 from kvscrub.plugin.messages import engine_calls

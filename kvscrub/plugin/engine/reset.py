@@ -32,14 +32,16 @@ def check_can_reset(engine: EngineCore, abort: bool) -> str | None:
 
 
 def reset_prefix_cache(engine: EngineCore, abort: bool) -> str | None:
-    """Leave no block held or cached in a paused engine, or return why that cannot be done."""
+    """Preempt every request, and drop the prefix hashes and the connector's cache.
+
+    Returns the reason if it refuses. `abort` ends only the requests that cannot be preempted.
+    """
     if not engine.is_scheduler_paused():
         return "another caller resumed the engine meanwhile"
     if reason := check_can_reset(engine, abort):
         return reason
     if abort:
-        # vLLM cannot preempt these, so abort them now. `reset` aborts the others, once it can no
-        # longer be refused.
+        # `reset` aborts the other requests, once it can no longer be refused.
         waiting = filter(waits_for_streamed_input, engine.scheduler.requests.values())
         abort_requests(engine, [request.request_id for request in waiting])
     try:

@@ -3,7 +3,7 @@
 from importlib import metadata
 
 from kvscrub.adapters.errors import KVScrubError
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
 from kvscrub.plugin.compat.versions import warning_if_untested
 from kvscrub.plugin.engine.free_mode import enable_free_mode

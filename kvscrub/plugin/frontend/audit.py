@@ -33,11 +33,11 @@ async def audit_async(llm: object) -> Audit:
 
 
 def _merge(answers: Sequence[list[Audit] | str], output_processor: OutputProcessor) -> Audit:
-    """Join the audits of all workers, or raise if an engine refused."""
+    """Join all workers' audits, with request ids as the caller gave them. Raises on a refusal."""
     raise_if_refused("audit", *(answer for answer in answers if isinstance(answer, str)))
     audits = [audit for answer in answers if not isinstance(answer, str) for audit in answer]
     non_finite = [finding for audit in audits for finding in audit["non_finite"]]
-    # Report the request ids that the caller gave, without the suffix that vLLM adds to them.
+    # Inside the engine, a request's id has a random suffix.
     states = output_processor.request_states
     for finding in non_finite:
         names = (states[i].external_req_id if i in states else i for i in finding["requests"])

@@ -5,7 +5,7 @@ import inspect
 from typing import ParamSpec, TypeVar, cast
 
 from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import AsyncLLM, LLMEngine
 from kvscrub.plugin.messages.rpc import EngineCall, WorkerCall

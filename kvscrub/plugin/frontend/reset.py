@@ -97,7 +97,7 @@ async def _resume_after(resetting: "asyncio.Future[None]", llm: AsyncLLM, caller
 
 @asynccontextmanager
 async def _engine_lock(llm: AsyncLLM) -> AsyncIterator[None]:
-    """Hold a lock that all API servers share. The first data-parallel engine keeps it.
+    """Hold a lock that all API servers share. Its queue lives in the first engine.
 
     Without it, two engines could see a pause and a resume in different orders, and then wait for
     each other for ever.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Protocol
 
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import KVCacheGroup, KVCacheSpec, VllmConfig
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat import probes

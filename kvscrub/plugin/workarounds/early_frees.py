@@ -1,4 +1,4 @@
-"""Keeps a sliding window's blocks until the draft tokens that move the window are accepted.
+"""Stops a sliding window from freeing a block that its request still needs.
 
 Before 0.26, an asynchronous scheduler moves the window as if every draft in flight were accepted.
 After a rejection, the request reads a block that is already free, which kvscrub may have cleared.
@@ -9,7 +9,7 @@ This can go when 0.26 is the oldest supported release.
 from collections.abc import Callable, Mapping
 from typing import Concatenate, ParamSpec
 
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.features import scheduler_counts_tokens_in_flight
 from kvscrub.plugin.compat.protocols import Request, Scheduler
 from kvscrub.plugin.patching import wrap
@@ -18,6 +18,7 @@ P = ParamSpec("P")
 
 
 def prevent_early_frees(scheduler: Scheduler) -> None:
+    """Before 0.26, keep a sliding window's blocks until the drafts in flight are accepted."""
     if scheduler_counts_tokens_in_flight() or not require(scheduler, "num_spec_tokens"):
         return
     requests: Mapping[str, Request] = require(scheduler, "requests")

@@ -16,7 +16,7 @@ from functools import partial
 from importlib import import_module
 from typing import Concatenate, ParamSpec, TypeVar
 
-from kvscrub.integration.hooks import MissingHookError, require
+from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.features import mamba_decodes_padded_prompts

@@ -29,10 +29,10 @@ def scan(
         if zeroer is None:
             return CacheScan(wrapper.global_rank, [], [], [])
         with synchronized(wrapper), allow_late_compilation():
-            return _read_layers(wrapper, zeroer, free, live_by_group)
+            return _scan_layers(wrapper, zeroer, free, live_by_group)
 
 
-def _read_layers(
+def _scan_layers(
     wrapper: WorkerWrapperBase,
     zeroer: RunnerZeroer,
     free: list[int],

@@ -11,7 +11,7 @@ from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import adapter_for
 from kvscrub.plugin.compat.worker import allow_late_compilation, is_cache_lent
 from kvscrub.plugin.registration import NOT_LOADED
-from kvscrub.plugin.worker.limits import CONNECTOR
+from kvscrub.plugin.worker.limits import CONNECTOR_LIMIT
 from kvscrub.plugin.worker.state import STATE
 from kvscrub.plugin.worker.zeroer import build_zeroer, require_whole_blocks
 
@@ -40,7 +40,7 @@ def require_zeroer(wrapper: WorkerWrapperBase) -> RunnerZeroer | None:
     state = STATE.get(wrapper)
     if reason := _cache_unavailable_reason(wrapper):
         raise InvalidValueError(reason)
-    _raise_for_limits([limit for limit in state.limits if limit != CONNECTOR])
+    _raise_for_limits([limit for limit in state.limits if limit != CONNECTOR_LIMIT])
     if not state.planned_blocks:
         return None
     if state.zeroer is not None:

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from kvscrub.integration.hooks import require
+from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.worker import audit, cache_access, free_mode, reset, startup, status

@@ -10,7 +10,7 @@ from kvscrub.plugin.patching import wrap
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_CACHE_TAG = "kv_cache"
+CACHE_TAG = "kv_cache"
 
 
 class SleepTracker:
@@ -33,13 +33,13 @@ class SleepTracker:
         return sleep(*args, **kwargs)
 
     def _on_discard(self, discard: Callable[[Collection[str]], R], tags: Collection[str]) -> R:
-        self.is_asleep |= _CACHE_TAG in tags
+        self.is_asleep |= CACHE_TAG in tags
         return discard(tags)
 
     def _on_wake_up(
         self, wake_up: Callable[[Collection[str] | None], R], tags: Collection[str] | None = None
     ) -> R:
         result = wake_up(tags)
-        if tags is None or _CACHE_TAG in tags:
+        if tags is None or CACHE_TAG in tags:
             self.is_asleep = False
         return result

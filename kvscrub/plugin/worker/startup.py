@@ -7,7 +7,7 @@ from importlib import metadata
 
 from kvscrub.adapters.errors import InvalidValueError, UnsafeLayoutError, UnsupportedDeviceError
 from kvscrub.adapters.selection import create_zeroer
-from kvscrub.integration.hooks import MissingHookError, require
+from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.protocols import KVCacheConfig, ModelRunner
 from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase

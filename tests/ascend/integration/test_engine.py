@@ -127,6 +127,14 @@ def test_it_is_disabled_where_vllm_ascend_keeps_data_elsewhere(
     assert feature in warning
 
 
+@needs_0_35
+@pytest.mark.parametrize("name", ["kvpp", "sparse_kv_offload_manager"])
+def test_a_renamed_sign_of_danger_stops_start_up(start, after_allocation, name):
+    after_allocation(lambda runner: delattr(runner, name))
+    with pytest.raises(kvscrub.KVScrubError, match=rf"it has no \w+\.{name}"):
+        start(dense())
+
+
 @pytest.mark.parametrize("mode", ["allocate", "off"])
 def test_the_checks_engine_runs_on_the_device(vllm_ascend, device, tmp_path, monkeypatch, mode):
     from kvscrub.check import experiment, program

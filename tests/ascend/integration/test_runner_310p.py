@@ -106,3 +106,13 @@ def test_all_goes_on_with_slices_when_the_memset_fails(start, device, warnings):
     assert engine.status["details"] == {"attention": "all", "attention_write": "slices"}
     (warning,) = warnings
     assert "very slow" in warning
+
+
+@pytest.mark.skipif(IS_0_23, reason="0.23 passes every step's ids on")
+def test_a_renamed_gate_on_the_steps_ids_stops_start_up(start, after_allocation, monkeypatch):
+    from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
+
+    gate = "_needs_kv_cache_zeroing_310p"
+    after_allocation(lambda runner: monkeypatch.delattr(NPUModelRunner310V2, gate))
+    with pytest.raises(RuntimeError, match=rf"it has no \w+\.{gate}"):
+        start(dense())

@@ -15,6 +15,7 @@ pytestmark = [
 
 PROBES = sources.probes_in(probes)
 NOT_SAFE = {
+    "AscendStoreHiSparseResidentManager",
     "AscendStoreHiSparseResidentSpec",
     # An abstract class, and a wrapper of other specs.
     "AscendPackedAttentionSpec",

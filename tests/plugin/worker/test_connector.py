@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kvscrub.plugin.worker.limits import CONNECTOR
+from kvscrub.plugin.worker.limits import CONNECTOR_LIMIT
 from tests.engines import scenarios
 from tests.engines.driver import driving
 
@@ -40,7 +40,7 @@ def test_blocks_that_a_connector_stores_and_loads_arrive_intact(cpu_host, tmp_pa
         environment={"KVSCRUB_MODE": mode},
     )
     # This one loads after a step's clear. Others load earlier, so kvscrub must clear nothing.
-    assert (status["limits"], status["blocks_cleared"]) == ([CONNECTOR], 0)
+    assert (status["limits"], status["blocks_cleared"]) == ([CONNECTOR_LIMIT], 0)
     on_disk = [load_file(path)["kv_cache"] for path in sorted(tmp_path.rglob("*.safetensors"))]
     for written, read, saved in zip(stored, loaded, on_disk, strict=True):
         assert read.equal(written)

@@ -3,11 +3,13 @@
 import pytest
 
 import kvscrub
+from kvscrub.plugin.worker.sleep import CACHE_TAG
 from tests.conftest import SMALL_GPU_ENGINE
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.host import Host, HostError
 from tests.engines.releases import needs_0_35
+from tests.sources import source_of
 
 PROMPT = scenarios.random_prompt(1, 18)
 FREE = {"KVSCRUB_MODE": "free"}
@@ -28,6 +30,11 @@ def options(host, deployed):
     if host.has_gpu:
         return deployed | {"enable_sleep_mode": True}
     return deployed | {"worker_cls": "tests.engines.sleeper.SleepingWorker"}
+
+
+@pytest.mark.hooks
+def test_vllm_allocates_its_cache_under_the_tag_that_kvscrub_watches():
+    assert f'tag="{CACHE_TAG}"' in source_of("vllm.v1.worker.gpu_worker")
 
 
 def assert_cache_is_unavailable(engine, cause="asleep"):

@@ -3,7 +3,7 @@ import ast
 from tests.engines.host import ROOT
 
 FOLDERS = ("kvscrub/plugin", "kvscrub/integration", "ascend")
-HOME_OF_PROBES = ROOT / "kvscrub/integration/hooks.py"
+HOME_OF_PROBES = ROOT / "kvscrub/integration/attributes.py"
 TABLES_OF_PROBES = [ROOT / "kvscrub/plugin/compat/probes.py", ROOT / "ascend/integration/probes.py"]
 
 

@@ -146,6 +146,7 @@ def observe_engine(llm, batches, poison=True):
 def prepare_vllm():
     from vllm import envs
     from vllm.compilation import monitor
+    from vllm.platforms import current_platform
     from vllm.plugins import load_general_plugins
 
     # vLLM loads plugins once. A host's first engine may be a stock one, and its next one not.
@@ -155,6 +156,8 @@ def prepare_vllm():
     envs.disable_envs_cache()
     # Up to 0.33 the V1 runner leaves capture forbidden, and V2 expects to find it allowed.
     monitor.cudagraph_capturing_enabled = True
+    # 0.26 would capture into the last engine's graph pool, which torch has released.
+    type(current_platform)._global_graph_pool = None
     _adjust_model_loading()
     # On a GPU, whatever an earlier engine has left must stay collectable.
     if INTERPRETED:

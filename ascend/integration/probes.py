@@ -30,7 +30,7 @@ STATE_COPY_EVENT: Probe[torch.Event] = Probe(
     Definition("vllm.v1.worker.gpu_model_runner:GPUModelRunner", until="0.33"),
 )
 
-# Where the runner keeps its zeroer and its cache.
+# How the runner keeps its zeroer and its cache.
 V2_ZEROER: Probe[object] = Probe(
     "kv_block_zeroer", Definition("vllm.v1.worker.gpu.model_runner:GPUModelRunner")
 )
@@ -40,6 +40,9 @@ CACHES_BY_LAYER: Probe[Mapping[str, LayerCache]] = Probe(
 ZEROING_GATE_310P: Probe[object] = Probe(
     "_needs_kv_cache_zeroing_310p",
     Definition("vllm_ascend._310p.worker.v2.model_runner:NPUModelRunner310V2", since="0.35"),
+)
+GROUP_MANAGER_CONFIG: Probe[object] = Probe(
+    "manager_config", Definition("vllm.v1.kv_cache_interface:KVCacheGroup", since="0.35")
 )
 
 # The insides of vllm-ascend's own zeroers. Without them kvscrub writes slices, or is disabled.

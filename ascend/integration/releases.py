@@ -74,4 +74,4 @@ def clear_after_state_copies(
 
 def _is_0_35_or_later(runner: ModelRunner) -> bool:
     """On such a runner, a missing attribute of 0.35's has been renamed, and must stop start-up."""
-    return probes.CACHES_BY_LAYER.exists_on(runner)
+    return any(map(probes.GROUP_MANAGER_CONFIG.exists_on, runner.kv_cache_config.kv_cache_groups))

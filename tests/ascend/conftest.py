@@ -24,11 +24,16 @@ def warnings():
 
     warn_once.cache_clear()
     messages = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("vllm.kvscrub").addHandler(handler)
+
+    def keep(record):
+        if record.levelno >= logging.WARNING:
+            messages.append(record.getMessage())
+        return True
+
+    # A filter, because the first engine's logging set-up would remove a handler.
+    logging.getLogger("vllm.kvscrub").addFilter(keep)
     yield messages
-    logging.getLogger("vllm.kvscrub").removeHandler(handler)
+    logging.getLogger("vllm.kvscrub").removeFilter(keep)
 
 
 @pytest.fixture(scope="session")

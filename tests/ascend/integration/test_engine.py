@@ -12,6 +12,7 @@ import kvscrub
 from kvscrub.check.findings import is_clean
 from kvscrub.harness.job import Job
 from kvscrub.integration.step_ids import StepIds
+from kvscrub.plugin.compat.runner import adapter_for
 from tests.ascend.engine import IS_0_23, NUM_BLOCKS, dense, hybrid, mtp
 from tests.engines.releases import needs_0_35
 
@@ -129,10 +130,12 @@ def test_it_is_disabled_where_vllm_ascend_keeps_data_elsewhere(
 
 @needs_0_35
 @pytest.mark.parametrize("name", ["kvpp", "sparse_kv_offload_manager"])
-def test_a_renamed_sign_of_danger_stops_start_up(start, after_allocation, name):
-    after_allocation(lambda runner: delattr(runner, name))
-    with pytest.raises(kvscrub.KVScrubError, match=rf"it has no \w+\.{name}"):
-        start(dense())
+def test_a_renamed_sign_of_danger_is_a_missing_hook(start, monkeypatch, name):
+    runner = start(dense()).runner
+    with monkeypatch.context() as patches:
+        patches.delattr(runner, name)
+        with pytest.raises(kvscrub.KVScrubError, match=rf"it has no \w+\.{name}"):
+            adapter_for(runner).limits()
 
 
 @pytest.mark.parametrize("mode", ["allocate", "off"])

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from kvscrub.integration.step_ids import StepIds
+from kvscrub.plugin.compat.runner import adapter_for
 from tests.ascend.engine import ATTENTION, IS_0_23, dense, hybrid, mtp
 
 pytestmark = pytest.mark.npu_model("310P")
@@ -109,10 +110,12 @@ def test_all_goes_on_with_slices_when_the_memset_fails(start, device, warnings):
 
 
 @pytest.mark.skipif(IS_0_23, reason="0.23 passes every step's ids on")
-def test_a_renamed_gate_on_the_steps_ids_stops_start_up(start, after_allocation, monkeypatch):
+def test_a_renamed_gate_on_the_steps_ids_is_a_missing_hook(start, monkeypatch):
     from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
 
-    gate = "_needs_kv_cache_zeroing_310p"
-    after_allocation(lambda runner: monkeypatch.delattr(NPUModelRunner310V2, gate))
-    with pytest.raises(RuntimeError, match=rf"it has no \w+\.{gate}"):
-        start(dense())
+    engine, gate = start(dense()), "_needs_kv_cache_zeroing_310p"
+    with monkeypatch.context() as patches:
+        patches.delitem(vars(engine.runner), gate)
+        patches.delattr(NPUModelRunner310V2, gate)
+        with pytest.raises(RuntimeError, match=rf"it has no \w+\.{gate}"):
+            adapter_for(engine.runner).install(engine.zeroer)

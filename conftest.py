@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from kvscrub.ascend.soc import A2_OR_LATER, Soc, detect_soc
+from tests.engines.heap import collect_less_often
 
 
 @functools.cache
@@ -46,6 +47,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    collect_less_often()
     for marker, (hardware, _) in HARDWARE.items():
         config.addinivalue_line("markers", f"{marker}: needs {hardware}")
     # Triton reads this on import, so one process either interprets its kernels or compiles them.

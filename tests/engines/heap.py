@@ -5,6 +5,11 @@ import gc
 _freeze = gc.freeze
 
 
+def collect_less_often():
+    """By default the collector takes a tenth of the time that vLLM needs for its import."""
+    gc.set_threshold(50_000)
+
+
 def freeze_survivors():
     """Call it between engines.
 

@@ -16,6 +16,7 @@ import pytest
 
 from kvscrub.harness.supervisor import end_process_group
 from tests.engines import models
+from tests.engines.heap import collect_less_often
 from tests.engines.scenarios import ANSWER_TOKENS
 
 ROOT = Path(__file__).parents[2]
@@ -80,6 +81,7 @@ class HostError(Exception):
 
 
 def _serve():
+    collect_less_often()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     while sys.stdin.buffer.peek(1):

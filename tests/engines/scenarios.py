@@ -14,6 +14,7 @@ import pytest
 import kvscrub
 import kvscrub.plugin
 from kvscrub.harness.isolation import rendezvous_through_files
+from tests.engines.attention import use_torch_attention
 from tests.engines.cache_checker import CacheChecker, CacheReport
 from tests.engines.heap import freeze_survivors
 from tests.engines.models import INTERPRETED
@@ -159,8 +160,9 @@ def prepare_vllm():
     # 0.26 would capture into the last engine's graph pool, which torch has released.
     type(current_platform)._global_graph_pool = None
     _adjust_model_loading()
-    # On a GPU, whatever an earlier engine has left must stay collectable.
     if INTERPRETED:
+        use_torch_attention()
+        # On a GPU, whatever an earlier engine has left must stay collectable.
         freeze_survivors()
 
 

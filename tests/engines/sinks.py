@@ -4,11 +4,14 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.engines.releases import RELEASE
+
 
 @contextmanager
 def static_sink_layers():
     """The layer, its spec and its manager are real. Its arithmetic needs FlashAttention."""
     from vllm.model_executor.layers.attention import Attention, static_sink_attention
+    from vllm.v1.core.single_type_kv_cache_manager import SinkFullAttentionManager
 
     sink_class, initialize = static_sink_attention.StaticSinkAttention, Attention.__init__
 
@@ -25,4 +28,9 @@ def static_sink_layers():
         patches.setattr(
             static_sink_attention, "create_static_sink_attention_backend", lambda plain, **_: plain
         )
+        if RELEASE < (0, 35):
+            # Stock vLLM cannot start such a model there. The manager's constructor refuses its
+            # arguments, and in the oldest the layer's second base class erases its buffers.
+            patches.setattr(static_sink_attention, "CustomOp", type("CustomOp", (), {}))
+            patches.delattr(SinkFullAttentionManager, "__init__")
         yield

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from tests.engines import scenarios
+from tests.engines.attention import VLLMS_ATTENTION
 from tests.engines.releases import (
     ALIGNED_STATE,
     RELEASE,
@@ -55,6 +56,7 @@ class TestEveryKindOfCache:
     )
     def test_with_kvscrub(self, host, name, runner):
         options, environment = options_for(host, name, runner), selecting(runner)
+        environment |= VLLMS_ATTENTION if name in PLAIN_MODELS else {}
         seen = host.run(
             scenarios.observe, host.model(name), options, BATCHES, environment=environment
         )

@@ -1,5 +1,6 @@
 """vllm-ascend's record for the plugin."""
 
+from kvscrub.ascend.integration.connectors import CONNECTORS
 from kvscrub.ascend.integration.safe_classes import SAFE_CACHE_CLASSES
 from kvscrub.ascend.integration.settings import SETTINGS
 from kvscrub.ascend.soc import Soc, detect_soc
@@ -35,6 +36,7 @@ INTEGRATION = Integration(
     settings=SETTINGS,
     load_runner_adapter=_load_runner_adapter,
     safe_cache_classes=SAFE_CACHE_CLASSES,
+    connectors=CONNECTORS,
     has_own_prefix_lookup=True,
     tiny_hybrid=_tiny_hybrid,
 )

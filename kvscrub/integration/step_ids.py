@@ -1,6 +1,6 @@
 """The list of block ids that the scheduler sends to a runner's zeroer with each step."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
 
 
@@ -14,6 +14,13 @@ class StepIds(list[int]):
     """For new blocks, the index of the cache group that received each."""
     num_freed = 0
     """How many ids, at the end of the list, are freed blocks and not new ones."""
+    admits_load = False
+    """Whether a KV connector is going to load into some of these blocks."""
+
+    @classmethod
+    def of(cls, block_ids: Iterable[int]) -> "StepIds":
+        """Return `block_ids` itself if it is a `StepIds`, so that its attributes are kept."""
+        return block_ids if isinstance(block_ids, StepIds) else cls(block_ids)
 
 
 def received_by(groups: Collection[int], block_ids: list[int]) -> list[int]:

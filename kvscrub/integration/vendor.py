@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kvscrub.integration.connectors import ConnectorTable
 from kvscrub.integration.runner import RunnerAdapter
 
 
@@ -28,6 +29,8 @@ class Integration:
     """For a port that replaces vLLM's model runners."""
     safe_cache_classes: frozenset[str] = frozenset()
     """The dotted names of the port's own cache specs and managers that are safe to clear."""
+    connectors: ConnectorTable = field(default_factory=dict)
+    """The port's own KV connectors, and those of vLLM's that behave differently in the port."""
     has_own_prefix_lookup: bool = False
     """Whether the port's search for prefix hits handles Mamba groups beside a drafter itself."""
     tiny_hybrid: Callable[[], TinyHybrid] = TinyHybrid

@@ -35,6 +35,16 @@ def wrap(instance: object, name: str, around: Callable[..., object]) -> None:
     setattr(instance, name, wrapper)
 
 
+def call_before(instance: object, name: str, callback: Callable[P, None]) -> None:
+    """Call `callback` with the same arguments each time that a method of one object is called."""
+
+    def around(original: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        callback(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    wrap(instance, name, around)
+
+
 def call_after(instance: object, name: str, callback: Callable[[T], None]) -> None:
     """Call `callback(result)` each time that a method of one object returns."""
 

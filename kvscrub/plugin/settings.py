@@ -10,6 +10,8 @@ from kvscrub.adapters.errors import InvalidValueError
 
 Choice = TypeVar("Choice", bound=Enum)
 
+ORDERED_CONNECTORS = "KVSCRUB_ORDERED_CONNECTORS"
+
 
 class Mode(Enum):
     ALLOCATE = "allocate"
@@ -30,6 +32,8 @@ class Settings:
     vendor: Mapping[str, str] = field(default_factory=dict)
     """The value of each variable in `Integration.settings`, for all vendors."""
     draft_groups: DraftGroups = DraftGroups.AUTO
+    ordered_connectors: tuple[str, ...] = ()
+    """The dotted class names of the KV connectors that the operator vouches for."""
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -47,7 +51,20 @@ class Settings:
         }
         backend = _read("KVSCRUB_BACKEND", backend_names())
         draft_groups = _read_choice("KVSCRUB_DRAFT_GROUPS", DraftGroups.AUTO)
-        return cls(mode, backend, vendor_settings, draft_groups)
+        ordered_connectors = _read_class_names(ORDERED_CONNECTORS)
+        return cls(mode, backend, vendor_settings, draft_groups, ordered_connectors)
+
+
+def _read_class_names(variable: str) -> tuple[str, ...]:
+    typed = os.environ.get(variable, "")
+    names = tuple(filter(None, map(str.strip, typed.split(","))))
+    for name in names:
+        if "." not in name or not all(map(str.isidentifier, name.split("."))):
+            raise InvalidValueError(
+                f"{variable} has {name!r}, which is not valid; use dotted class names with commas "
+                "between them, such as my_package.connector.MyConnector, or leave it unset"
+            )
+    return names
 
 
 def _read_choice(variable: str, default: Choice) -> Choice:

@@ -6,6 +6,7 @@
 | `probes`       | The attributes that only some releases have, and where each is defined    |
 | `features`     | Changes in vLLM's behaviour that no attribute shows                       |
 | `safe_classes` | The cache specs and managers whose blocks are known to be safe to clear   |
+| `connectors`   | The KV connectors that are known, and how each one transfers              |
 | `engine`       | Typed functions over the engine core and the scheduler's output           |
 | `worker`       | Typed functions over a worker                                             |
 | `runner`       | The adapter for vLLM's V1 and V2 model runners                            |

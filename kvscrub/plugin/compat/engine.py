@@ -1,6 +1,6 @@
 """Typed functions over the engine core, its scheduler and the scheduler's output."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
@@ -12,6 +12,7 @@ from kvscrub.plugin.compat.protocols import (
     Scheduler,
     SchedulerOutput,
 )
+from kvscrub.plugin.patching import call_before
 
 
 def has_busy_loop(engine: EngineCore) -> bool:
@@ -53,22 +54,44 @@ def waits_for_streamed_input(request: Request) -> bool:
     return bool(request.status == RequestStatus.WAITING_FOR_STREAMING_REQ)
 
 
+def waits_for_load(request: Request) -> bool:
+    from vllm.v1.request import RequestStatus
+
+    return bool(request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+
+
 def cache_group_of(block_hash: bytes) -> int:
     from vllm.v1.core.kv_cache_utils import get_group_id
 
     return int(get_group_id(block_hash))
 
 
-def connectors_without_reset(connector: KVConnector) -> Iterator[KVConnector]:
-    """Yield the connector, or those of a `MultiConnector`'s members, that lack `reset_cache`."""
-    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+def call_before_connector_metadata(
+    connector: KVConnector, callback: Callable[[SchedulerOutput], None]
+) -> None:
+    """Call `callback(step)` when a step's blocks are allocated, before the connector sees the step.
 
-    members = probes.MEMBER_CONNECTORS.read(connector)
-    if members is not None:
-        for member in members:
-            yield from connectors_without_reset(member)
-    elif type(connector).reset_cache is KVConnectorBase_V1.reset_cache:
-        yield connector
+    The callback that was added last runs first.
+    """
+
+    def on_build(scheduler_output: SchedulerOutput) -> None:
+        callback(scheduler_output)
+
+    call_before(connector, "build_connector_meta", on_build)
+
+
+def call_before_release(scheduler: Scheduler, callback: Callable[[Request], None]) -> None:
+    """Call `callback(request)` before a request gives up all its blocks, deferred or not."""
+    manager = scheduler.kv_cache_manager
+    call_before(manager, "free", callback)
+    if probes.POP_BLOCKS_FOR_FREE.exists_on(manager):
+        call_before(manager, probes.POP_BLOCKS_FOR_FREE.name, callback)
+
+
+def remove_from_zero_list(step: SchedulerOutput, block_ids: set[int]) -> None:
+    if block_ids and step.new_block_ids_to_zero:
+        kept = [block_id for block_id in step.new_block_ids_to_zero if block_id not in block_ids]
+        step.new_block_ids_to_zero = kept or None
 
 
 def block_tables(step: SchedulerOutput) -> list[Sequence[list[int]]]:

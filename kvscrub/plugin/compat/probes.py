@@ -27,6 +27,8 @@ _V2_MODULE = "vllm.v1.worker.gpu.model_runner"
 _V2_RUNNER = f"{_V2_MODULE}:GPUModelRunner"
 _V2_DRAFTERS = "vllm.v1.worker.gpu.spec_decode"
 _QWEN4 = "vllm.models.qwen4_exp.common"
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
+_OFFLOADING = f"{_CONNECTORS}.offloading.scheduler:OffloadingConnectorScheduler"
 
 # Signs of danger. If one of these is renamed, kvscrub clears or reads what it must not.
 SINK_LENGTH: Probe[int] = Probe(
@@ -39,14 +41,20 @@ HOST_RESIDENT: Probe[bool] = Probe(
     Definition(f"{_SPECS}:KVCacheGroup", since="0.35"),
 )
 MEMBER_CONNECTORS: Probe[Sequence[KVConnector]] = Probe(
-    "_connectors",
-    Definition("vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector"),
+    "_connectors", Definition(f"{_CONNECTORS}.multi_connector:MultiConnector")
 )
 EXTENSIBLE_CACHE: Probe[ExtensibleKVCache] = Probe(
     "extensible_kv_cache", Definition(_V2_RUNNER, since="0.34")
 )
 SLEEP: Probe[object] = Probe("sleep", Definition(_WORKER))
 DISCARD: Probe[object] = Probe("discard", Definition(_WORKER, since="0.31"))
+POP_BLOCKS_FOR_FREE: Probe[object] = Probe(
+    "pop_blocks_for_free", Definition("vllm.v1.core.kv_cache_manager:KVCacheManager", since="0.24")
+)
+OFFLOADING_REUSED_BLOCKS: Probe[set[int]] = Probe(
+    "_current_batch_allocated_block_ids", Definition(_OFFLOADING)
+)
+OFFLOADING_REQUESTS: Probe[Mapping[str, object]] = Probe("_req_status", Definition(_OFFLOADING))
 
 # The front end and the engine core.
 LLM_ENGINE: Probe[LLMEngine] = Probe("llm_engine", Definition("vllm.entrypoints.llm:LLM"))

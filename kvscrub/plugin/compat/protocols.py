@@ -56,6 +56,8 @@ class Request(Protocol):
     status: int
     num_output_placeholders: int
 
+    def is_finished(self) -> bool: ...
+
 
 class NewRequestData(Protocol):
     req_id: str
@@ -75,11 +77,21 @@ class SchedulerOutput(Protocol):
     scheduled_new_reqs: Sequence[NewRequestData]
     scheduled_cached_reqs: CachedRequestData
     scheduled_spec_decode_tokens: Mapping[str, list[int]]
+    num_scheduled_tokens: Mapping[str, int]
     total_num_scheduled_tokens: int
     new_block_ids_to_zero: list[int] | None
+    kv_connector_metadata: object | None
+
+
+class KVConnectorOutput(Protocol):
+    finished_recving: set[str] | None
+    invalid_block_ids: set[int]
 
 
 class KVConnector(Protocol):
+    """`KVConnectorBase_V1`. The scheduler has one instance, and each worker has another."""
+
+    def handle_preemptions(self, kv_connector_metadata: object) -> None: ...
     def reset_cache(self) -> bool | None: ...
 
 

@@ -4,7 +4,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 
 from kvscrub.plugin.compat import probes
-from kvscrub.plugin.compat.protocols import Worker
+from kvscrub.plugin.compat.protocols import KVConnector, Worker
 from kvscrub.plugin.patching import replaced
 
 
@@ -12,6 +12,13 @@ def is_cache_lent(worker: Worker) -> bool:
     """Whether a weight update has taken the memory of an extensible cache."""
     extensible = probes.EXTENSIBLE_CACHE.read(worker.model_runner)
     return extensible is not None and not extensible.physical_bytes
+
+
+def worker_connector() -> KVConnector | None:
+    """Return this worker's KV connector, which vLLM creates with the cache."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+
+    return get_kv_transfer_group() if has_kv_transfer_group() else None
 
 
 def allow_late_compilation() -> AbstractContextManager[None]:

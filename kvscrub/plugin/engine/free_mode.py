@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.step_ids import StepIds
-from kvscrub.plugin.compat.engine import has_busy_loop
+from kvscrub.plugin.compat.engine import has_busy_loop, waits_for_load
 from kvscrub.plugin.compat.protocols import (
     BlockPool,
     EngineCore,
@@ -18,6 +18,7 @@ from kvscrub.plugin.compat.protocols import (
     Scheduler,
     SchedulerOutput,
 )
+from kvscrub.plugin.engine.connector.stores import OffloadingStores
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.patching import call_after, wrap
@@ -25,11 +26,11 @@ from kvscrub.plugin.patching import call_after, wrap
 P = ParamSpec("P")
 
 
-def enable_free_mode(engine: EngineCore) -> None:
+def enable_free_mode(engine: EngineCore, offloading: OffloadingStores | None) -> None:
     """Call this after `send_new_blocks`, because freed ids go at the end of a step's list."""
     freed = FreedBlocks(engine.scheduler.kv_cache_manager.block_pool)
-    _send_with_steps(engine.scheduler, freed)
-    _clear_when_idle(engine, freed)
+    _send_with_steps(engine.scheduler, freed, offloading)
+    _clear_when_idle(engine, freed, offloading)
 
 
 def is_free_and_uncached(block: KVCacheBlock) -> bool:
@@ -43,21 +44,28 @@ class FreedBlocks:
     def __init__(self, pool: BlockPool) -> None:
         self._blocks = require(pool, "blocks")
         self._ids: set[int] = set()
+        self._held_over: set[int] = set()
+        """The blocks that were put back. They were already free when a step was scheduled."""
         wrap(pool, "free_blocks", self._on_free_blocks)
         wrap(pool, "evict_blocks", self._on_evict_blocks)
         wrap(pool, "reset_prefix_cache", self._on_reset_prefix_cache)
 
-    def take(self) -> set[int]:
-        """Return the tracked blocks that are safe to clear now, and forget all tracked blocks.
+    def take(self, only_held_over: bool = False) -> set[int]:
+        """Return the tracked blocks that are safe to clear now, and stop tracking them.
 
         Safety is decided here and not on release, because most released blocks are still cached
         or shared, or are allocated again before they can be cleared.
         """
-        ids, self._ids = self._ids, set()
-        return {block_id for block_id in ids if is_free_and_uncached(self._blocks[block_id])}
+        ids, self._held_over = self._held_over - self._ids, set()
+        if not only_held_over:
+            ids, self._ids = ids | self._ids, set()
+        return self.still_free(ids)
+
+    def still_free(self, block_ids: Iterable[int]) -> set[int]:
+        return {block_id for block_id in block_ids if is_free_and_uncached(self._blocks[block_id])}
 
     def put_back(self, block_ids: Iterable[int]) -> None:
-        self._ids.update(block_ids)
+        self._held_over.update(block_ids)
 
     def _on_free_blocks(
         self,
@@ -81,21 +89,26 @@ class FreedBlocks:
         return succeeded
 
 
-def _send_with_steps(scheduler: Scheduler, freed: FreedBlocks) -> None:
+def _send_with_steps(
+    scheduler: Scheduler, freed: FreedBlocks, offloading: OffloadingStores | None
+) -> None:
     def schedule_with_freed(
         schedule: Callable[P, SchedulerOutput], /, *args: P.args, **kwargs: P.kwargs
     ) -> SchedulerOutput:
         # Take the blocks before scheduling. A step can still read a block that its own scheduling
         # frees, such as the source of a copy.
         block_ids = freed.take()
+        if offloading is not None:
+            offloading.flush_in_next_step(block_ids)
         step = schedule(*args, **kwargs)
         new_ids = step.new_block_ids_to_zero or ()
-        block_ids.difference_update(new_ids)
+        # A block that was allocated again is not always listed: a connector may load into it.
+        block_ids = freed.still_free(block_ids.difference(new_ids))
         if not step.total_num_scheduled_tokens:
             # vLLM also runs steps with no tokens while the cache is asleep.
             freed.put_back(block_ids)
         elif block_ids:
-            listed = new_ids if isinstance(new_ids, StepIds) else StepIds(new_ids)
+            listed = StepIds.of(new_ids)
             listed.extend(block_ids)
             listed.num_freed = len(block_ids)
             step.new_block_ids_to_zero = listed
@@ -104,16 +117,20 @@ def _send_with_steps(scheduler: Scheduler, freed: FreedBlocks) -> None:
     wrap(scheduler, "schedule", schedule_with_freed)
 
 
-def _clear_when_idle(engine: EngineCore, freed: FreedBlocks) -> None:
+def _clear_when_idle(
+    engine: EngineCore, freed: FreedBlocks, offloading: OffloadingStores | None
+) -> None:
     """Hook every call that can free blocks and leave the engine with no step to run."""
     has_loop = has_busy_loop(engine)
     weak_engine: EngineCore = weakref.proxy(engine)
 
     def clear_if_idle(result: object) -> None:
         has_steps_to_finish = has_loop and weak_engine.batch_queue
-        if weak_engine.scheduler.has_unfinished_requests() or has_steps_to_finish:
+        if has_steps_to_finish or _has_tokens_to_run(weak_engine.scheduler):
             return
-        block_ids = sorted(freed.take())
+        # Only a step can flush the stores from a block, and a held-over block has had that step.
+        only_held_over = offloading is not None and offloading.may_read_freed_blocks()
+        block_ids = sorted(freed.take(only_held_over))
         if block_ids and not all(call_workers(weak_engine, worker_calls.clear_freed, block_ids)):
             freed.put_back(block_ids)
 
@@ -126,3 +143,11 @@ def _clear_when_idle(engine: EngineCore, freed: FreedBlocks) -> None:
     if not has_loop:
         # A busy loop runs a step after an abort. An in-process engine does not.
         call_after(engine, "abort_requests", clear_if_idle)
+
+
+def _has_tokens_to_run(scheduler: Scheduler) -> bool:
+    """False if no request is unfinished, or if all of them wait for a connector's loads."""
+    if not scheduler.has_unfinished_requests():
+        return False
+    unfinished = (request for request in scheduler.requests.values() if not request.is_finished())
+    return bool(scheduler.running) or not all(map(waits_for_load, unfinished))

@@ -1,9 +1,7 @@
 """Puts every block that the pool hands out on the step's list of blocks to zero."""
 
-from collections.abc import Collection
-
 from kvscrub.integration.step_ids import StepIds
-from kvscrub.plugin.compat.engine import block_tables
+from kvscrub.plugin.compat.engine import block_tables, call_before_connector_metadata
 from kvscrub.plugin.compat.protocols import KVCacheBlock, Scheduler, SchedulerOutput
 from kvscrub.plugin.patching import call_after
 
@@ -22,27 +20,32 @@ def send_new_blocks(scheduler: Scheduler, with_groups: bool) -> None:
     def add_to_step(step: SchedulerOutput) -> None:
         if new_ids:
             new_ids.extend(step.new_block_ids_to_zero or ())
-            distinct = dict.fromkeys(new_ids)
-            listed = _with_groups(distinct, step) if with_groups else list(distinct)
-            step.new_block_ids_to_zero = listed
+            step.new_block_ids_to_zero = list(dict.fromkeys(new_ids))
             new_ids.clear()
 
     call_after(scheduler.kv_cache_manager.block_pool, "get_new_blocks", record)
+    if (connector := scheduler.get_kv_connector()) is not None:
+        # Some connectors edit the list while they build their metadata, so complete it first.
+        call_before_connector_metadata(connector, add_to_step)
     call_after(scheduler, "schedule", add_to_step)
+    if with_groups:
+        call_after(scheduler, "schedule", _add_groups)
 
 
-def _with_groups(new_ids: Collection[int], step: SchedulerOutput) -> StepIds:
-    """Find the cache group that received each id.
+def _add_groups(step: SchedulerOutput) -> None:
+    """Find the cache group that received each listed id.
 
     Read it from the step's block tables, and not at allocation: after a preemption, a block can
     go to a second group within the same step.
     """
-    listed = StepIds(new_ids)
-    listed.groups = {
+    if not step.new_block_ids_to_zero:
+        return
+    listed = step.new_block_ids_to_zero = StepIds.of(step.new_block_ids_to_zero)
+    new_ids = set(listed)
+    listed.groups = dict(listed.groups) | {
         block_id: group
         for table in block_tables(step)
         for group, block_ids in enumerate(table)
         for block_id in block_ids
         if block_id in new_ids
     }
-    return listed

@@ -1,19 +1,25 @@
 """The engine's half of a reset: prove that nothing needs the cache, then have it zeroed."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
+from kvscrub.plugin.compat.connectors import overrides, without_multi
 from kvscrub.plugin.compat.engine import (
     abort_requests,
-    connectors_without_reset,
     deferred_frees,
     is_pause_pending,
     let_weight_updates_borrow_cache,
     waits_for_streamed_input,
 )
-from kvscrub.plugin.compat.protocols import EngineCore, Scheduler
+from kvscrub.plugin.compat.protocols import EngineCore, KVConnector, Scheduler
+from kvscrub.plugin.engine.connector.plan import PLAN
 from kvscrub.plugin.engine.limits import check_workers_can_clear
 from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.reset import ResetReport
 from kvscrub.plugin.messages.rpc import call_workers
+from kvscrub.plugin.patching import replaced
 
 
 def check_can_reset(engine: EngineCore, abort: bool) -> str | None:
@@ -53,20 +59,41 @@ def reset_prefix_cache(engine: EngineCore, abort: bool) -> str | None:
     return None
 
 
-def reset(engine: EngineCore, abort: bool) -> str | None:
+def reset(engine: EngineCore, abort: bool) -> ResetReport | str:
     """Reset the prefix cache and zero the blocks in one call, so that no step runs in between.
 
     Returns the reason if it refuses, and has then cleared nothing.
     """
-    if reason := reset_prefix_cache(engine, abort):
-        return reason
+    with _connectors_not_reset(engine) as not_reset:
+        if reason := reset_prefix_cache(engine, abort):
+            return reason
     # After a weight update, the cached encoder outputs are as outdated as the cached blocks.
     engine.reset_encoder_cache()
     call_workers(engine, worker_calls.clear_all)
     let_weight_updates_borrow_cache(engine)
     if abort:
         abort_requests(engine, list(engine.scheduler.requests))
-    return None
+    return ResetReport(connectors_not_reset=[type(member).__name__ for member in not_reset])
+
+
+@contextmanager
+def _connectors_not_reset(engine: EngineCore) -> Iterator[list[KVConnector]]:
+    """Yield the connectors that have a cache. Each leaves the list when it reports a reset.
+
+    vLLM also takes None for success, which is the answer of a `reset_cache` that does nothing.
+    """
+    remaining = list(PLAN.get(engine).with_own_cache) if PLAN.is_set(engine) else []
+
+    def reset_and_note(member: KVConnector, reset_cache: Callable[[], bool | None]) -> bool | None:
+        if result := reset_cache():
+            remaining.remove(member)
+        return result
+
+    with ExitStack() as patches:
+        for member in remaining:
+            noting = partial(reset_and_note, member, member.reset_cache)
+            patches.enter_context(replaced(member, "reset_cache", noting))
+        yield remaining
 
 
 def _check_all_blocks_can_be_freed(scheduler: Scheduler, abort: bool) -> str | None:
@@ -101,9 +128,10 @@ def _check_connector_can_stop_storing(engine: EngineCore) -> str | None:
         return None
     if not transfer.is_kv_producer or not engine.scheduler.running:
         return None
-    for member in connectors_without_reset(connector):
-        return (
-            f"{type(member).__name__} may still be storing the running requests' blocks, and "
-            "cannot be told to stop; let them finish first"
-        )
+    for member in without_multi(connector):
+        if not overrides(member, "reset_cache"):
+            return (
+                f"{type(member).__name__} may still be storing the running requests' blocks, and "
+                "cannot be told to stop; let them finish first"
+            )
     return None

@@ -6,6 +6,9 @@ from kvscrub.adapters.errors import KVScrubError
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
 from kvscrub.plugin.compat.versions import warning_if_untested
+from kvscrub.plugin.engine.connector.loads import UnorderedLoads, mark_steps_with_loads
+from kvscrub.plugin.engine.connector.plan import PLAN, ConnectorPlan
+from kvscrub.plugin.engine.connector.stores import OffloadingStores, PreemptedBlocks
 from kvscrub.plugin.engine.free_mode import enable_free_mode
 from kvscrub.plugin.engine.limits import scheduler_limits
 from kvscrub.plugin.engine.new_blocks import send_new_blocks
@@ -52,31 +55,53 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     This runs when the cache has its final size, before the first request is scheduled.
     """
     track_pauses(engine)
-    mode = _SETTINGS.get(engine).mode
-    if mode is Mode.OFF:
+    settings = _SETTINGS.get(engine)
+    if settings.mode is Mode.OFF:
         return
     num_blocks: int = require(scheduler, "kv_cache_manager.block_pool.num_gpu_blocks")
+    plan = None
+    if (connector := scheduler.get_kv_connector()) is not None:
+        plan = ConnectorPlan(connector, engine.vllm_config, settings)
+        PLAN.set(engine, plan)
     if not require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
-        call_workers(engine, worker_calls.disable, [], num_blocks)
+        call_workers(engine, worker_calls.disable, [], num_blocks, True)
         logger.info("kvscrub: this model has no cache, so there is nothing to clear.")
         return
 
     limits = _distinct_limits(call_workers(engine, worker_calls.status))
     limits += scheduler_limits(engine)
+    allows_reset = not limits
+    limits += plan.reasons_to_disable() if plan else []
     if limits:
-        call_workers(engine, worker_calls.disable, limits, num_blocks)
+        call_workers(engine, worker_calls.disable, limits, num_blocks, allows_reset)
         logger.warning(
             "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s.",
             "; ".join(limits),
         )
         return
 
-    workers = call_workers(engine, worker_calls.enable, num_blocks)
+    workers = call_workers(
+        engine, worker_calls.enable, num_blocks, plan.status(engine) if plan else None
+    )
     prevent_early_frees(scheduler)
+    offloading = _hook_connector(scheduler, plan) if plan else None
     send_new_blocks(scheduler, with_groups=any(call_workers(engine, worker_calls.needs_groups)))
-    if mode is Mode.FREE:
-        enable_free_mode(engine)
+    if settings.mode is Mode.FREE and not (plan and plan.against_free_mode):
+        enable_free_mode(engine, offloading)
     _log_enabled(workers)
+
+
+def _hook_connector(scheduler: Scheduler, plan: ConnectorPlan) -> OffloadingStores | None:
+    """Call this before `send_new_blocks`. Hooks that edit a step's list run in reverse order."""
+    connector, offloading = plan.connector, None
+    if plan.with_offloading:
+        offloading = OffloadingStores(connector, plan.with_offloading)
+    if plan.with_untracked_stores:
+        PreemptedBlocks(scheduler, connector, until_reused=bool(plan.with_unflushed_stores))
+    if plan.with_unordered_loads:
+        UnorderedLoads(scheduler, connector, plan.with_unordered_loads)
+    mark_steps_with_loads(scheduler, connector)
+    return offloading
 
 
 def _log_enabled(workers: list[WorkerStatus]) -> None:
@@ -89,6 +114,8 @@ def _log_enabled(workers: list[WorkerStatus]) -> None:
     )
     if untested := warning_if_untested():
         logger.warning(untested)
+    if waiting := largest["details"].get("free_mode"):
+        logger.warning("kvscrub: in free mode, %s.", waiting)
     if limits := _distinct_limits(workers):
         logger.warning("kvscrub protects this engine only in part: %s.", "; ".join(limits))
 

@@ -16,32 +16,37 @@ from kvscrub.plugin.frontend.client import (
     raise_if_refused,
     require_plugin,
 )
+from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import engine_calls
+from kvscrub.plugin.messages.reset import ResetReport
 
 
-def reset(llm: object, *, abort: bool = False) -> None:
+def reset(llm: object, *, abort: bool = False) -> ResetReport:
     """Drop the prefix hashes of a `vllm.LLM`, and zero its cache on every worker.
 
     Args:
         abort: Whether to abort the unfinished requests. If not, they are recomputed.
 
+    Returns:
+        A dict whose `connectors_not_reset` names each KV connector that kept its own cache.
+
     Raises:
         KVScrubError: The reset would not be safe. No byte was cleared.
     """
     as_llm_engine(llm, "await kvscrub.reset_async(llm)")
-    with empty_cache(llm, abort=abort):
-        pass
+    with empty_cache(llm, abort=abort) as report:
+        return report
 
 
-async def reset_async(llm: object, *, abort: bool = False) -> None:
+async def reset_async(llm: object, *, abort: bool = False) -> ResetReport:
     """`reset`, for an `AsyncLLM`."""
     as_async_llm(llm, "kvscrub.reset(llm)")
-    async with empty_cache_async(llm, abort=abort):
-        pass
+    async with empty_cache_async(llm, abort=abort) as report:
+        return report
 
 
 @contextmanager
-def empty_cache(llm: object, *, abort: bool = False) -> Iterator[None]:
+def empty_cache(llm: object, *, abort: bool = False) -> Iterator[ResetReport]:
     """`reset`, and keep the engine paused until the `with` block ends, even if that raises."""
     llm_engine = as_llm_engine(llm, "async with kvscrub.empty_cache_async(llm)")
     _check_request(abort)
@@ -49,18 +54,18 @@ def empty_cache(llm: object, *, abort: bool = False) -> Iterator[None]:
     raise_if_refused("reset", call_engine(llm_engine, engine_calls.check_can_reset, abort))
     try:
         call_engine(llm_engine, engine_calls.pause, caller_id)
-        raise_if_refused("reset", call_engine(llm_engine, engine_calls.reset, abort))
+        report = _merge_reports([call_engine(llm_engine, engine_calls.reset, abort)])
         if abort:
             # An in-process engine core reports no aborts, so the front end would wait for ever.
             unfinished = list(llm_engine.output_processor.request_states)
             llm_engine.abort_request(unfinished, internal=True)
-        yield
+        yield report
     finally:
         call_engine(llm_engine, engine_calls.resume, caller_id)
 
 
 @asynccontextmanager
-async def empty_cache_async(llm: object, *, abort: bool = False) -> AsyncIterator[None]:
+async def empty_cache_async(llm: object, *, abort: bool = False) -> AsyncIterator[ResetReport]:
     """`empty_cache`, for an `AsyncLLM`. Requests that arrive meanwhile wait."""
     async_llm = as_async_llm(llm, "with kvscrub.empty_cache(llm)")
     _check_request(abort)
@@ -68,8 +73,7 @@ async def empty_cache_async(llm: object, *, abort: bool = False) -> AsyncIterato
     # Both halves are shielded, so that a cancelled caller does not leave the engines paused.
     resetting = asyncio.ensure_future(_pause_and_reset(async_llm, caller_id, abort))
     try:
-        await asyncio.shield(resetting)
-        yield
+        yield await asyncio.shield(resetting)
     finally:
         await asyncio.shield(_resume_after(resetting, async_llm, caller_id))
 
@@ -80,16 +84,33 @@ def _check_request(abort: object) -> None:
     require_plugin("reset")
 
 
-async def _pause_and_reset(llm: AsyncLLM, caller_id: str, abort: bool) -> None:
+async def _pause_and_reset(llm: AsyncLLM, caller_id: str, abort: bool) -> ResetReport:
     """Work in stages, so that no data-parallel engine pauses or clears unless all of them can."""
     async with _engine_lock(llm):
         raise_if_refused("reset", *await call_all_engines(llm, engine_calls.check_can_reset, abort))
         await call_all_engines(llm, engine_calls.pause, caller_id)
-        for stage in (engine_calls.reset_prefix_cache, engine_calls.reset):
-            raise_if_refused("reset", *await call_all_engines(llm, stage, abort))
+        refusals = await call_all_engines(llm, engine_calls.reset_prefix_cache, abort)
+        raise_if_refused("reset", *refusals)
+        return _merge_reports(await call_all_engines(llm, engine_calls.reset, abort))
 
 
-async def _resume_after(resetting: "asyncio.Future[None]", llm: AsyncLLM, caller_id: str) -> None:
+def _merge_reports(answers: list[ResetReport | str]) -> ResetReport:
+    """Raise if an engine refused. Warn of the connectors that kept their caches."""
+    raise_if_refused("reset", *(answer for answer in answers if isinstance(answer, str)))
+    reports = [answer for answer in answers if not isinstance(answer, str)]
+    names = sorted({name for report in reports for name in report["connectors_not_reset"]})
+    if names:
+        logger.warning(
+            "kvscrub reset vLLM's cache, but %s did not empty its own, and can go on serving KV "
+            "from before the reset. If the weights changed, empty that store yourself.",
+            " and ".join(names),
+        )
+    return ResetReport(connectors_not_reset=names)
+
+
+async def _resume_after(
+    resetting: "asyncio.Future[ResetReport]", llm: AsyncLLM, caller_id: str
+) -> None:
     await asyncio.gather(resetting, return_exceptions=True)
     async with _engine_lock(llm):
         await call_all_engines(llm, engine_calls.resume, caller_id)

@@ -76,8 +76,8 @@ async def get_audit(request: Request) -> JSONResponse:
 async def post_reset(request: Request) -> JSONResponse:
     """Drop the prefix hashes and zero the cache. With `abort=true`, abort running requests."""
     options = await _reset_options(request)
-    await _conflict_if_refused(reset_async(_engine(request), abort=options.abort))
-    return await get_status(request)
+    report = await _conflict_if_refused(reset_async(_engine(request), abort=options.abort))
+    return JSONResponse({"workers": await status_async(_engine(request)), **report})
 
 
 def _engine(request: Request) -> AsyncLLM:

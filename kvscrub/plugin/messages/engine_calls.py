@@ -6,6 +6,7 @@ loses its type on the way to the caller.
 """
 
 from kvscrub.plugin.messages.audit import Audit
+from kvscrub.plugin.messages.reset import ResetReport
 from kvscrub.plugin.messages.rpc import EngineCall
 
 
@@ -40,7 +41,7 @@ def reset_prefix_cache(abort: bool, /) -> str | None:
 
 
 @EngineCall
-def reset(abort: bool, /) -> str | None:
+def reset(abort: bool, /) -> ResetReport | str:
     """Do as `reset_prefix_cache`, then zero every worker's cache, or return why that is refused."""
 
 

@@ -15,7 +15,7 @@ class WorkerStatus(TypedDict):
     """Why kvscrub is disabled for this engine, or protects it only in part."""
     backend: str | None
     details: dict[str, str]
-    """The vendor's choices, and `graph_guard` if that is on."""
+    """The vendor's choices, and where they apply `graph_guard`, `connector` and `free_mode`."""
     bytes_per_block: int
     blocks_cleared: int
     bytes_cleared: int

@@ -4,6 +4,7 @@
 from collections.abc import Mapping
 
 from kvscrub.plugin.messages.audit import CacheScan
+from kvscrub.plugin.messages.connector import ConnectorStatus
 from kvscrub.plugin.messages.rpc import WorkerCall
 from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.settings import Settings
@@ -15,12 +16,12 @@ def configure(settings: Settings, kvscrub_version: str, /) -> None:
 
 
 @WorkerCall
-def enable(num_blocks: int, /) -> WorkerStatus:
+def enable(num_blocks: int, connector_status: ConnectorStatus | None, /) -> WorkerStatus:
     """Replace the runner's zeroer with kvscrub's. `num_blocks` is the pool's final size."""
 
 
 @WorkerCall
-def disable(limits: list[str], num_blocks: int, /) -> None:
+def disable(limits: list[str], num_blocks: int, allows_reset: bool, /) -> None:
     """Leave the runner as it is, because of `limits` or because the model has no cache."""
 
 

@@ -8,12 +8,10 @@ import torch
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
 from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
-from kvscrub.plugin.compat.runner import adapter_for
 from kvscrub.plugin.compat.worker import allow_late_compilation, is_cache_lent
 from kvscrub.plugin.registration import NOT_LOADED
-from kvscrub.plugin.worker.limits import CONNECTOR_LIMIT
 from kvscrub.plugin.worker.state import STATE
-from kvscrub.plugin.worker.zeroer import build_zeroer, require_whole_blocks
+from kvscrub.plugin.worker.zeroer import build_zeroer
 
 
 def is_cache_available(wrapper: WorkerWrapperBase) -> bool:
@@ -34,22 +32,19 @@ def check_can_clear(wrapper: WorkerWrapperBase) -> str | None:
 def require_zeroer(wrapper: WorkerWrapperBase) -> RunnerZeroer | None:
     """Return a zeroer to use between steps, or None if this worker has no cache.
 
-    Raises if the cache is unavailable or unsafe to clear. Beside a connector kvscrub is disabled
-    and has no zeroer, so the first call builds one.
+    Raises if the cache is unavailable or unsafe to clear. If a connector has disabled kvscrub,
+    there is no zeroer, so the first call builds one.
     """
     state = STATE.get(wrapper)
     if reason := _cache_unavailable_reason(wrapper):
         raise InvalidValueError(reason)
-    _raise_for_limits([limit for limit in state.limits if limit != CONNECTOR_LIMIT])
+    if not state.allows_reset:
+        raise InvalidValueError("; ".join(state.limits))
     if not state.planned_blocks:
         return None
     if state.zeroer is not None:
         return state.zeroer
     runner = wrapper.worker.model_runner
-    adapter = adapter_for(runner)
-    _raise_for_limits(adapter.limits())
-    # An extensible cache's views have either their planned size or the pool's final size.
-    require_whole_blocks(adapter.cache_views(), state.planned_blocks, state.num_blocks)
     with allow_late_compilation():
         return build_zeroer(state, runner, state.num_blocks)
 
@@ -75,8 +70,3 @@ def _cache_unavailable_reason(wrapper: WorkerWrapperBase) -> str | None:
     if state.planned_blocks and is_cache_lent(wrapper.worker):
         return "the cache's memory is lent to a weight update; finish the update first"
     return None
-
-
-def _raise_for_limits(limits: list[str]) -> None:
-    if limits:
-        raise InvalidValueError("; ".join(limits))

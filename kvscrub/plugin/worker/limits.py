@@ -5,15 +5,10 @@ from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.safe_classes import limits_for_unknown_classes
 from kvscrub.plugin.compat.views import layer_specs
 
-CONNECTOR_LIMIT = "a KV connector is configured, and a clear could erase what it transfers"
-"""The only limit that still allows a reset, because a reset first checks for transfers."""
-
 
 def worker_limits(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> list[str]:
     """Describe each reason why kvscrub must not clear this worker's cache."""
     limits = []
-    if vllm_config.kv_transfer_config is not None:
-        limits.append(CONNECTOR_LIMIT)
     if any(map(probes.HOST_RESIDENT.read, kv_cache_config.kv_cache_groups)):
         limits.append("part of the cache is in a host-resident pool, with block ids of its own")
     layers = vllm_config.compilation_config.static_forward_context.values()

@@ -12,10 +12,13 @@ from kvscrub.integration.protocols import KVCacheConfig, ModelRunner
 from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import adapter_for
+from kvscrub.plugin.compat.worker import worker_connector
+from kvscrub.plugin.messages.connector import ConnectorStatus
 from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.patching import wrap
 from kvscrub.plugin.settings import Mode, Settings
 from kvscrub.plugin.workarounds import graph_guard
+from kvscrub.plugin.worker.connector import finish_clears_before_loads, finish_stores_before_clears
 from kvscrub.plugin.worker.limits import worker_limits
 from kvscrub.plugin.worker.reset import add_clear_kv_cache
 from kvscrub.plugin.worker.state import STATE, WorkerState
@@ -36,7 +39,9 @@ def configure(wrapper: WorkerWrapperBase, settings: Settings, kvscrub_version: s
     wrap(wrapper, "shutdown", partial(_close_then_shut_down, state))
 
 
-def enable(wrapper: WorkerWrapperBase, num_blocks: int) -> WorkerStatus:
+def enable(
+    wrapper: WorkerWrapperBase, num_blocks: int, connector_status: ConnectorStatus | None
+) -> WorkerStatus:
     """Install the prepared zeroer in the runner, and the graph guard if the runner needs it."""
     state, runner = STATE.get(wrapper), wrapper.worker.model_runner
     zeroer = state.zeroer
@@ -45,6 +50,10 @@ def enable(wrapper: WorkerWrapperBase, num_blocks: int) -> WorkerStatus:
     if zeroer.num_blocks != num_blocks:
         # An extensible cache has memory behind fewer blocks than it reserved addresses for.
         zeroer = build_zeroer(state, runner, num_blocks)
+    state.connector = connector_status
+    if connector_status is not None and (connector := worker_connector()) is not None:
+        finish_stores_before_clears(runner, connector)
+        finish_clears_before_loads(runner, connector)
     adapter_for(runner).install(zeroer)
     state.has_graph_guard = graph_guard.is_needed(runner)
     if state.has_graph_guard:
@@ -57,11 +66,13 @@ def enable(wrapper: WorkerWrapperBase, num_blocks: int) -> WorkerStatus:
     return status(wrapper)
 
 
-def disable(wrapper: WorkerWrapperBase, limits: list[str], num_blocks: int) -> None:
+def disable(
+    wrapper: WorkerWrapperBase, limits: list[str], num_blocks: int, allows_reset: bool
+) -> None:
     """Drop the prepared zeroer, and leave the runner's own zeroing as it is."""
     state = STATE.get(wrapper)
     state.close_zeroer()
-    state.limits = limits
+    state.limits, state.allows_reset = limits, allows_reset
     _allow_reset_and_audit(wrapper, num_blocks)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvscrub.integration.zeroer import Cleared, RunnerZeroer
+from kvscrub.plugin.messages.connector import ConnectorStatus
 from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.settings import Settings
 from kvscrub.plugin.worker.sleep import SleepTracker
@@ -13,6 +14,9 @@ class WorkerState:
     settings: Settings
     limits: list[str] = field(default_factory=list)
     """Why kvscrub must be disabled: at first this worker's reasons, then the whole engine's."""
+    allows_reset: bool = True
+    """A connector's limits still allow a reset, because a reset first checks for transfers."""
+    connector: ConnectorStatus | None = None
     zeroer: RunnerZeroer | None = None
     """While kvscrub is disabled, there is one only after a reset or an audit has built it."""
     is_enabled: bool = False

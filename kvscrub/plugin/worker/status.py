@@ -15,6 +15,9 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
     # because at start-up the engine disables kvscrub for any limit that it sees.
     limits = list(zeroer.limits if zeroer and state.is_enabled else state.limits)
     details = zeroer.details if zeroer else {}
+    if state.connector is not None:
+        limits += state.connector.limits
+        details = details | state.connector.details
 
     counts = nothing_cleared()
     counts["reset"].update(state.cleared_by_reset)

@@ -18,8 +18,8 @@ def build_zeroer(state: WorkerState, runner: ModelRunner, num_blocks: int) -> Ru
     return state.zeroer
 
 
-def require_whole_blocks(groups: list[GroupViews], *block_counts: int) -> None:
-    """Raise unless every view has exactly the rows that one of `block_counts` needs.
+def require_whole_blocks(groups: list[GroupViews], num_blocks: int) -> None:
+    """Raise unless every view has exactly the rows that `num_blocks` blocks need.
 
     With a wrong number of rows per block, a clear would land in other requests' blocks.
     """
@@ -27,8 +27,8 @@ def require_whole_blocks(groups: list[GroupViews], *block_counts: int) -> None:
         for name, views in group.items():
             for view in views:
                 rows = view.tensor.shape[view.block_dim]
-                if all(divmod(rows, count) != (view.rows_per_block, 0) for count in block_counts):
+                if divmod(rows, num_blocks) != (view.rows_per_block, 0):
                     raise UnsafeLayoutError(
-                        f"the {rows} rows of {name} are not {block_counts[0]} blocks of "
+                        f"the {rows} rows of {name} are not {num_blocks} blocks of "
                         f"{view.rows_per_block} rows"
                     )

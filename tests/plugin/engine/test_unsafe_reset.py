@@ -47,7 +47,7 @@ def reset_around_a_transfer(model, options):
         assert kvscrub.audit(engine.llm)["free_with_data"]
         kvscrub.reset(engine.llm)
         assert engine.dirty == set()
-        assert (engine.status["protected"], engine.status["backend"]) == (False, None)
+        assert (engine.status["protected"], engine.status["backend"]) == (False, "cuda")
         engine.finish()
 
         engine.start("aborted", RUNNING, TOKENS)

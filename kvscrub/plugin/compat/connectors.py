@@ -1,0 +1,127 @@
+"""The KV connectors that vLLM ships, and how to tell what a given connector is."""
+
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from kvscrub.integration import connectors as kinds
+from kvscrub.integration.attributes import require
+from kvscrub.integration.connectors import ConnectorTable, Loads, Stores, Transfers
+from kvscrub.integration.selection import integration_for
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.protocols import KVConnector
+
+
+def _moriio(connector: object) -> Transfers:
+    is_read_mode = require(connector, "mode.name") == "READ"
+    return kinds.ORDERED if is_read_mode else kinds.pushed_by_producer(connector)
+
+
+def _mooncake_store(connector: object) -> Transfers:
+    """From 0.28 it takes the block pool, so that a store can hold its blocks."""
+    holds_blocks = overrides(connector, "bind_gpu_block_pool")
+    return kinds.ORDERED_WITH_CACHE if holds_blocks else kinds.STORES_FREED_BLOCKS
+
+
+_IN_VLLM: ConnectorTable = {
+    "decode_bench_connector.DecodeBenchConnector": Transfers(
+        keeps_cache=False, forbids_clearing="fills the cache with dummy values for a benchmark"
+    ),
+    "example_connector.ExampleConnector": kinds.ORDERED_WITH_CACHE,
+    "example_hidden_states_connector.ExampleHiddenStatesConnector": kinds.ORDERED,
+    "flexkv_connector.FlexKVConnectorV1": kinds.UNKNOWN,
+    "hf3fs.hf3fs_connector.HF3FSKVConnector": kinds.STORES_FREED_BLOCKS,
+    "hisparse.connector.HiSparseConnector": kinds.USES_FREED_BLOCKS,
+    "lmcache_connector.LMCacheConnectorV1": kinds.ORDERED_WITH_CACHE,
+    "mooncake.mooncake_connector.MooncakeConnector": kinds.ORDERED,
+    "mooncake.store.connector.MooncakeStoreConnector": _mooncake_store,
+    "mooncake_store.connector.MooncakeStoreConnector": _mooncake_store,
+    "moriio.moriio_connector.MoRIIOConnector": _moriio,
+    "multi_connector.MultiConnector": kinds.ORDERED,
+    "nixl.connector.NixlConnector": kinds.ORDERED,
+    "nixl.connector.NixlPullConnector": kinds.ORDERED,
+    "nixl.connector.NixlPushConnector": replace(kinds.ORDERED, loads=Loads.ORDERED_WITH_ONE_RANK),
+    "offloading_connector.OffloadingConnector": kinds.OFFLOADING,
+    "p2p.p2p_nccl_connector.P2pNcclConnector": Transfers(Loads.ORDERED, keeps_cache=False),
+    "simple_cpu_offload_connector.SimpleCPUOffloadConnector": kinds.ORDERED_WITH_CACHE,
+    "umbp.connector.UMBPStoreConnector": kinds.ORDERED_WITH_CACHE,
+}
+KNOWN_CONNECTORS: ConnectorTable = {
+    **{f"vllm.distributed.kv_transfer.kv_connector.v1.{name}": _IN_VLLM[name] for name in _IN_VLLM},
+}
+
+# A subclass that overrides only these still transfers as its base does. Even `__init__` can
+# replace the object that starts the transfers.
+_METHODS_THAT_TRANSFER_NOTHING = frozenset(
+    [
+        "build_kv_connector_stats",
+        "build_prom_metrics",
+        "get_kv_connector_kv_cache_events",
+        "get_kv_connector_stats",
+        "reset_cache",
+        "shutdown",
+        "take_events",
+    ]
+)
+
+
+def with_members(connector: KVConnector) -> Iterator[KVConnector]:
+    """Yield the connector, then every member of a `MultiConnector`, at any depth."""
+    yield connector
+    for member in probes.MEMBER_CONNECTORS.read(connector) or ():
+        yield from with_members(member)
+
+
+def without_multi(connector: KVConnector) -> list[KVConnector]:
+    """Return the connector, or for a `MultiConnector` the members that do the transfers."""
+    return [one for one in with_members(connector) if not probes.MEMBER_CONNECTORS.exists_on(one)]
+
+
+def overrides(connector: object, method: str) -> bool:
+    """Whether the connector's class has its own version of a method of vLLM's base class."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    return require(type(connector), method) is not require(KVConnectorBase_V1, method)
+
+
+def dotted_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[str]) -> Transfers:
+    """Look the connector up. `vouched` names the classes whose loads the operator calls ordered."""
+    table = {**KNOWN_CONNECTORS, **integration_for(device_type).connectors}
+    classes = type(connector).__mro__
+    base = next((cls for cls in classes if dotted_name(cls) in table), None)
+    transfers = kinds.UNKNOWN
+    if base is not None:
+        row = table[dotted_name(base)]
+        of_base = row(connector) if callable(row) else row
+        if of_base.forbids_clearing or _transfers_like(type(connector), base):
+            transfers = of_base
+    if any(_transfers_like(type(connector), cls) for cls in classes if _is_named(cls, vouched)):
+        stores = Stores.FLUSHED_ON_REUSE if transfers.stores is Stores.UNKNOWN else transfers.stores
+        return replace(transfers, loads=Loads.ORDERED, stores=stores)
+    return transfers
+
+
+def _transfers_like(subclass: type, base: type) -> bool:
+    """Whether the subclass overrides nothing of its base that could affect a transfer."""
+    added = [cls for cls in subclass.__mro__ if cls not in base.__mro__]
+    members = {name for cls in added for name in vars(cls) if _is_behaviour(name)}
+    return members & set(dir(base)) <= _METHODS_THAT_TRANSFER_NOTHING
+
+
+def _is_behaviour(name: str) -> bool:
+    """False for the entries that Python itself puts in every class, such as `__module__`."""
+    if name.startswith("__"):
+        return name in ("__new__", "__init__", "__getattribute__", "__setattr__")
+    return name != "_abc_impl"
+
+
+def _is_named(cls: type, dotted_names: Collection[str]) -> bool:
+    """A class also goes by its name in any loaded module that imports it."""
+    for module, _, name in (dotted.rpartition(".") for dotted in dotted_names):
+        if module in sys.modules and vars(sys.modules[module]).get(name) is cls:
+            return True
+    return dotted_name(cls) in dotted_names

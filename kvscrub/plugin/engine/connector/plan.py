@@ -1,0 +1,96 @@
+"""Decides at start-up which clears are safe beside the engine's KV connector."""
+
+from collections.abc import Iterator
+
+from kvscrub.integration.connectors import Loads, Stores
+from kvscrub.integration.protocols import VllmConfig
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.connectors import dotted_name, overrides, transfers_of, with_members
+from kvscrub.plugin.compat.engine import has_busy_loop
+from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
+from kvscrub.plugin.messages.connector import ConnectorStatus
+from kvscrub.plugin.patching import Attachment
+from kvscrub.plugin.settings import ORDERED_CONNECTORS, Mode, Settings
+
+
+class ConnectorPlan:
+    """Sorts the scheduler's connector, and a `MultiConnector`'s members, by what they need."""
+
+    def __init__(self, connector: KVConnector, config: VllmConfig, settings: Settings) -> None:
+        self.connector = connector
+        self._is_free_mode = settings.mode is Mode.FREE
+        device_type, vouched = config.device_config.device_type, settings.ordered_connectors
+        self._known = [
+            (member, transfers_of(member, device_type, vouched))
+            for member in with_members(connector)
+        ]
+        ordered = [Loads.ORDERED]
+        if config.parallel_config.world_size == 1:
+            ordered.append(Loads.ORDERED_WITH_ONE_RANK)
+        self.with_unordered_loads = [one for one, its in self._known if its.loads not in ordered]
+        self.with_offloading = self._with_stores(Stores.FLUSHED_ON_NOTICE)
+        self.with_untracked_stores = self._with_stores(Stores.FLUSHED_ON_REUSE, Stores.UNKNOWN)
+        """Their stores may be reading any free block, until a step reuses it."""
+        self.with_unflushed_stores = [
+            member
+            for member in self._with_stores(Stores.UNKNOWN)
+            if not overrides(member, "handle_preemptions")
+        ]
+        """Nothing waits for their stores from the blocks of a preempted request."""
+        self.against_free_mode = self.with_untracked_stores + self.with_unordered_loads
+        """A freed block's clear could erase their stores, or land after their next load."""
+        self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
+
+    def reasons_to_disable(self) -> list[str]:
+        return [
+            f"the KV connector {type(member).__name__} {its.forbids_clearing}"
+            for member, its in self._known
+            if its.forbids_clearing
+        ]
+
+    def status(self, engine: EngineCore) -> ConnectorStatus:
+        details = {"connector": _describe(self.connector)}
+        if self._is_free_mode and (waiting := self._what_free_mode_waits_for(engine)):
+            details["free_mode"] = waiting
+        return ConnectorStatus(list(self._limits()), details)
+
+    def _with_stores(self, *stores: Stores) -> list[KVConnector]:
+        return [member for member, its in self._known if its.stores in stores]
+
+    def _limits(self) -> Iterator[str]:
+        for member, _ in self._known:
+            spared = []
+            if member in self.with_unordered_loads:
+                spared.append("load into")
+            if member in self.with_unflushed_stores:
+                spared.append("still be storing after a preemption")
+            if spared:
+                yield (
+                    f"the blocks that the KV connector {dotted_name(type(member))} may "
+                    f"{', or '.join(spared)} are not cleared (if its loads begin in "
+                    "start_load_kv, and its stores keep to vLLM's contract, list that class in "
+                    f"{ORDERED_CONNECTORS})"
+                )
+
+    def _what_free_mode_waits_for(self, engine: EngineCore) -> str | None:
+        for member in self.against_free_mode:
+            return (
+                "freed blocks wait until they are reused, because an earlier clear could race the "
+                f"transfers of {type(member).__name__}"
+            )
+        if self.with_offloading and not has_busy_loop(engine):
+            return (
+                "the last requests' freed blocks wait for the next step, because "
+                f"{type(self.with_offloading[0]).__name__} ends its stores only in a step"
+            )
+        return None
+
+
+PLAN: Attachment[ConnectorPlan] = Attachment("connector_plan")
+"""Kept on the engine core. It is not set if there is no connector, or the mode is `off`."""
+
+
+def _describe(connector: KVConnector) -> str:
+    """Return the class's name, with a `MultiConnector`'s members in brackets."""
+    name, members = type(connector).__name__, probes.MEMBER_CONNECTORS.read(connector)
+    return f"{name}({', '.join(map(_describe, members))})" if members else name

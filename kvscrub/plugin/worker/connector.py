@@ -1,0 +1,71 @@
+"""Orders a worker's clears with its KV connector: stores end, the clear runs, then loads start."""
+
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
+
+import torch
+
+from kvscrub.integration.protocols import ModelRunner
+from kvscrub.integration.step_ids import StepIds
+from kvscrub.plugin.compat.protocols import KVConnector, SchedulerOutput
+from kvscrub.plugin.compat.runner import request_update_method
+from kvscrub.plugin.patching import replaced, wrap
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Event(Protocol):
+    def record(self) -> None: ...
+    def synchronize(self) -> None: ...
+
+
+def finish_stores_before_clears(runner: ModelRunner, connector: KVConnector) -> None:
+    """Call `handle_preemptions`, which waits for stores from reused blocks, before a step clears.
+
+    The V2 runner calls it only after its clear. A runner's own calls in that step do nothing,
+    because a second call could store the cleared blocks.
+    """
+
+    def execute_after_stores(
+        execute_model: Callable[Concatenate[SchedulerOutput, P], R],
+        scheduler_output: SchedulerOutput,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        metadata = scheduler_output.kv_connector_metadata
+        if metadata is None or not scheduler_output.new_block_ids_to_zero:
+            return execute_model(scheduler_output, *args, **kwargs)
+        connector.handle_preemptions(metadata)
+        with replaced(connector, "handle_preemptions", lambda kv_connector_metadata: None):
+            return execute_model(scheduler_output, *args, **kwargs)
+
+    wrap(runner, "execute_model", execute_after_stores)
+
+
+def finish_clears_before_loads(runner: ModelRunner, connector: KVConnector) -> None:
+    """In a step that admits a load, make `start_load_kv` wait on the host for the step's clear.
+
+    A load runs on another stream, a thread or a NIC, and would overtake a clear that is still
+    queued. The wait is for an event, so that it leaves out the forward pass queued behind it.
+    """
+    unfinished: list[_Event] = []
+    device_module = torch.get_device_module(runner.device)
+
+    def update_and_record(
+        update: Callable[[SchedulerOutput], R], scheduler_output: SchedulerOutput
+    ) -> R:
+        block_ids = scheduler_output.new_block_ids_to_zero
+        result = update(scheduler_output)
+        if isinstance(block_ids, StepIds) and block_ids.admits_load:
+            unfinished.append(device_module.Event())
+            unfinished[-1].record()
+        return result
+
+    def wait_and_load(start_load_kv: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
+        while unfinished:
+            unfinished.pop().synchronize()
+        start_load_kv(*args, **kwargs)
+
+    wrap(runner, request_update_method(runner), update_and_record)
+    wrap(connector, "start_load_kv", wait_and_load)

@@ -1,0 +1,152 @@
+"""A prefill engine and a decode engine both clear, and what NIXL moves between them is intact."""
+
+from operator import attrgetter
+
+import pytest
+import torch
+
+from tests.engines import scenarios
+from tests.engines.driver import Driver, driving
+from tests.engines.nixl_pair import output_of, pair
+from tests.engines.releases import RELEASE, RUNNERS, selecting, skip_unless_served
+
+# Each ends within a block, whose rest travels with it.
+PROMPTS = [scenarios.random_prompt(seed, 35 + seed) for seed in range(3)]
+# Before 0.24 there is only one connector, which pulls.
+PULL = "NixlPullConnector" if RELEASE >= (0, 24) else "NixlConnector"
+PUSH = "NixlPushConnector"
+NEEDS_PUSH = pytest.mark.skipif(RELEASE < (0, 24), reason="this release cannot push")
+CASES = [
+    pytest.param(PULL, "dense", id="pull-dense"),
+    pytest.param(PULL, "mamba2_hybrid", id="pull-hybrid", marks=pytest.mark.slow),
+    pytest.param(PUSH, "dense", id="push-dense", marks=[pytest.mark.slow, NEEDS_PUSH]),
+    pytest.param(PUSH, "mamba2_hybrid", id="push-hybrid", marks=[pytest.mark.slow, NEEDS_PUSH]),
+]
+
+pytestmark = [
+    pytest.mark.parametrize("runner", RUNNERS),
+    pytest.mark.parametrize(("connector", "model"), CASES),
+]
+
+
+def answer_of(driver, name):
+    """The tokens, and the log-probability of each."""
+    (answer,) = driver.outputs[name].outputs
+    steps = zip(answer.token_ids, answer.logprobs, strict=True)
+    return list(answer.token_ids), [choices[token].logprob for token, choices in steps]
+
+
+def answers_with_no_connector(model, options, prompts):
+    with driving(model, options, watched=False) as driver:
+        for name, prompt in enumerate(prompts):
+            driver.add(str(name), prompt, logprobs=0)
+        driver.finish()
+        return [answer_of(driver, str(name)) for name in range(len(prompts))]
+
+
+def held_bytes(driver):
+    held = sorted(driver.held)
+    return [blocks[held].numpy().tobytes() for _, blocks in driver.checker.snapshot()]
+
+
+def poisoned(driver):
+    """(layer, block) that a request holds, with poison in it. No real value has those bits."""
+    return {
+        (layer, block)
+        for layer, blocks in driver.checker.snapshot()
+        for block in driver.held
+        if (blocks[block].view(torch.int32) == -1).any()
+    }
+
+
+def decode(engines, name, prompt, place):
+    engines.transfer(name, prompt, place)
+    assert engines.decode.run(attrgetter("held"))
+    poison = engines.decode.run(poisoned)
+    engines.decode.run(Driver.finish)
+    engines.step_until(lambda: not engines.prefill.run(attrgetter("held")))
+    loaded = engines.decode.run(output_of, name).num_cached_tokens
+    return engines.decode.run(answer_of, name), loaded, poison
+
+
+def sides_of(engines):
+    return [
+        side.run(attrgetter("status", "checker.report"))
+        for side in (engines.prefill, engines.decode)
+    ]
+
+
+def serve_in_turn(model, options, connector):
+    with pair(model, options, connector) as engines:
+        decoded = [
+            decode(engines, str(name), prompt, engines.compute(str(name), prompt))
+            for name, prompt in enumerate(PROMPTS)
+        ]
+        return decoded, sides_of(engines)
+
+
+def serve_others_meanwhile(model, options, connector):
+    with pair(model, options, connector) as engines:
+        place = engines.compute("kept", PROMPTS[0])
+        kept = [engines.prefill.run(held_bytes)]
+        for prompt in PROMPTS[1:]:
+            engines.prefill.run(Driver.ask, prompt, 1)
+        kept.append(engines.prefill.run(held_bytes))
+        blocks = engines.prefill.run(attrgetter("held"))
+        decoded = decode(engines, "kept", PROMPTS[0], place)
+        # The step that hears from the peer frees the blocks, and the next one can clear them.
+        engines.prefill.run(Driver.step)
+        return kept, blocks & engines.prefill.run(attrgetter("dirty")), decoded, sides_of(engines)
+
+
+@pytest.fixture
+def run(cpu_host, model, runner):
+    skip_unless_served(model, runner)
+
+    def run(function, *args, mode=None, **options):
+        options = cpu_host.engine_defaults | {"num_gpu_blocks_override": 8} | options
+        environment = selecting(runner) | ({"KVSCRUB_MODE": mode} if mode else {})
+        return cpu_host.run(
+            function, cpu_host.model(model), options, *args, environment=environment
+        )
+
+    return run
+
+
+def check_request(decoded, right):
+    (tokens, log_probabilities), loaded, poison = decoded
+    assert not poison
+    assert loaded > 32
+    assert (tokens, log_probabilities) == (right[0], pytest.approx(right[1], abs=1e-4))
+
+
+def check_sides(sides, connector):
+    for status, report in sides:
+        assert not report.stale
+        assert (status["protected"], status["limits"]) == (True, [])
+        assert status["details"]["connector"] == connector
+    # On the decode side, a load that lands while the checker looks would pass for damage.
+    (_, prefill_report), _ = sides
+    assert not prefill_report.damaged
+
+
+def test_a_transfer_arrives_intact_and_brings_nothing_stale(run, connector):
+    right = run(answers_with_no_connector, PROMPTS)
+    decoded, sides = run(serve_in_turn, connector)
+    for request, answer in zip(decoded, right, strict=True):
+        check_request(request, answer)
+    check_sides(sides, connector)
+    for _, report in sides:
+        assert len(set(report.handed_out)) < len(report.handed_out)
+
+
+def test_free_mode_keeps_blocks_for_the_peer_and_then_zeroes_them(run, connector):
+    (right,) = run(answers_with_no_connector, PROMPTS[:1])
+    (before, after), dirty, decoded, sides = run(
+        serve_others_meanwhile, connector, mode="free", enable_prefix_caching=False
+    )
+    assert all(any(layer) for layer in before)
+    assert after == before
+    assert not dirty
+    check_request(decoded, right)
+    check_sides(sides, connector)

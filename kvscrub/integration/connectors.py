@@ -24,12 +24,18 @@ class Stores(Enum):
 
     HOLD_BLOCKS = auto()
     """The block keeps a reference, or the store ends within its step."""
-    FLUSHED_ON_NOTICE = auto()
-    """`handle_preemptions` waits for the store, once `OffloadingConnector` is given the block."""
+    LIKE_NIXL = auto()
+    """The block keeps a reference until the peer has read it, or its lease has run out."""
+    LIKE_OFFLOADING = auto()
+    """`handle_preemptions` waits for the stores from the blocks that it was told are reused."""
+    LIKE_LMCACHE_MP = auto()
+    """`handle_preemptions` waits for all stores, in a step whose metadata asks for that."""
     FLUSHED_ON_REUSE = auto()
     """The store has ended by the time `handle_preemptions` returns in a step that reuses it."""
+    NEVER_FLUSHED = auto()
+    """Nothing waits for a store from a block that an unfinished request releases."""
     UNKNOWN = auto()
-    """Nothing is known but vLLM's contract for connectors."""
+    """It counts as flushed on reuse if the connector has its own `handle_preemptions`."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ ConnectorTable: TypeAlias = Mapping[str, Transfers | Callable[[object], Transfer
 UNKNOWN = Transfers()
 ORDERED = Transfers(Loads.ORDERED, Stores.HOLD_BLOCKS, keeps_cache=False)
 ORDERED_WITH_CACHE = Transfers(Loads.ORDERED, Stores.HOLD_BLOCKS)
-OFFLOADING = Transfers(Loads.ORDERED, Stores.FLUSHED_ON_NOTICE)
+OFFLOADING = Transfers(Loads.ORDERED, Stores.LIKE_OFFLOADING)
 STORES_FREED_BLOCKS = Transfers(
     forbids_clearing="can store blocks that are already free, and nothing waits for that"
 )

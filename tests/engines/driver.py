@@ -2,6 +2,8 @@
 
 from contextlib import contextmanager
 
+import torch
+
 import kvscrub
 from tests.engines import scenarios
 from tests.engines.cache_checker import CacheChecker
@@ -34,15 +36,22 @@ class Driver:
     def cleared(self, cause):
         return self.status["cleared_by_cause"][cause]["blocks"]
 
-    def add(self, name, prompt, tokens=scenarios.ANSWER_TOKENS, **options):
+    def add(self, name, prompt, tokens=scenarios.ANSWER_TOKENS, priority=0, **options):
         request = {"prompt_token_ids": list(prompt)}
-        self._front_end.add_request(name, request, scenarios.greedy(tokens, **options))
+        sampling = scenarios.greedy(tokens, **options)
+        self._front_end.add_request(name, request, sampling, priority=priority)
 
     def abort(self, name):
         self._front_end.abort_request([name])
 
     def tokens(self, name):
         return list(self.outputs[name].outputs[0].token_ids) if name in self.outputs else []
+
+    def answer(self, name):
+        """The tokens, and the log-probability of each. Add the request with `logprobs=0`."""
+        (answer,) = self.outputs[name].outputs
+        steps = zip(answer.token_ids, answer.logprobs, strict=True)
+        return list(answer.token_ids), [choices[token].logprob for token, choices in steps]
 
     def step(self):
         self.outputs |= {output.request_id: output for output in self._front_end.step()}
@@ -92,6 +101,16 @@ class Driver:
         """The blocks that hold a non-zero byte, vLLM's scratch block aside."""
         flags = (blocks.any(1).nonzero().flatten() for _, blocks in self.checker.snapshot())
         return {block for blocks in flags for block in blocks.tolist()} - {0}
+
+    @property
+    def poisoned(self):
+        """(layer, block) that is held, with poison in it. No real value has those 32 bits."""
+        return {
+            (layer, block)
+            for layer, blocks in self.checker.snapshot()
+            for block in self.held
+            if (blocks[block].view(torch.int32) == -1).any()
+        }
 
     @property
     def bytes(self):

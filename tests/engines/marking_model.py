@@ -64,7 +64,7 @@ class MarkingModel:
         self._follow_tables(step)
         self._unchain_copies(step)
         copies = {dst: src for src, dst in getattr(step, "kv_cache_block_copies", None) or ()}
-        self._update(_without_requests(step))
+        self._apply(step)
 
         new_ids = self._new_ids - copies.keys()
         if stale := new_ids & self.dirty_blocks():
@@ -78,6 +78,9 @@ class MarkingModel:
         self._sampled = {name: self._run(name, step, new_ids) for name in step.num_scheduled_tokens}
         self.counts.update(steps=1, new_blocks=len(new_ids), copies=len(copies))
         return None if step.total_num_scheduled_tokens else self._output()
+
+    def _apply(self, step):
+        self._update(without_requests(step))
 
     def _unchain_copies(self, step):
         """vLLM can schedule a copy from a block that the same step fills, and cannot run it."""
@@ -193,8 +196,8 @@ class _Group:
         return table[start // self.size : (stop - 1) // self.size + 1]
 
 
-def _without_requests(step):
+def without_requests(step, *also_kept):
     """The part of a step that clears and copies blocks. The rest would run Triton kernels."""
-    kept = ("new_block_ids_to_zero", "kv_cache_block_copies")
+    kept = ("new_block_ids_to_zero", "kv_cache_block_copies", *also_kept)
     fields = {name: getattr(step, name) for name in kept if hasattr(step, name)}
     return dataclasses.replace(step.make_empty(), **fields)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from kvscrub import KVScrubError
@@ -10,8 +12,8 @@ AUTO = {ATTENTION: "auto"}
 @pytest.fixture
 def read(monkeypatch):
     def read(**variables):
-        for name in ("KVSCRUB_MODE", "KVSCRUB_BACKEND", "KVSCRUB_DRAFT_GROUPS", ATTENTION):
-            monkeypatch.delenv(name, raising=False)
+        for name in [name for name in os.environ if name.startswith("KVSCRUB_")]:
+            monkeypatch.delenv(name)
         for name, value in variables.items():
             monkeypatch.setenv(f"KVSCRUB_{name}", value)
         return Settings.from_environment()
@@ -52,3 +54,19 @@ def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
 def test_any_other_value_lists_the_valid_ones(read, variables, message):
     with pytest.raises(KVScrubError, match=message):
         read(**variables)
+
+
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [("", ()), (" , ", ()), ("a.B", ("a.B",)), (" a.b.Cd ,\n e.F,\r", ("a.b.Cd", "e.F"))],
+)
+def test_connectors_are_dotted_names_that_keep_their_case(read, typed, names):
+    assert read(ORDERED_CONNECTORS=typed).ordered_connectors == names
+
+
+@pytest.mark.parametrize(
+    "typed", ["MyConnector", "a.B c.D", "a.B;c.D", "a:B", "a..B", "'a.B'", "*"]
+)
+def test_anything_else_among_the_connectors_is_refused_with_an_example(read, typed):
+    with pytest.raises(KVScrubError, match=r"ORDERED_CONNECTORS has .* such as my_package\."):
+        read(ORDERED_CONNECTORS=f"fine.Connector,{typed}")

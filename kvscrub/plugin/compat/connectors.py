@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from importlib import metadata
 
 from kvscrub.integration import connectors as kinds
 from kvscrub.integration.attributes import require
@@ -10,6 +11,10 @@ from kvscrub.integration.connectors import ConnectorTable, Loads, Stores, Transf
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import KVConnector
+from kvscrub.plugin.compat.versions import leading_numbers
+
+_ORDERED_LOADS_ONLY = Transfers(Loads.ORDERED, Stores.NEVER_FLUSHED)
+_NIXL = Transfers(Loads.ORDERED, Stores.LIKE_NIXL, keeps_cache=False)
 
 
 def _moriio(connector: object) -> Transfers:
@@ -20,7 +25,20 @@ def _moriio(connector: object) -> Transfers:
 def _mooncake_store(connector: object) -> Transfers:
     """From 0.28 it takes the block pool, so that a store can hold its blocks."""
     holds_blocks = overrides(connector, "bind_gpu_block_pool")
-    return kinds.ORDERED_WITH_CACHE if holds_blocks else kinds.STORES_FREED_BLOCKS
+    return kinds.ORDERED_WITH_CACHE if holds_blocks else _ORDERED_LOADS_ONLY
+
+
+def _simple_cpu_offload(connector: object) -> Transfers:
+    """Without prefix caching it does nothing, and so has no cache to reset."""
+    is_active = require(connector, "scheduler_manager") is not None
+    return kinds.ORDERED_WITH_CACHE if is_active else kinds.ORDERED
+
+
+def _lmcache_mp(connector: object) -> Transfers:
+    """Before LMCache 0.5.6, its flush does not wait for the stores from a GPU."""
+    if leading_numbers(metadata.version("lmcache")) < (0, 5, 6):
+        return _ORDERED_LOADS_ONLY
+    return Transfers(Loads.ORDERED, Stores.LIKE_LMCACHE_MP)
 
 
 _IN_VLLM: ConnectorTable = {
@@ -30,24 +48,29 @@ _IN_VLLM: ConnectorTable = {
     "example_connector.ExampleConnector": kinds.ORDERED_WITH_CACHE,
     "example_hidden_states_connector.ExampleHiddenStatesConnector": kinds.ORDERED,
     "flexkv_connector.FlexKVConnectorV1": kinds.UNKNOWN,
-    "hf3fs.hf3fs_connector.HF3FSKVConnector": kinds.STORES_FREED_BLOCKS,
+    "hf3fs.hf3fs_connector.HF3FSKVConnector": _ORDERED_LOADS_ONLY,
     "hisparse.connector.HiSparseConnector": kinds.USES_FREED_BLOCKS,
     "lmcache_connector.LMCacheConnectorV1": kinds.ORDERED_WITH_CACHE,
+    "lmcache_mp_connector.LMCacheMPConnectorUpstream": _ORDERED_LOADS_ONLY,
     "mooncake.mooncake_connector.MooncakeConnector": kinds.ORDERED,
     "mooncake.store.connector.MooncakeStoreConnector": _mooncake_store,
     "mooncake_store.connector.MooncakeStoreConnector": _mooncake_store,
     "moriio.moriio_connector.MoRIIOConnector": _moriio,
     "multi_connector.MultiConnector": kinds.ORDERED,
-    "nixl.connector.NixlConnector": kinds.ORDERED,
-    "nixl.connector.NixlPullConnector": kinds.ORDERED,
-    "nixl.connector.NixlPushConnector": replace(kinds.ORDERED, loads=Loads.ORDERED_WITH_ONE_RANK),
+    "nixl.connector.NixlConnector": _NIXL,
+    "nixl.connector.NixlPullConnector": _NIXL,
+    "nixl.connector.NixlPushConnector": replace(_NIXL, loads=Loads.ORDERED_WITH_ONE_RANK),
     "offloading_connector.OffloadingConnector": kinds.OFFLOADING,
-    "p2p.p2p_nccl_connector.P2pNcclConnector": Transfers(Loads.ORDERED, keeps_cache=False),
-    "simple_cpu_offload_connector.SimpleCPUOffloadConnector": kinds.ORDERED_WITH_CACHE,
+    "p2p.p2p_nccl_connector.P2pNcclConnector": replace(_ORDERED_LOADS_ONLY, keeps_cache=False),
+    "simple_cpu_offload_connector.SimpleCPUOffloadConnector": _simple_cpu_offload,
     "umbp.connector.UMBPStoreConnector": kinds.ORDERED_WITH_CACHE,
 }
+_LMCACHE_DYNAMIC = "integration.vllm.lmcache_connector_v1.LMCacheConnectorV1Dynamic"
 KNOWN_CONNECTORS: ConnectorTable = {
     **{f"vllm.distributed.kv_transfer.kv_connector.v1.{name}": _IN_VLLM[name] for name in _IN_VLLM},
+    "lmcache.integration.vllm.lmcache_mp_connector.LMCacheMPConnector": _lmcache_mp,
+    f"lmcache.{_LMCACHE_DYNAMIC}": kinds.ORDERED_WITH_CACHE,
+    f"lmcache.inprocess.{_LMCACHE_DYNAMIC}": kinds.ORDERED_WITH_CACHE,
 }
 
 # A subclass that overrides only these still transfers as its base does. Even `__init__` can
@@ -100,8 +123,11 @@ def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[s
         if of_base.forbids_clearing or _transfers_like(type(connector), base):
             transfers = of_base
     if any(_transfers_like(type(connector), cls) for cls in classes if _is_named(cls, vouched)):
-        stores = Stores.FLUSHED_ON_REUSE if transfers.stores is Stores.UNKNOWN else transfers.stores
+        is_unknown = transfers.stores in (Stores.UNKNOWN, Stores.NEVER_FLUSHED)
+        stores = Stores.FLUSHED_ON_REUSE if is_unknown else transfers.stores
         return replace(transfers, loads=Loads.ORDERED, stores=stores)
+    if transfers.stores is Stores.UNKNOWN and not overrides(connector, "handle_preemptions"):
+        return replace(transfers, stores=Stores.NEVER_FLUSHED)
     return transfers
 
 

@@ -1,10 +1,12 @@
 """Typed functions over the engine core, its scheduler and the scheduler's output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Concatenate, ParamSpec
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import (
+    BlockPool,
     EngineCore,
     KVCacheBlock,
     KVConnector,
@@ -12,7 +14,9 @@ from kvscrub.plugin.compat.protocols import (
     Scheduler,
     SchedulerOutput,
 )
-from kvscrub.plugin.patching import call_before
+from kvscrub.plugin.patching import call_before, wrap
+
+P = ParamSpec("P")
 
 
 def has_busy_loop(engine: EngineCore) -> bool:
@@ -78,6 +82,22 @@ def call_before_connector_metadata(
         callback(scheduler_output)
 
     call_before(connector, "build_connector_meta", on_build)
+
+
+def call_before_free_blocks(pool: BlockPool, callback: Callable[[list[int]], None]) -> None:
+    """Call `callback(block_ids)` before blocks lose a reference, which may not be their last."""
+
+    def list_then_free(
+        free_blocks: Callable[Concatenate[list[KVCacheBlock], P], None],
+        ordered_blocks: Iterable[KVCacheBlock],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        blocks = list(ordered_blocks)
+        callback([block.block_id for block in blocks])
+        free_blocks(blocks, *args, **kwargs)
+
+    wrap(pool, "free_blocks", list_then_free)
 
 
 def call_before_release(scheduler: Scheduler, callback: Callable[[Request], None]) -> None:

@@ -55,6 +55,11 @@ OFFLOADING_REUSED_BLOCKS: Probe[set[int]] = Probe(
     "_current_batch_allocated_block_ids", Definition(_OFFLOADING)
 )
 OFFLOADING_REQUESTS: Probe[Mapping[str, object]] = Probe("_req_status", Definition(_OFFLOADING))
+NIXL_NEW_LEASES: Probe[Mapping[str, float]] = Probe(
+    "_reqs_need_send",
+    Definition(f"{_CONNECTORS}.nixl.scheduler:NixlConnectorScheduler", until="0.23"),
+    Definition(f"{_CONNECTORS}.nixl.base_scheduler:NixlBaseConnectorScheduler", since="0.24"),
+)
 
 # The front end and the engine core.
 LLM_ENGINE: Probe[LLMEngine] = Probe("llm_engine", Definition("vllm.entrypoints.llm:LLM"))

@@ -1,14 +1,18 @@
-"""The releases on which the tests have run. Nothing but a warning depends on a version number."""
+"""The releases on which the tests have run. Only a warning depends on vLLM's version number."""
 
 import re
 
 OLDEST, NEWEST = (0, 23), (0, 35)
 
 
+def leading_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
 def warning_if_untested() -> str | None:
     import vllm
 
-    release = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
+    release = leading_numbers(vllm.__version__)[:2]
     if OLDEST <= release <= NEWEST:
         return None
     oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST, NEWEST))

@@ -5,12 +5,12 @@ of every earlier step. When no step will follow, the engine calls the workers in
 """
 
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Concatenate, ParamSpec
+from collections.abc import Callable, Container, Iterable
+from typing import ParamSpec
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.step_ids import StepIds
-from kvscrub.plugin.compat.engine import has_busy_loop, waits_for_load
+from kvscrub.plugin.compat.engine import call_before_free_blocks, has_busy_loop, waits_for_load
 from kvscrub.plugin.compat.protocols import (
     BlockPool,
     EngineCore,
@@ -18,7 +18,7 @@ from kvscrub.plugin.compat.protocols import (
     Scheduler,
     SchedulerOutput,
 )
-from kvscrub.plugin.engine.connector.stores import OffloadingStores
+from kvscrub.plugin.engine.connector.stores import StoreFlusher
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.patching import call_after, wrap
@@ -26,11 +26,16 @@ from kvscrub.plugin.patching import call_after, wrap
 P = ParamSpec("P")
 
 
-def enable_free_mode(engine: EngineCore, offloading: OffloadingStores | None) -> None:
-    """Call this after `send_new_blocks`, because freed ids go at the end of a step's list."""
-    freed = FreedBlocks(engine.scheduler.kv_cache_manager.block_pool)
-    _send_with_steps(engine.scheduler, freed, offloading)
-    _clear_when_idle(engine, freed, offloading)
+def enable_free_mode(
+    engine: EngineCore, flushers: list[StoreFlusher], withheld: Container[int]
+) -> None:
+    """Call this after `send_new_blocks`, because freed ids go at the end of a step's list.
+
+    A block that is in `withheld` when its turn comes is left until it is reused.
+    """
+    freed = FreedBlocks(engine.scheduler.kv_cache_manager.block_pool, withheld)
+    _send_with_steps(engine.scheduler, freed, flushers)
+    _clear_when_idle(engine, freed, flushers)
 
 
 def is_free_and_uncached(block: KVCacheBlock) -> bool:
@@ -41,12 +46,13 @@ def is_free_and_uncached(block: KVCacheBlock) -> bool:
 class FreedBlocks:
     """Tracks the blocks that lost a reference or a prefix hash, and were not cleared since."""
 
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, pool: BlockPool, withheld: Container[int]) -> None:
+        self._withheld = withheld
         self._blocks = require(pool, "blocks")
         self._ids: set[int] = set()
         self._held_over: set[int] = set()
         """The blocks that were put back. They were already free when a step was scheduled."""
-        wrap(pool, "free_blocks", self._on_free_blocks)
+        call_before_free_blocks(pool, self._on_free_blocks)
         wrap(pool, "evict_blocks", self._on_evict_blocks)
         wrap(pool, "reset_prefix_cache", self._on_reset_prefix_cache)
 
@@ -59,7 +65,7 @@ class FreedBlocks:
         ids, self._held_over = self._held_over - self._ids, set()
         if not only_held_over:
             ids, self._ids = ids | self._ids, set()
-        return self.still_free(ids)
+        return self.still_free(block_id for block_id in ids if block_id not in self._withheld)
 
     def still_free(self, block_ids: Iterable[int]) -> set[int]:
         return {block_id for block_id in block_ids if is_free_and_uncached(self._blocks[block_id])}
@@ -67,16 +73,8 @@ class FreedBlocks:
     def put_back(self, block_ids: Iterable[int]) -> None:
         self._held_over.update(block_ids)
 
-    def _on_free_blocks(
-        self,
-        free_blocks: Callable[Concatenate[list[KVCacheBlock], P], None],
-        ordered_blocks: Iterable[KVCacheBlock],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> None:
-        blocks = list(ordered_blocks)
-        self._ids.update([block.block_id for block in blocks])
-        return free_blocks(blocks, *args, **kwargs)
+    def _on_free_blocks(self, block_ids: list[int]) -> None:
+        self._ids.update(block_ids)
 
     def _on_evict_blocks(self, evict: Callable[[set[int]], None], block_ids: set[int]) -> None:
         evict(block_ids)
@@ -90,7 +88,7 @@ class FreedBlocks:
 
 
 def _send_with_steps(
-    scheduler: Scheduler, freed: FreedBlocks, offloading: OffloadingStores | None
+    scheduler: Scheduler, freed: FreedBlocks, flushers: list[StoreFlusher]
 ) -> None:
     def schedule_with_freed(
         schedule: Callable[P, SchedulerOutput], /, *args: P.args, **kwargs: P.kwargs
@@ -98,8 +96,8 @@ def _send_with_steps(
         # Take the blocks before scheduling. A step can still read a block that its own scheduling
         # frees, such as the source of a copy.
         block_ids = freed.take()
-        if offloading is not None:
-            offloading.flush_in_next_step(block_ids)
+        for flusher in flushers:
+            flusher.flush_in_next_step(block_ids)
         step = schedule(*args, **kwargs)
         new_ids = step.new_block_ids_to_zero or ()
         # A block that was allocated again is not always listed: a connector may load into it.
@@ -117,9 +115,7 @@ def _send_with_steps(
     wrap(scheduler, "schedule", schedule_with_freed)
 
 
-def _clear_when_idle(
-    engine: EngineCore, freed: FreedBlocks, offloading: OffloadingStores | None
-) -> None:
+def _clear_when_idle(engine: EngineCore, freed: FreedBlocks, flushers: list[StoreFlusher]) -> None:
     """Hook every call that can free blocks and leave the engine with no step to run."""
     has_loop = has_busy_loop(engine)
     weak_engine: EngineCore = weakref.proxy(engine)
@@ -129,7 +125,7 @@ def _clear_when_idle(
         if has_steps_to_finish or _has_tokens_to_run(weak_engine.scheduler):
             return
         # Only a step can flush the stores from a block, and a held-over block has had that step.
-        only_held_over = offloading is not None and offloading.may_read_freed_blocks()
+        only_held_over = any(flusher.may_read_freed_blocks() for flusher in flushers)
         block_ids = sorted(freed.take(only_held_over))
         if block_ids and not all(call_workers(weak_engine, worker_calls.clear_freed, block_ids)):
             freed.put_back(block_ids)

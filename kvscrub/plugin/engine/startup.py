@@ -4,11 +4,12 @@ from importlib import metadata
 
 from kvscrub.adapters.errors import KVScrubError
 from kvscrub.integration.attributes import require
+from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
 from kvscrub.plugin.compat.versions import warning_if_untested
-from kvscrub.plugin.engine.connector.loads import UnorderedLoads, mark_steps_with_loads
+from kvscrub.plugin.engine.connector.hooks import hook_connector
+from kvscrub.plugin.engine.connector.leases import track_expired_leases
 from kvscrub.plugin.engine.connector.plan import PLAN, ConnectorPlan
-from kvscrub.plugin.engine.connector.stores import OffloadingStores, PreemptedBlocks
 from kvscrub.plugin.engine.free_mode import enable_free_mode
 from kvscrub.plugin.engine.limits import scheduler_limits
 from kvscrub.plugin.engine.new_blocks import send_new_blocks
@@ -80,28 +81,15 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
         )
         return
 
-    workers = call_workers(
-        engine, worker_calls.enable, num_blocks, plan.status(engine) if plan else None
-    )
+    connector_status = plan.status(engine) if plan else None
+    workers = call_workers(engine, worker_calls.enable, num_blocks, connector_status)
     prevent_early_frees(scheduler)
-    offloading = _hook_connector(scheduler, plan) if plan else None
+    flushers = hook_connector(scheduler, plan) if plan else []
     send_new_blocks(scheduler, with_groups=any(call_workers(engine, worker_calls.needs_groups)))
     if settings.mode is Mode.FREE and not (plan and plan.against_free_mode):
-        enable_free_mode(engine, offloading)
+        leasing = plan.with_stores(Stores.LIKE_NIXL) if plan else []
+        enable_free_mode(engine, flushers, withheld=track_expired_leases(scheduler, leasing))
     _log_enabled(workers)
-
-
-def _hook_connector(scheduler: Scheduler, plan: ConnectorPlan) -> OffloadingStores | None:
-    """Call this before `send_new_blocks`. Hooks that edit a step's list run in reverse order."""
-    connector, offloading = plan.connector, None
-    if plan.with_offloading:
-        offloading = OffloadingStores(connector, plan.with_offloading)
-    if plan.with_untracked_stores:
-        PreemptedBlocks(scheduler, connector, until_reused=bool(plan.with_unflushed_stores))
-    if plan.with_unordered_loads:
-        UnorderedLoads(scheduler, connector, plan.with_unordered_loads)
-    mark_steps_with_loads(scheduler, connector)
-    return offloading
 
 
 def _log_enabled(workers: list[WorkerStatus]) -> None:

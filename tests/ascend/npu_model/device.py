@@ -59,6 +59,8 @@ class Device:
         self.drain()
         self.capturing = False
         self.stream_handle = STREAM_HANDLE
+        self.has_late_memsets = False
+        """Whether a memset writes only when something waits for an event, as on a busy stream."""
         self.memsets_until_failure = None
         self.memset_failure = 507899
         """A code to return, or an exception to raise."""
@@ -110,7 +112,10 @@ class Device:
             return self.memset_failure
         if self.memsets_until_failure:
             self.memsets_until_failure -= 1
-        ctypes.memset(address, value, count)
+        if self.has_late_memsets:
+            self.second_stream.append(lambda: ctypes.memset(address, value, count))
+        else:
+            ctypes.memset(address, value, count)
         return 0
 
     def dispatch(self, operation, *args, **kwargs):

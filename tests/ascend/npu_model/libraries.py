@@ -50,7 +50,10 @@ def _runtime(device):
         def synchronize(self, *args):
             device.wait_for_event()
 
-        record = wait = synchronize
+        wait = synchronize
+
+        def record(self, *args):
+            device.drain()
 
     class Stream(Event):
         wait_stream = wait_event = Event.synchronize

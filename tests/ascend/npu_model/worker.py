@@ -66,6 +66,9 @@ class WithoutLayers:
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, scheduler_output):
+        if self.vllm_config.kv_transfer_config and not scheduler_output.total_num_scheduled_tokens:
+            # No layer runs in such a step, so let it go on to start the connector's loads.
+            return super().execute_model(scheduler_output)
         runner, method = self.model_runner, update_method(self.model_runner)
         update = getattr(runner, method)
 

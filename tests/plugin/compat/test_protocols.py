@@ -50,6 +50,8 @@ def check_members(value, annotation):
 
 
 def check_an_engine(model, options):
+    from vllm.v1.outputs import KVConnectorOutput
+
     with driving(model, options, watched=False) as engine:
         engine.add("running", [5, 6])
         step, manager = engine.scheduler.schedule(), engine.scheduler.kv_cache_manager
@@ -61,6 +63,7 @@ def check_an_engine(model, options):
             (step, protocols.SchedulerOutput),
             (manager.get_blocks(request_id), protocols.KVCacheBlocks),
             (engine.scheduler.get_kv_connector(), protocols.KVConnector),
+            (KVConnectorOutput(), protocols.KVConnectorOutput),
         ]
         return {name for root in roots for name in check_members(*root)}
 

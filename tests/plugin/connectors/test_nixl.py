@@ -1,10 +1,12 @@
 """A prefill engine and a decode engine both clear, and what NIXL moves between them is intact."""
 
+import copy
 from operator import attrgetter
 
 import pytest
-import torch
 
+from kvscrub.plugin.engine.connector.plan import ConnectorPlan
+from kvscrub.plugin.settings import Settings
 from tests.engines import scenarios
 from tests.engines.driver import Driver, driving
 from tests.engines.nixl_pair import output_of, pair
@@ -23,17 +25,9 @@ CASES = [
     pytest.param(PUSH, "mamba2_hybrid", id="push-hybrid", marks=[pytest.mark.slow, NEEDS_PUSH]),
 ]
 
-pytestmark = [
-    pytest.mark.parametrize("runner", RUNNERS),
-    pytest.mark.parametrize(("connector", "model"), CASES),
-]
+every_case = pytest.mark.parametrize(("connector", "model"), CASES)
 
-
-def answer_of(driver, name):
-    """The tokens, and the log-probability of each."""
-    (answer,) = driver.outputs[name].outputs
-    steps = zip(answer.token_ids, answer.logprobs, strict=True)
-    return list(answer.token_ids), [choices[token].logprob for token, choices in steps]
+pytestmark = pytest.mark.parametrize("runner", RUNNERS)
 
 
 def answers_with_no_connector(model, options, prompts):
@@ -41,7 +35,7 @@ def answers_with_no_connector(model, options, prompts):
         for name, prompt in enumerate(prompts):
             driver.add(str(name), prompt, logprobs=0)
         driver.finish()
-        return [answer_of(driver, str(name)) for name in range(len(prompts))]
+        return [driver.answer(str(name)) for name in range(len(prompts))]
 
 
 def held_bytes(driver):
@@ -49,24 +43,14 @@ def held_bytes(driver):
     return [blocks[held].numpy().tobytes() for _, blocks in driver.checker.snapshot()]
 
 
-def poisoned(driver):
-    """(layer, block) that a request holds, with poison in it. No real value has those bits."""
-    return {
-        (layer, block)
-        for layer, blocks in driver.checker.snapshot()
-        for block in driver.held
-        if (blocks[block].view(torch.int32) == -1).any()
-    }
-
-
 def decode(engines, name, prompt, place):
     engines.transfer(name, prompt, place)
     assert engines.decode.run(attrgetter("held"))
-    poison = engines.decode.run(poisoned)
+    poison = engines.decode.run(attrgetter("poisoned"))
     engines.decode.run(Driver.finish)
     engines.step_until(lambda: not engines.prefill.run(attrgetter("held")))
     loaded = engines.decode.run(output_of, name).num_cached_tokens
-    return engines.decode.run(answer_of, name), loaded, poison
+    return engines.decode.run(Driver.answer, name), loaded, poison
 
 
 def sides_of(engines):
@@ -97,6 +81,33 @@ def serve_others_meanwhile(model, options, connector):
         # The step that hears from the peer frees the blocks, and the next one can clear them.
         engines.prefill.run(Driver.step)
         return kept, blocks & engines.prefill.run(attrgetter("dirty")), decoded, sides_of(engines)
+
+
+def shorten_the_lease(driver):
+    driver.scheduler.connector.connector_scheduler._kv_lease_duration = 0.2
+
+
+def outlast_the_lease(model, options, connector):
+    with pair(model, options, connector) as engines:
+        engines.prefill.run(shorten_the_lease)
+        engines.compute("late", PROMPTS[0])
+        blocks = engines.prefill.run(attrgetter("held"))
+        engines.step_until(lambda: not engines.prefill.run(attrgetter("held")))
+        engines.prefill.run(Driver.step)
+        return blocks, engines.prefill.run(attrgetter("dirty", "status"))
+
+
+def limits_with_two_ranks(driver):
+    config = copy.copy(driver.core.vllm_config)
+    config.parallel_config = copy.copy(config.parallel_config)
+    config.parallel_config.world_size = 2
+    plan = ConnectorPlan(driver.scheduler.connector, config, Settings.from_environment())
+    return plan.status(driver.core).limits
+
+
+def plan_for_two_ranks(model, options, connector):
+    with pair(model, options, connector) as engines:
+        return engines.decode.run(limits_with_two_ranks)
 
 
 @pytest.fixture
@@ -130,6 +141,7 @@ def check_sides(sides, connector):
     assert not prefill_report.damaged
 
 
+@every_case
 def test_a_transfer_arrives_intact_and_brings_nothing_stale(run, connector):
     right = run(answers_with_no_connector, PROMPTS)
     decoded, sides = run(serve_in_turn, connector)
@@ -140,6 +152,7 @@ def test_a_transfer_arrives_intact_and_brings_nothing_stale(run, connector):
         assert len(set(report.handed_out)) < len(report.handed_out)
 
 
+@every_case
 def test_free_mode_keeps_blocks_for_the_peer_and_then_zeroes_them(run, connector):
     (right,) = run(answers_with_no_connector, PROMPTS[:1])
     (before, after), dirty, decoded, sides = run(
@@ -150,3 +163,22 @@ def test_free_mode_keeps_blocks_for_the_peer_and_then_zeroes_them(run, connector
     assert not dirty
     check_request(decoded, right)
     check_sides(sides, connector)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("connector", "model"), CASES[:1])
+def test_free_mode_leaves_the_blocks_of_an_expired_lease_for_a_late_peer(run, connector):
+    blocks, (dirty, status) = run(
+        outlast_the_lease, connector, mode="free", enable_prefix_caching=False
+    )
+    assert blocks
+    assert blocks <= dirty
+    assert "lease has run out wait until they are reused" in status["details"]["free_mode"]
+
+
+@pytest.mark.slow
+@NEEDS_PUSH
+@pytest.mark.parametrize("model", ["dense"])
+def test_with_several_ranks_a_pushed_load_is_spared(run):
+    (limit,) = run(plan_for_two_ranks, PUSH)
+    assert f"{PUSH} may load into are not cleared" in limit

@@ -6,6 +6,7 @@ import pytest
 
 from tests.engines import scenarios
 from tests.engines.attention import VLLMS_ATTENTION
+from tests.engines.mla import fill_cache_instead_of_attending
 from tests.engines.releases import (
     ALIGNED_STATE,
     RELEASE,
@@ -119,27 +120,8 @@ def test_a_drafters_layers(host, runner):
 
 
 def observe_mla(model, options):
-    """MLA's arithmetic needs compiled kernels, so it is left out. Its cache is the real one."""
-    from vllm.model_executor.layers.attention import mla_attention
-    from vllm.platforms import current_platform
-
-    class NoPrefill:
-        def __init__(self, *args, **kwargs):
-            pass
-
-        def __getattr__(self, name):
-            return lambda *args, **kwargs: self
-
-    def mark_cache(layer, query, *args, output_shape, **kwargs):
-        layer.kv_cache.fill_(1)
-        return query.new_zeros(output_shape)
-
-    backend = "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(type(current_platform), "get_attn_backend_cls", lambda *_, **__: backend)
-        patches.setattr(type(current_platform), "num_compute_units", lambda *_: 1)
-        patches.setattr(mla_attention, "get_mla_prefill_backend", lambda config: NoPrefill)
-        patches.setattr(mla_attention.MLAAttention, "forward", mark_cache)
+        fill_cache_instead_of_attending(patches)
         return scenarios.observe(model, options, BATCHES)
 
 

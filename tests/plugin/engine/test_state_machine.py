@@ -5,14 +5,12 @@ After each step every new block is zero, and every live or cached one is as its 
 """
 
 import gc
-import random
 from array import array
 from dataclasses import replace
 
 import psutil
 import pytest
 
-import kvscrub
 from kvscrub.adapters import layout, zeroer
 from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat.runner import VllmRunnerAdapter
@@ -20,92 +18,9 @@ from kvscrub.plugin.engine import free_mode
 from kvscrub.plugin.workarounds import draft_groups
 from tests.engines.driver import driving
 from tests.engines.host import HostError
-from tests.engines.marking_model import MarkingModel, StaleByteError
-from tests.engines.releases import ALIGNED_STATE, RELEASE
+from tests.engines.machine import ENGINE, Machine, engine_for
 
-ENGINE = {
-    "enable_prefix_caching": True,
-    "enable_chunked_prefill": True,
-    "max_model_len": 160,
-    "max_num_batched_tokens": 64,
-    "max_num_seqs": 6,
-    "num_gpu_blocks_override": 24,
-}
-STOP_TOKEN = 10
 MOST_GROWTH_BYTES = 16 << 20
-
-
-class Machine:
-    def __init__(self, driver, seed):
-        self._driver, self._random = driver, random.Random(seed)
-        self._front_end = driver.llm.llm_engine
-        self._is_freeing = driver.status["mode"] == "free"
-        self._open, self._texts = {}, [[]]
-        self.model = MarkingModel(driver, self._random)
-        self.counts = self.model.counts
-
-    def run_until(self, steps):
-        moves = {
-            self._step: 700,
-            self._arrive: 150,
-            self._abort: 20,
-            self._drain: 3,
-            self._evict: 10,
-            self._drop_hashes: 3,
-            self._reset: 5,
-        }
-        while self.counts["steps"] < steps:
-            (move,) = self._random.choices(list(moves), list(moves.values()))
-            move()
-            self.model.check_live_blocks()
-            if self._is_freeing and not self._driver.scheduler.has_unfinished_requests():
-                self._check_nothing_remains()
-
-    def _step(self):
-        for output in self._front_end.step() if self._open else ():
-            if output.finished:
-                text = self._open.pop(output.request_id) + list(output.outputs[0].token_ids)
-                self._texts = [*self._texts[-3:], text[:100]]
-
-    def _arrive(self):
-        """Most prompts go on from some part of a recent conversation."""
-        if len(self._open) < 8:
-            text = self._random.choice(self._texts)
-            prompt = text[: self._random.choice([0, len(text), self._random.randint(0, len(text))])]
-            prompt += self._random.choices(range(30, 999), k=self._random.choice([1, 2, 9, 30]))
-            self.counts["requests"] += 1
-            name = str(self.counts["requests"])
-            self._open[name] = prompt
-            self._driver.add(name, prompt, self._random.randint(1, 28), stop_token_ids=[STOP_TOKEN])
-
-    def _abort(self):
-        if self._open:
-            name = self._random.choice(list(self._open))
-            self._driver.abort(name)
-            del self._open[name]
-            self.counts["aborts"] += 1
-
-    def _drain(self):
-        while self._open:
-            self._step()
-
-    def _evict(self):
-        """As vLLM does when a connector's load has failed."""
-        if cached := sorted(self._driver.cached):
-            self._driver.scheduler.kv_cache_manager.evict_blocks({self._random.choice(cached)})
-
-    def _drop_hashes(self):
-        self._driver.llm.reset_prefix_cache()
-
-    def _reset(self):
-        kvscrub.reset(self._driver.llm)
-        self.counts["resets"] += 1
-        if left := self.model.dirty_blocks():
-            raise StaleByteError(f"a reset left data in blocks {sorted(left)}")
-
-    def _check_nothing_remains(self):
-        if left := self.model.dirty_blocks() - self._driver.cached - self._driver.held:
-            raise StaleByteError(f"an idle engine keeps data in free blocks {sorted(left)}")
 
 
 def resident_bytes():
@@ -124,31 +39,12 @@ def run_machine(model, options, steps, plant=None, wanted=()):
             machine = Machine(driver, seed=steps)
             machine.run_until(steps // 5)
             before = resident_bytes()
-            machine.run_until(steps)
-            # With some releases' block sizes, a short run can end before each has happened.
-            while not all(map(machine.counts.get, wanted)) and machine.counts["steps"] < 5 * steps:
-                machine.run_until(machine.counts["steps"] + 1)
+            machine.run_until(steps, wanted)
             return machine.counts, resident_bytes() - before
 
 
 def slow(value, name):
     return pytest.param(value, id=name, marks=pytest.mark.slow)
-
-
-def engine_for(host, name, speculates=False, asynchronous=False):
-    options = host.engine_defaults | ENGINE | {"async_scheduling": asynchronous}
-    if name == "mamba2_hybrid":
-        options |= ALIGNED_STATE | ({"prefix_match_unit": 8} if RELEASE >= (0, 26) else {})
-        options["num_gpu_blocks_override"] = 16
-    if speculates:
-        drafter = host.model("narrow_eagle")
-        options["num_gpu_blocks_override"] += 8
-        options["speculative_config"] = {
-            "method": "eagle",
-            "model": drafter,
-            "num_speculative_tokens": 2,
-        }
-    return host.model(name), options
 
 
 @pytest.mark.hooks

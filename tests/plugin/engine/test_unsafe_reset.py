@@ -22,7 +22,7 @@ def assert_refused(engine, cause, **options):
 
 
 def reset_around_a_transfer(model, options):
-    from tests.engines.connector import SlowSender
+    from tests.engines.slow_sender import SlowSender
 
     with driving(model, options) as engine, pytest.MonkeyPatch.context() as patches:
         patches.setattr(SlowSender, "is_stalled", True)
@@ -61,7 +61,7 @@ def reset_around_a_transfer(model, options):
 def test_with_a_connector_a_reset_waits_for_transfers(cpu_host):
     connector = {
         "kv_connector": "SlowSender",
-        "kv_connector_module_path": "tests.engines.connector",
+        "kv_connector_module_path": "tests.engines.slow_sender",
         "kv_role": "kv_producer",
     }
     options = cpu_host.engine_defaults | {"kv_transfer_config": connector}

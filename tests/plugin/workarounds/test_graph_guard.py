@@ -5,7 +5,15 @@ import pytest
 import kvscrub
 from tests.engines import scenarios
 from tests.engines.graphs import GraphSpy
-from tests.engines.releases import RELEASE, RUNNERS, has_graph_fault, selecting, skip_unless_served
+from tests.engines.offloading import OFFLOADING, connector_config, offload_to_host_memory
+from tests.engines.releases import (
+    ALIGNED_STATE,
+    RELEASE,
+    RUNNERS,
+    has_graph_fault,
+    selecting,
+    skip_unless_served,
+)
 
 pytestmark = pytest.mark.hooks
 
@@ -37,6 +45,13 @@ def steps_with_prompts(host, runner, drafts, mode="allocate"):
     arrivals = [(0, [9] * width, 8 * width), (2, [7], 2), (4, [8] * 2 * width, 1)]
     environment = selecting(runner) | {"KVSCRUB_MODE": mode}
     return host.run(spy_on_steps, host.model(MODEL), options, arrivals, environment=environment)
+
+
+def spy_beside_a_connector(model, options, arrivals):
+    scenarios.prepare_vllm()
+    with pytest.MonkeyPatch.context() as patches:
+        offload_to_host_memory(patches)
+        return spy_on_steps(model, options, arrivals)
 
 
 def prefills_on_full_graphs(steps):
@@ -130,3 +145,14 @@ def test_a_model_with_no_recurrent_layer_is_left_alone(cpu_host):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults, [(0, [7], 2)]
     steps, details = cpu_host.run(spy_on_steps, *arguments, environment=selecting("V1"))
     assert ([step.graph for step in steps], details) == (["FULL", "FULL"], {})
+
+
+@needs_v1
+def test_the_guard_stays_on_beside_a_connector(cpu_host):
+    options = cpu_host.engine_defaults | ALIGNED_STATE | {"enable_prefix_caching": True}
+    options["kv_transfer_config"] = connector_config(OFFLOADING)
+    arguments = cpu_host.model(MODEL), options, [(0, [9, 9], 5), (2, [7], 2)]
+    steps, details = cpu_host.run(spy_beside_a_connector, *arguments, environment=selecting("V1"))
+    assert details == {"connector": OFFLOADING, "graph_guard": "on"}
+    assert any(step.builder_sees_prefill for step in steps)
+    assert prefills_on_full_graphs(steps) == []

@@ -34,7 +34,7 @@ def assert_same_as_stock(host, scenario, name, options, reason, more_limits=0):
     return seen
 
 
-def test_a_kv_connector(cpu_host):
+def test_a_kv_connector_whose_values_a_clear_would_erase(cpu_host):
     connector = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
     options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
     assert_same_as_stock(cpu_host, scenarios.observe, "dense", options, "KV connector")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvscrub.integration.connectors import Loads, Stores
 from kvscrub.integration.protocols import VllmConfig
 from kvscrub.plugin.compat import probes
-from kvscrub.plugin.compat.connectors import dotted_name, overrides, transfers_of, with_members
+from kvscrub.plugin.compat.connectors import dotted_name, transfers_of, with_members
 from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
 from kvscrub.plugin.messages.connector import ConnectorStatus
@@ -28,15 +28,11 @@ class ConnectorPlan:
         if config.parallel_config.world_size == 1:
             ordered.append(Loads.ORDERED_WITH_ONE_RANK)
         self.with_unordered_loads = [one for one, its in self._known if its.loads not in ordered]
-        self.with_offloading = self._with_stores(Stores.FLUSHED_ON_NOTICE)
-        self.with_untracked_stores = self._with_stores(Stores.FLUSHED_ON_REUSE, Stores.UNKNOWN)
+        self.with_unflushed_stores = self.with_stores(Stores.NEVER_FLUSHED)
+        self.with_untracked_stores = self.with_stores(
+            Stores.FLUSHED_ON_REUSE, Stores.NEVER_FLUSHED, Stores.UNKNOWN
+        )
         """Their stores may be reading any free block, until a step reuses it."""
-        self.with_unflushed_stores = [
-            member
-            for member in self._with_stores(Stores.UNKNOWN)
-            if not overrides(member, "handle_preemptions")
-        ]
-        """Nothing waits for their stores from the blocks of a preempted request."""
         self.against_free_mode = self.with_untracked_stores + self.with_unordered_loads
         """A freed block's clear could erase their stores, or land after their next load."""
         self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
@@ -50,11 +46,11 @@ class ConnectorPlan:
 
     def status(self, engine: EngineCore) -> ConnectorStatus:
         details = {"connector": _describe(self.connector)}
-        if self._is_free_mode and (waiting := self._what_free_mode_waits_for(engine)):
-            details["free_mode"] = waiting
+        if self._is_free_mode and (waiting := list(self._what_waits_in_free_mode(engine))):
+            details["free_mode"] = "; ".join(waiting)
         return ConnectorStatus(list(self._limits()), details)
 
-    def _with_stores(self, *stores: Stores) -> list[KVConnector]:
+    def with_stores(self, *stores: Stores) -> list[KVConnector]:
         return [member for member, its in self._known if its.stores in stores]
 
     def _limits(self) -> Iterator[str]:
@@ -63,7 +59,7 @@ class ConnectorPlan:
             if member in self.with_unordered_loads:
                 spared.append("load into")
             if member in self.with_unflushed_stores:
-                spared.append("still be storing after a preemption")
+                spared.append("still be storing when an unfinished request releases them")
             if spared:
                 yield (
                     f"the blocks that the KV connector {dotted_name(type(member))} may "
@@ -72,18 +68,24 @@ class ConnectorPlan:
                     f"{ORDERED_CONNECTORS})"
                 )
 
-    def _what_free_mode_waits_for(self, engine: EngineCore) -> str | None:
-        for member in self.against_free_mode:
-            return (
+    def _what_waits_in_free_mode(self, engine: EngineCore) -> Iterator[str]:
+        if self.against_free_mode:
+            yield (
                 "freed blocks wait until they are reused, because an earlier clear could race the "
-                f"transfers of {type(member).__name__}"
+                f"transfers of {type(self.against_free_mode[0]).__name__}"
             )
-        if self.with_offloading and not has_busy_loop(engine):
-            return (
-                "the last requests' freed blocks wait for the next step, because "
-                f"{type(self.with_offloading[0]).__name__} ends its stores only in a step"
+            return
+        flushed_in_steps = self.with_stores(Stores.LIKE_OFFLOADING, Stores.LIKE_LMCACHE_MP)
+        if flushed_in_steps and not has_busy_loop(engine):
+            yield (
+                "the last requests' freed blocks can wait for the next step, because "
+                f"{type(flushed_in_steps[0]).__name__} ends its stores only in a step"
             )
-        return None
+        if self.with_stores(Stores.LIKE_NIXL):
+            yield (
+                "blocks whose lease has run out wait until they are reused, because a late peer "
+                "may still read them"
+            )
 
 
 PLAN: Attachment[ConnectorPlan] = Attachment("connector_plan")

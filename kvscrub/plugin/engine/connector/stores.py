@@ -1,85 +1,93 @@
-"""Keeps a clear away from the blocks that a connector's store may still have to read."""
+"""Makes a connector end its stores from a block in the step that clears it, before the clear."""
 
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
-from kvscrub.plugin.compat.engine import (
-    call_before_connector_metadata,
-    call_before_release,
-    remove_from_zero_list,
-)
-from kvscrub.plugin.compat.protocols import (
-    KVCacheBlock,
-    KVConnector,
-    Request,
-    Scheduler,
-    SchedulerOutput,
-)
-from kvscrub.plugin.patching import call_after
+from kvscrub.plugin.compat.engine import call_before_connector_metadata
+from kvscrub.plugin.compat.protocols import KVConnector, Scheduler, SchedulerOutput
+from kvscrub.plugin.engine.connector.releases import call_on_early_release
+from kvscrub.plugin.patching import wrap
 
 
-class OffloadingStores:
-    """Tells each `OffloadingConnector` of every block that a step is going to clear.
+class StoreFlusher(ABC):
+    """For a connector whose stores hold no reference, and which `handle_preemptions` can flush."""
 
-    Its stores hold no reference. It flushes them for the blocks that it sees a request receive,
-    but it sees no freed block, none that a preemption takes back within the step, and in older
-    releases none that another connector loads into.
-    """
-
-    def __init__(self, connector: KVConnector, members: Sequence[KVConnector]) -> None:
-        self._schedulers = [require(member, "connector_scheduler") for member in members]
-        for offloading in self._schedulers:
-            require(offloading, probes.OFFLOADING_REUSED_BLOCKS.name)
-            require(offloading, probes.OFFLOADING_REQUESTS.name)
+    def __init__(self) -> None:
         self._freed: list[int] = []
-        call_before_connector_metadata(connector, self._give_notice)
 
     def flush_in_next_step(self, freed_ids: Iterable[int]) -> None:
+        """Flush for these blocks too, which free mode adds to the step after it is built."""
         self._freed += freed_ids
 
+    @abstractmethod
     def may_read_freed_blocks(self) -> bool:
-        """False once the connectors have ended every request's stores, and will start no more."""
-        return any(map(probes.OFFLOADING_REQUESTS.read, self._schedulers))
+        """Whether a store may be reading a free block for which no step has flushed yet."""
 
-    def _give_notice(self, step: SchedulerOutput) -> None:
-        for offloading in self._schedulers:
-            reused: set[int] = require(offloading, probes.OFFLOADING_REUSED_BLOCKS.name)
-            reused.update(step.new_block_ids_to_zero or (), self._freed)
-        self._freed.clear()
+    def _take_blocks_to_clear(self, step: SchedulerOutput) -> list[int]:
+        freed, self._freed = self._freed, []
+        return [*(step.new_block_ids_to_zero or ()), *freed]
 
 
-class PreemptedBlocks:
-    """Takes a preempted request's blocks off the list while a store from them is not flushed.
+class OffloadingFlusher(StoreFlusher):
+    """Tells an `OffloadingConnector` that every block that a step will clear is being reused.
 
-    A block that a request received and lost within one step is in no block table, so no connector
-    flushes its earlier stores. With `until_reused`, for a connector that never flushes, a block is
-    also spared when the next request receives it.
+    By itself it flushes for the blocks that it sees a request receive. It sees no freed block,
+    none that a preemption takes back within the step, and in older releases none that another
+    connector loads into.
     """
 
-    def __init__(self, scheduler: Scheduler, connector: KVConnector, until_reused: bool) -> None:
-        self._get_block_ids = scheduler.kv_cache_manager.get_block_ids
-        self._until_reused = until_reused
-        self._preempted: set[int] = set()
-        self._to_spare: set[int] = set()
-        call_before_release(scheduler, self._note_release)
-        call_after(scheduler.kv_cache_manager.block_pool, "get_new_blocks", self._note_reuse)
-        call_before_connector_metadata(connector, self._edit_step)
+    def __init__(self, connector: KVConnector) -> None:
+        super().__init__()
+        self._offloading: object = require(connector, "connector_scheduler")
+        require(self._offloading, probes.OFFLOADING_REUSED_BLOCKS.name)
+        require(self._offloading, probes.OFFLOADING_REQUESTS.name)
+        call_before_connector_metadata(connector, self._report_reuse)
 
-    def _note_release(self, request: Request) -> None:
-        # For a finished request, vLLM has asked the connector whether its blocks may be reused.
-        if not request.is_finished():
-            tables = self._get_block_ids(request.request_id)
-            self._to_spare.update(*tables)
-            if self._until_reused:
-                self._preempted.update(*tables)
+    def may_read_freed_blocks(self) -> bool:
+        # It tracks a request until the last of its stores has ended.
+        return bool(probes.OFFLOADING_REQUESTS.read(self._offloading))
 
-    def _note_reuse(self, blocks: list[KVCacheBlock]) -> None:
-        reused = {block.block_id for block in blocks}
-        self._to_spare -= reused
-        self._to_spare |= reused & self._preempted
-        self._preempted -= reused
+    def _report_reuse(self, step: SchedulerOutput) -> None:
+        reused: set[int] = require(self._offloading, probes.OFFLOADING_REUSED_BLOCKS.name)
+        reused.update(self._take_blocks_to_clear(step))
 
-    def _edit_step(self, step: SchedulerOutput) -> None:
-        remove_from_zero_list(step, self._to_spare)
-        self._to_spare.clear()
+
+class LMCacheFlusher(StoreFlusher):
+    """Asks an `LMCacheMPConnector` to flush when a step clears a block that was released early.
+
+    By itself it flushes only after a preemption, and not when a sliding window or a recurrent
+    layer releases a block. A flush waits for the device, so ask only if a store may be running.
+    """
+
+    _FLUSH = "need_flush_before_forward"
+
+    def __init__(self, scheduler: Scheduler, connector: KVConnector) -> None:
+        super().__init__()
+        self._may_be_storing = False
+        self._released: set[int] = set()
+        call_on_early_release(scheduler, self._note_release)
+        wrap(connector, "build_connector_meta", self._build_with_flush)
+
+    def may_read_freed_blocks(self) -> bool:
+        return bool(self._released)
+
+    def _note_release(self, block_ids: list[int]) -> None:
+        if self._may_be_storing:
+            self._released.update(block_ids)
+
+    def _build_with_flush(
+        self, build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput
+    ) -> object:
+        metadata = build(scheduler_output)
+        clears_released = not self._released.isdisjoint(
+            self._take_blocks_to_clear(scheduler_output)
+        )
+        if require(metadata, self._FLUSH) or clears_released:
+            setattr(metadata, self._FLUSH, True)
+            self._released.clear()
+            self._may_be_storing = False
+        # These are the step's own transfers, which start after its flush.
+        self._may_be_storing |= bool(require(metadata, "requests"))
+        return metadata

@@ -1,0 +1,179 @@
+"""Loads that fail or are cut short, and blocks that change hands while a transfer runs."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tests.engines import scenarios
+from tests.engines.driver import driving
+from tests.engines.offloading import THIRD_PARTY, connector_config
+from tests.engines.releases import RUNNERS, selecting
+
+pytestmark = pytest.mark.parametrize("runner", RUNNERS)
+
+PROMPT = scenarios.random_prompt(1, 37)
+"""Two full blocks, which the connector can load, and a part of a third."""
+OTHERS = [scenarios.random_prompt(seed, 15 + seed % 2) for seed in range(2, 6)]
+VOUCHED = {"KVSCRUB_ORDERED_CONNECTORS": f"{THIRD_PARTY}.LoadsInStep"}
+
+
+@pytest.fixture
+def run(cpu_host, runner):
+    def run(function, connector, *args, mode="allocate", **options):
+        transfer = connector_config(connector, THIRD_PARTY)
+        transfer["kv_load_failure_policy"] = "recompute"
+        options = cpu_host.engine_defaults | {"enable_prefix_caching": False} | options
+        arguments = cpu_host.model("dense"), options | {"kv_transfer_config": transfer}, *args
+        environment = VOUCHED | selecting(runner) | {"KVSCRUB_MODE": mode}
+        return cpu_host.run(function, *arguments, environment=environment)
+
+    return run
+
+
+@contextmanager
+def engine_that_has_stored(model, options):
+    """The connector has `PROMPT`'s blocks, and the whole cache is poisoned."""
+    from tests.engines.third_party import NeverFlushes, Shared
+
+    shared = Shared()
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(NeverFlushes, "shared", shared, raising=False)
+        with driving(model, options, watched=False) as driver:
+            driver.ask(PROMPT)
+            for _, store in shared.stores:
+                store.synchronize()
+            driver.checker.poison()
+            yield driver, shared
+
+
+def poisoned_places(driver, name):
+    """The places, in a request's block table, of the blocks with poison in them."""
+    table = driver.blocks_of(name, driver.checker.report.layers[0])
+    return {table.index(block) for _, block in driver.poisoned if block in table}
+
+
+def load_in_each_way(model, options, ways):
+    """For each way, the poisoned places when the request first runs, and its answer."""
+    seen = []
+    with engine_that_has_stored(model, options) as (driver, shared):
+        for name, way in enumerate(ways):
+            shared.is_async, shared.blocks_filled, shared.reports_failures = way
+            shared.stores.clear()
+            driver.checker.poison()
+            driver.start(str(name), PROMPT, scenarios.ANSWER_TOKENS)
+            poison = poisoned_places(driver, str(name))
+            driver.finish()
+            seen.append((poison, driver.tokens(str(name))))
+    return seen
+
+
+# Whether a load is asynchronous, how many of its two blocks it fills, and whether it says so.
+WHOLE, WHOLE_IN_STEP = (True, None, True), (False, None, True)
+HALF_FAILS, HALF_IN_SILENCE = (True, 1, True), (True, 1, False)
+
+
+def test_what_an_ordered_load_does_not_fill_is_zero(cpu_host, run):
+    ways = [WHOLE, WHOLE_IN_STEP, HALF_FAILS, HALF_IN_SILENCE]
+    seen = run(load_in_each_way, "LoadsInStep", ways)
+    (right,) = cpu_host.transformers_answers("dense", [PROMPT])
+    assert [poison for poison, _ in seen] == [set()] * len(ways)
+    assert [answer for _, answer in seen[:3]] == [right] * 3
+
+
+def test_an_unordered_load_arrives_intact_and_the_requests_other_blocks_are_zero(cpu_host, run):
+    seen = run(load_in_each_way, "LoadsAtOnce", [WHOLE, WHOLE_IN_STEP, HALF_FAILS])
+    (right,) = cpu_host.transformers_answers("dense", [PROMPT])
+    assert seen == [(set(), right)] * 3
+
+
+def start_half_a_load(model, options):
+    with engine_that_has_stored(model, options) as (driver, shared):
+        shared.is_async, shared.blocks_filled, shared.reports_failures = HALF_IN_SILENCE
+        driver.add("half", PROMPT)
+        driver.step()
+        return poisoned_places(driver, "half"), driver.status["protected"]
+
+
+def test_what_an_unordered_load_leaves_in_silence_stays_stale_and_status_admits_it(run):
+    assert run(start_half_a_load, "LoadsAtOnce") == ({1}, False)
+
+
+def fail_then_compute(model, options):
+    with engine_that_has_stored(model, options) as (driver, shared):
+        shared.blocks_filled = 0
+        driver.add("fails", PROMPT)
+        driver.step()
+        # Else it would find the same hit again, and fail for ever.
+        shared.memory = type(shared.memory)()
+        driver.step_until(lambda: driver.tokens("fails"))
+        poison = poisoned_places(driver, "fails")
+        driver.finish()
+        return poison, driver.tokens("fails")
+
+
+@pytest.mark.parametrize("connector", ["LoadsInStep", "LoadsAtOnce"])
+def test_a_load_that_fails_wholly(cpu_host, run, connector):
+    (right,) = cpu_host.transformers_answers("dense", [PROMPT])
+    assert run(fail_then_compute, connector) == (set(), right)
+
+
+def abort_during_a_load(model, options):
+    with engine_that_has_stored(model, options) as (driver, shared):
+        shared.is_stalled = True
+        driver.add("aborted", PROMPT)
+        driver.step()
+        loading = sorted(driver.held)
+
+        def loaded_bytes():
+            return torch.cat([blocks[loading] for _, blocks in driver.checker.snapshot()])
+
+        before = loaded_bytes()
+        driver.abort("aborted")
+        driver.ask(OTHERS[0])
+        assert len(loading) == 2
+        assert before.any()
+        assert loaded_bytes().equal(before)
+
+        shared.is_stalled = False
+        driver.step_until(lambda: not driver.held)
+        return driver.ask(OTHERS[1]), driver.status
+
+
+@pytest.mark.parametrize("connector", ["LoadsInStep", "LoadsAtOnce"])
+def test_an_aborted_loads_blocks_are_left_until_it_ends(run, connector):
+    _, status = run(abort_during_a_load, connector, mode="free")
+    assert status["cleared_by_cause"]["free"]["blocks"] == 0
+    assert "freed blocks wait until they are reused" in status["details"]["free_mode"]
+    assert connector in status["details"]["free_mode"]
+
+
+def preempt_with_a_full_pool(model, options):
+    """Two requests each want a second block in one step, and there is one. The first is preempted.
+
+    Returns the block that it received and lost, its first block, and the step's list.
+    """
+    with engine_that_has_stored(model, options) as (driver, _):
+        driver.add("victim", OTHERS[0], 8, priority=9)
+        driver.step()
+        driver.add("winner", OTHERS[1], 8, priority=0)
+        driver.step()
+        (first,) = driver.blocks_of("victim", driver.checker.report.layers[0])
+        (last_free,) = set(range(1, driver.pool.num_gpu_blocks)) - driver.held
+        step = driver.scheduler.schedule()
+        assert [name.partition("-")[0] for name in step.preempted_req_ids] == ["victim"]
+        (reused,) = driver.held & {first, last_free}
+        return reused, step.new_block_ids_to_zero
+
+
+@pytest.mark.hooks
+def test_a_block_given_out_and_taken_back_in_one_step_is_not_cleared(run):
+    options = {"scheduling_policy": "priority", "num_gpu_blocks_override": 4, "max_model_len": 48}
+    reused, listed = run(preempt_with_a_full_pool, "LoadsInStep", **options)
+    assert listed == [reused]
+
+
+def test_a_preempted_requests_blocks_are_spared_if_nothing_flushes_their_stores(run):
+    options = {"scheduling_policy": "priority", "num_gpu_blocks_override": 4, "max_model_len": 48}
+    _, listed = run(preempt_with_a_full_pool, "NeverFlushes", **options)
+    assert not listed

@@ -1,0 +1,166 @@
+"""Real LMCache beside kvscrub, in its own process and in the engine's.
+
+On the CPU its copies end at once, so these tests show no race. They show that a stored prompt
+comes back intact, and that kvscrub knows the real classes and their metadata.
+"""
+
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import kvscrub
+from tests.conftest import SMALL_ENGINE
+from tests.engines import scenarios
+from tests.engines.driver import driving
+from tests.engines.host import Host, process_group
+from tests.engines.offloading import connector_config
+
+PACKAGES = Path(sys.prefix, "lmcache")
+"""Where `./run` unpacks it."""
+CHUNK = 16
+PROMPT = scenarios.random_prompt(1, 2 * CHUNK + 4)
+SERVER_SECONDS = 180
+
+pytestmark = pytest.mark.skipif(not PACKAGES.is_dir(), reason="LMCache is tested with vLLM 0.26")
+
+
+@pytest.fixture(scope="module")
+def environment(cpu_environment):
+    return cpu_environment | {
+        "PYTHONPATH": os.pathsep.join([cpu_environment["PYTHONPATH"], str(PACKAGES)]),
+        "KVSCRUB_MODE": "free",
+        "LMCACHE_TRACK_USAGE": "false",
+        "LMCACHE_CHUNK_SIZE": str(CHUNK),
+        "LMCACHE_MAX_LOCAL_CPU_SIZE": "0.01",
+    }
+
+
+@pytest.fixture(scope="module")
+def host(environment, tmp_path_factory):
+    """A host of its own, because LMCache starts threads that it does not end."""
+    with Host.running(environment, tmp_path_factory.mktemp("lmcache"), SMALL_ENGINE) as host:
+        yield host
+
+
+@pytest.fixture(scope="module")
+def server_connector(environment, tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # With metrics on, it would listen for Prometheus too.
+    flags = (
+        f"--host 127.0.0.1 --port {port} --chunk-size {CHUNK} --l1-size-gb 0.05 --no-l1-use-lazy "
+        "--eviction-policy LRU --disable-observability --disable-metrics "
+        "--supported-transfer-mode engine_driven"
+    )
+    command = [sys.executable, "-m", "lmcache.v1.multiprocess.server", *flags.split()]
+    log = tmp_path_factory.mktemp("server") / "log"
+    with (
+        log.open("wb") as output,
+        process_group(command, env=environment, stdout=output, stderr=output) as server,
+    ):
+        deadline = time.monotonic() + SERVER_SECONDS
+        while "server is running..." not in log.read_text():
+            assert server.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        address = {"host": "tcp://127.0.0.1", "port": port, "mq_timeout": 20}
+        extra = {f"lmcache.mp.{name}": value for name, value in address.items()}
+        yield connector_config("LMCacheMPConnector", **extra)
+        # So that it removes its shared memory.
+        server.terminate()
+        server.wait(SERVER_SECONDS)
+
+
+class HostCopier:
+    """Stands in for the in-process connector's CUDA copy. A chunk is one block."""
+
+    def batched_from_gpu(self, chunks, starts, ends, **arguments):
+        for stored, block in self._pairs(chunks, starts, **arguments):
+            stored.copy_(block.reshape(stored.shape))
+
+    def batched_to_gpu(self, chunks, starts, ends, **arguments):
+        for stored, block in self._pairs(chunks, starts, **arguments):
+            block.copy_(stored.reshape(block.shape))
+
+    def _pairs(self, chunks, starts, kvcaches, slot_mapping, **_):
+        for chunk, start in zip(chunks, starts, strict=True):
+            for layer, cache in enumerate(kvcaches):
+                yield chunk.tensor[:, layer], cache[slot_mapping[start] // CHUNK]
+
+
+def store_load_and_reset(model, options):
+    """Returns the three answers with their hits, the reset's report, and the status."""
+    from lmcache.v1 import gpu_connector
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(gpu_connector, "CreateGPUConnector", lambda *_, **__: HostCopier())
+        with driving(model, options, watched=False) as driver:
+            answers = []
+            for name in ("stores", "loads"):
+                driver.checker.poison()
+                driver.start(name, PROMPT, scenarios.ANSWER_TOKENS)
+                assert not driver.poisoned
+                driver.finish()
+                driver.step_until(lambda: not driver.held)
+                answers.append((driver.tokens(name), driver.outputs[name].num_cached_tokens))
+            report = kvscrub.reset(driver.llm)
+            return [*answers, driver.ask(PROMPT)], report["connectors_not_reset"], driver.status
+
+
+def options_with(connector):
+    return SMALL_ENGINE | {"kv_transfer_config": connector, "enable_prefix_caching": False}
+
+
+def check_protected(status, connector):
+    assert (status["protected"], status["details"]["connector"]) == (True, connector)
+    assert status["cleared_by_cause"]["free"]["blocks"]
+
+
+def test_the_in_process_connector_is_protected_and_outlives_a_reset(host):
+    options = options_with(connector_config("LMCacheConnectorV1"))
+    answers, not_reset, status = host.run(store_load_and_reset, host.model("dense"), options)
+    (right,) = host.transformers_answers("dense", [PROMPT])
+    assert answers == [(right, 0), (right, 32), (right, 32)]
+    assert not_reset == ["LMCacheConnectorV1"]
+    check_protected(status, "LMCacheConnectorV1")
+
+
+def test_the_servers_connector_is_protected_and_a_reset_empties_it(host, server_connector):
+    options = options_with(server_connector)
+    answers, not_reset, status = host.run(store_load_and_reset, host.model("dense"), options)
+    (right,) = host.transformers_answers("dense", [PROMPT])
+    assert answers == [(right, 0), (right, 32), (right, 0)]
+    assert not_reset == []
+    check_protected(status, "LMCacheMPConnector")
+
+
+def flushes_around_a_window(model, options):
+    """For each step, whether it flushes and whether it clears a block that the window released.
+
+    No worker runs these steps: on the CPU, LMCache cannot copy for several cache groups.
+    """
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    with driving(model, options, watched=False) as driver:
+        driver.add("long", PROMPT, 12)
+        scheduler, steps = driver.scheduler, []
+        (name,) = scheduler.requests
+        while scheduler.has_unfinished_requests():
+            step = scheduler.schedule()
+            num_freed = getattr(step.new_block_ids_to_zero, "num_freed", 0)
+            steps.append((step.kv_connector_metadata.need_flush_before_forward, bool(num_freed)))
+            tokens = [[7]] if step.total_num_scheduled_tokens else []
+            names = [name] * len(tokens)
+            scheduler.update_from_output(step, ModelRunnerOutput(names, {name: 0}, tokens))
+        return steps
+
+
+def test_a_step_that_clears_what_a_window_released_flushes_the_stores(host, server_connector):
+    arguments = host.model("sliding_window"), options_with(server_connector)
+    steps = host.run(flushes_around_a_window, *arguments)
+    assert steps.count((True, True)) == 1
+    assert (True, False) not in steps

@@ -1,0 +1,113 @@
+"""Both offloading connectors, with a pool so small that each request takes the last one's blocks.
+
+The judge is an engine with no connector, which gets the same hits from its own prefix cache. A
+tiny model's tokens can survive an erased prefix, so the log-probabilities are compared.
+"""
+
+import pytest
+import torch
+
+from kvscrub.plugin.worker import startup
+from tests.engines import scenarios
+from tests.engines.driver import driving
+from tests.engines.models import INTERPRETED
+from tests.engines.offloading import OFFLOADING, SIMPLE, connector_config, offload_to_host_memory
+from tests.engines.releases import ALIGNED_STATE, RUNNERS, selecting, skip_unless_served
+
+NUM_PROMPTS = 3
+STALL_CYCLES = 60_000_000
+"""About 35 ms on an H100."""
+TOLERANCE = 0.01
+
+
+def stall_before_each_step(driver):
+    """Keep the clear in the stream's queue, so that a load that does not wait overtakes it."""
+    execute_model = driver.worker.execute_model
+
+    def stall_then_execute(step):
+        torch.cuda._sleep(STALL_CYCLES)
+        return execute_model(step)
+
+    driver.worker.execute_model = stall_then_execute
+
+
+def ask_twice(model, options, length, plant=None):
+    """Returns the second answers with their hits, the poison in held blocks, and the status."""
+    with pytest.MonkeyPatch.context() as patches:
+        if INTERPRETED:
+            offload_to_host_memory(patches)
+        if plant:
+            plant(patches)
+        with driving(model, options, watched=False) as driver:
+            driver.checker.poison()
+            if not INTERPRETED:
+                stall_before_each_step(driver)
+            prompts = [scenarios.random_prompt(seed, length) for seed in range(NUM_PROMPTS)]
+            answers, poisoned = [], set()
+            for name, prompt in enumerate(prompts * 2):
+                driver.add(str(name), prompt, logprobs=0)
+                driver.step_until(lambda name=name: driver.tokens(str(name)))
+                poisoned |= driver.poisoned
+                driver.finish()
+                answers.append(
+                    (*driver.answer(str(name)), driver.outputs[str(name)].num_cached_tokens)
+                )
+            return answers[NUM_PROMPTS:], poisoned, driver.status
+
+
+def compare(host, name, connector, runner, asynchronous, mode, plant=None):
+    """Returns how many answers are wrong, with the rest of what `ask_twice` returns."""
+    options = host.engine_defaults | {"enable_prefix_caching": True}
+    options |= {"async_scheduling": asynchronous, "max_model_len": 48}
+    # One request of two full blocks and a part of a third fills the pool.
+    length, pool = 37, 4
+    if name == "mamba2_hybrid":
+        options |= ALIGNED_STATE
+        length, pool = 37, 7
+    model, environment = host.model(name), selecting(runner) | {"KVSCRUB_MODE": mode}
+    roomy = options | {"num_gpu_blocks_override": 40}
+    right, _, _ = host.run(ask_twice, model, roomy, length, environment=environment)
+    options |= {"num_gpu_blocks_override": pool, "kv_transfer_config": connector_config(connector)}
+    answers, *rest = host.run(ask_twice, model, options, length, plant, environment=environment)
+    print(right, answers, sep="\n")
+    assert all(hit for _, _, hit in answers)
+    wrong = sum(
+        ours[:2] != (tokens, pytest.approx(log_probabilities, abs=TOLERANCE))
+        for ours, (tokens, log_probabilities, _) in zip(answers, right, strict=True)
+    )
+    return wrong, *rest
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize(
+    ("connector", "name", "asynchronous", "mode"),
+    [
+        (OFFLOADING, "dense", True, "allocate"),
+        slow(OFFLOADING, "mamba2_hybrid", False, "free"),
+        slow(SIMPLE, "dense", False, "free"),
+        slow(SIMPLE, "mamba2_hybrid", True, "allocate"),
+    ],
+)
+def test_a_hit_in_the_connector_gives_the_answer_of_a_local_hit(
+    host, connector, name, asynchronous, mode, runner
+):
+    skip_unless_served(name, runner)
+    wrong, poisoned, status = compare(host, name, connector, runner, asynchronous, mode)
+    assert (wrong, poisoned) == (0, set())
+    assert (status["protected"], status["details"]["connector"]) == (True, connector)
+
+
+def no_fence_and_no_wait(patches):
+    for hook in ("finish_stores_before_clears", "finish_clears_before_loads"):
+        patches.setattr(startup, hook, lambda runner, connector: None)
+
+
+@pytest.mark.cuda
+def test_without_the_fence_and_the_wait_the_answers_are_wrong(gpu_host):
+    arguments = "dense", SIMPLE, "V2", False, "allocate", no_fence_and_no_wait
+    wrong, _, _ = compare(gpu_host, *arguments)
+    assert wrong

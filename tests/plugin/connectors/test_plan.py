@@ -1,0 +1,214 @@
+"""Which connectors count as known, what status says of each, and what a reset reports."""
+
+import asyncio
+
+import pytest
+from safetensors.torch import load_file
+
+import kvscrub
+from tests.engines import scenarios
+from tests.engines.driver import driving
+from tests.engines.offloading import (
+    OFFLOADING,
+    SIMPLE,
+    THIRD_PARTY,
+    connector_config,
+    multi,
+    offload_to_host_memory,
+)
+from tests.engines.processes import FORKED
+from tests.engines.releases import RELEASE
+
+PROMPT = scenarios.random_prompt(1, 37)
+SETTING = "KVSCRUB_ORDERED_CONNECTORS"
+
+
+def example(folder):
+    return connector_config("ExampleConnector", shared_storage_path=str(folder))
+
+
+def third_party(name):
+    return connector_config(name, THIRD_PARTY)
+
+
+def status_and_reset(model, options):
+    from tests.engines.third_party import NeverFlushes, Shared
+
+    with pytest.MonkeyPatch.context() as patches:
+        offload_to_host_memory(patches)
+        patches.setattr(NeverFlushes, "shared", Shared(), raising=False)
+        with driving(model, options, watched=False) as driver:
+            return driver.status, kvscrub.reset(driver.llm)["connectors_not_reset"]
+
+
+@pytest.fixture
+def beside(cpu_host):
+    def beside(connector, vouched="", **options):
+        options = cpu_host.engine_defaults | {"kv_transfer_config": connector} | options
+        arguments = cpu_host.model("dense"), options
+        return cpu_host.run(status_and_reset, *arguments, environment={SETTING: vouched})
+
+    return beside
+
+
+def warnings_in(host):
+    return [line for line in host.last_log.splitlines() if "WARNING" in line and "kvscrub " in line]
+
+
+def test_a_subclass_that_leaves_the_transfers_alone_is_known(cpu_host, beside):
+    status, not_reset = beside(third_party("OffloadingWithStats"))
+    assert (status["protected"], status["limits"], not_reset) == (True, [], [])
+    assert status["details"] == {"connector": "OffloadingWithStats"}
+    assert not warnings_in(cpu_host)
+
+
+def test_a_subclass_that_starts_its_own_loads_is_unknown_until_vouched_for(cpu_host, beside):
+    name = f"{THIRD_PARTY}.OffloadingWithOwnLoads"
+    status, _ = beside(third_party("OffloadingWithOwnLoads"), vouched=f"{THIRD_PARTY}.Another")
+    (limit,) = status["limits"]
+    assert (status["protected"], status["backend"]) == (False, "cuda")
+    assert name in limit
+    assert SETTING in limit
+    (warning,) = warnings_in(cpu_host)
+    assert limit in warning
+
+    status, _ = beside(third_party("OffloadingWithOwnLoads"), vouched=f"a.B, {name}")
+    assert (status["protected"], status["limits"]) == (True, [])
+
+
+def test_vouching_for_a_base_does_not_cover_a_subclass_that_changes_it(beside):
+    status, _ = beside(third_party("LoadsAtOnce"), vouched=f"{THIRD_PARTY}.LoadsInStep")
+    assert not status["protected"]
+
+
+@pytest.mark.hooks
+def test_each_member_of_a_multi_connector_counts(cpu_host, beside, tmp_path):
+    members = multi(connector_config(OFFLOADING), example(tmp_path)), third_party("NeverFlushes")
+    status, not_reset = beside(multi(*members))
+    assert status["details"]["connector"] == (
+        "MultiConnector(MultiConnector(OffloadingConnector, ExampleConnector), NeverFlushes)"
+    )
+    (limit,) = status["limits"]
+    assert "NeverFlushes may load into, or still be storing" in limit
+    assert not_reset == ["ExampleConnector", "NeverFlushes"]
+    assert "ExampleConnector and NeverFlushes did not empty" in warnings_in(cpu_host)[-1]
+
+
+@pytest.mark.skipif(RELEASE < (0, 26), reason="its reset_cache raises in this release")
+def test_a_connector_that_keeps_no_cache_is_not_reported_by_a_reset(beside):
+    status, not_reset = beside(connector_config(SIMPLE), enable_prefix_caching=False)
+    assert (status["protected"], not_reset) == (True, [])
+
+
+def test_beside_a_connector_that_disables_kvscrub_a_reset_still_works(beside):
+    status, not_reset = beside(connector_config("DecodeBenchConnector"))
+    assert (status["protected"], status["backend"], not_reset) == (False, None, [])
+
+
+def store_reset_and_load(model, options):
+    """Each layer's loaded blocks after storing and after loading, the answers, and the report."""
+    with driving(model, options, watched=False) as driver:
+        pages, answers = [], []
+        for name in ("stores", "loads"):
+            with kvscrub.empty_cache(driver.llm) as report:
+                driver.checker.poison()
+            driver.start(name, PROMPT, scenarios.ANSWER_TOKENS)
+            assert not driver.poisoned
+            cache = driver.checker.snapshot()
+            pages.append([blocks[driver.blocks_of(name, layer)[:2]] for layer, blocks in cache])
+            driver.finish()
+            answers.append((driver.tokens(name), driver.outputs[name].num_cached_tokens))
+        return pages, answers, report, driver.status
+
+
+@pytest.mark.parametrize("mode", ["allocate", "free"])
+def test_the_example_connector_is_protected_and_outlives_a_reset(cpu_host, tmp_path, mode):
+    options = cpu_host.engine_defaults | {"kv_transfer_config": example(tmp_path)}
+    (stored, loaded), answers, report, status = cpu_host.run(
+        store_reset_and_load, cpu_host.model("dense"), options, environment={"KVSCRUB_MODE": mode}
+    )
+    assert (status["protected"], status["details"]) == (True, {"connector": "ExampleConnector"})
+    on_disk = [load_file(path)["kv_cache"] for path in sorted(tmp_path.rglob("*.safetensors"))]
+    for written, read, saved in zip(stored, loaded, on_disk, strict=True):
+        assert read.equal(written)
+        assert (
+            saved.flatten().sort().values.equal(written.view(saved.dtype).flatten().sort().values)
+        )
+        assert saved.all()
+    (right,) = cpu_host.transformers_answers("dense", [PROMPT])
+    assert answers == [(right, 0), (right, 32)]
+    assert report == {"connectors_not_reset": ["ExampleConnector"]}
+
+
+def reset_through_the_route(model, options):
+    from fastapi import FastAPI
+    from httpx import ASGITransport, AsyncClient
+
+    from kvscrub.plugin.frontend.routes import Routes
+
+    async def reset():
+        with scenarios.async_engine(model, options) as llm:
+            app = FastAPI()
+            Routes().attach_router(app)
+            app.state.kvscrub_engine = llm
+            async with AsyncClient(transport=ASGITransport(app), base_url="http://test") as client:
+                answer = await client.post("/v1/kvscrub/reset")
+            return answer.json(), await kvscrub.reset_async(llm)
+
+    return asyncio.run(reset())
+
+
+def test_the_route_and_an_async_llm_report_it_too(cpu_host, tmp_path):
+    options = cpu_host.engine_defaults | {"kv_transfer_config": example(tmp_path)}
+    arguments = cpu_host.model("dense"), options
+    answer, report = cpu_host.run(reset_through_the_route, *arguments, environment=FORKED)
+    assert answer["connectors_not_reset"] == report["connectors_not_reset"] == ["ExampleConnector"]
+    assert answer["workers"][0]["details"]["connector"] == "ExampleConnector"
+
+
+def free_blocks_on_a_busy_server(model, options):
+    """Counts of the blocks that free mode has cleared: while a long request runs, and after it."""
+
+    def generate(llm, name, tokens):
+        request = {"prompt_token_ids": scenarios.random_prompt(len(name), 17)}
+        return llm.generate(request, scenarios.greedy(tokens), name)
+
+    async def finish(outputs):
+        async for _ in outputs:
+            pass
+
+    async def freed(llm):
+        (status,) = await kvscrub.status_async(llm)
+        assert "free_mode" not in status["details"]
+        return status["cleared_by_cause"]["free"]["blocks"]
+
+    async def main():
+        with scenarios.async_engine(model, options) as llm:
+            outputs = generate(llm, "a long one", 46)
+            await anext(outputs)
+            long = asyncio.ensure_future(finish(outputs))
+            await finish(generate(llm, "short", 1))
+            while not (while_busy := await freed(llm)) and not long.done():
+                pass
+            is_busy = not long.done()
+            await long
+            for _ in range(100):
+                if not (left := (await kvscrub.audit_async(llm))["free_with_data"]):
+                    break
+            return is_busy, while_busy, left
+
+    with pytest.MonkeyPatch.context() as patches:
+        offload_to_host_memory(patches)
+        return asyncio.run(main())
+
+
+def test_free_mode_clears_on_a_busy_server_and_leaves_nothing_on_an_idle_one(cpu_host):
+    options = {"kv_transfer_config": connector_config(OFFLOADING), "enable_prefix_caching": False}
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults | options
+    environment = FORKED | {"KVSCRUB_MODE": "free"}
+    is_busy, cleared_while_busy, left = cpu_host.run(
+        free_blocks_on_a_busy_server, *arguments, environment=environment
+    )
+    assert is_busy
+    assert cleared_while_busy
+    assert left == []

@@ -1,0 +1,203 @@
+"""The state machine beside a connector whose stores read late, and whose loads write early.
+
+The runner's own `execute_model` applies each step, so the order of its calls is vLLM's.
+"""
+
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import pytest
+
+import kvscrub
+from kvscrub.plugin.engine.connector import loads, stores
+from kvscrub.plugin.worker import startup
+from tests.engines.driver import driving
+from tests.engines.host import HostError
+from tests.engines.machine import Machine, engine_for
+from tests.engines.marking_model import MarkingModel, StaleByteError, without_requests
+from tests.engines.mla import fill_cache_instead_of_attending, keep_prefix_caching
+from tests.engines.offloading import (
+    OFFLOADING,
+    SIMPLE,
+    THIRD_PARTY,
+    connector_config,
+    multi,
+    offload_to_host_memory,
+)
+from tests.engines.releases import RUNNERS, selecting, skip_unless_served
+from tests.engines.stream import Stream
+
+CONNECTORS = {
+    "offloading": connector_config(OFFLOADING),
+    "simple": connector_config(SIMPLE),
+    "vouched": connector_config("LoadsInStep", THIRD_PARTY),
+    "unordered": connector_config("LoadsAtOnce", THIRD_PARTY),
+    "subclass": connector_config("OffloadingWithOwnLoads", THIRD_PARTY),
+}
+CONNECTORS["multi"] = multi(CONNECTORS["vouched"], CONNECTORS["offloading"])
+SETTINGS = {"KVSCRUB_BACKEND": "torch", "KVSCRUB_ORDERED_CONNECTORS": f"{THIRD_PARTY}.LoadsInStep"}
+WANTED = {"aborts", "preemptions", "loads", "stores"}
+
+
+class ModelWithTransfers(MarkingModel):
+    def __init__(self, memory, stream, driver, random):
+        super().__init__(driver, random)
+        self._stream, self._is_protected = stream, driver.status["protected"]
+        self.memory = memory
+        memory.loading, memory.counts = self._loading, self.counts
+
+    @contextmanager
+    def _loading(self, block_ids):
+        new_ids = self._new_ids.intersection(block_ids) - self._stream.copied_into
+        if self._is_protected and (stale := new_ids & self.dirty_blocks()):
+            raise StaleByteError(f"blocks {sorted(stale)} hold data when a load begins")
+        yield
+        self._accept(block_ids)
+
+    def _accept(self, block_ids):
+        self._new_ids.difference_update(block_ids)
+        self._written[block_ids] = self._read_cache(block_ids)
+
+    def _apply(self, step):
+        copies = getattr(step, "kv_cache_block_copies", None) or ()
+        self._stream.copied_into = {destination for _, destination in copies}
+        waits_before, loads_before = self._stream.waits_for_events, self.counts["loads"]
+        self._transfers = self._driver.worker.model_runner.execute_model(
+            without_requests(step, "kv_connector_metadata", "finished_req_ids")
+        ).kv_connector_output
+        self._stream.run()
+        self._stream.copied_into, self.memory.is_discarding = set(), False
+        if self._is_protected:
+            has_waited = self._stream.waits_for_events > waits_before
+            assert not has_waited or self.counts["loads"] > loads_before, "a needless wait"
+        else:
+            self._accept(self._blocks_of_unfinished_loads())
+
+    def _blocks_of_unfinished_loads(self):
+        scheduler = self._driver.scheduler
+        return [
+            block
+            for name, request in scheduler.requests.items()
+            if request.status.name == "WAITING_FOR_REMOTE_KVS"
+            for table in scheduler.kv_cache_manager.get_block_ids(name)
+            for block in self._new_ids.intersection(table)
+        ]
+
+    def _output(self):
+        output = super()._output()
+        output.kv_connector_output = self._transfers
+        return output
+
+
+class MachineWithConnector(Machine):
+    def _reset(self):
+        # A reset is refused while a transfer holds blocks.
+        with suppress(kvscrub.KVScrubError):
+            super()._reset()
+            # The next step ends the stores that were running, and the connector drops them.
+            self.model.memory.is_discarding = True
+
+    def _evict(self):
+        """`SimpleCPUOffloadConnector` fails if a block that it holds loses its hash."""
+        if unheld := sorted(self._driver.cached - self._driver.held):
+            self._driver.scheduler.kv_cache_manager.evict_blocks({self._random.choice(unheld)})
+
+    def _check_nothing_remains(self):
+        """Only steps end the stores, and an in-process engine takes none by itself."""
+        self.model.memory.is_hurried = True
+        for _ in range(5):
+            self._front_end.step()
+        self.model.memory.is_hurried = False
+        super()._check_nothing_remains()
+
+
+def run_machine(model, options, steps, plant=None):
+    from tests.engines.third_party import NeverFlushes, Shared
+
+    with pytest.MonkeyPatch.context() as patches:
+        memory, stream = offload_to_host_memory(patches), Stream(patches)
+        patches.setattr(NeverFlushes, "shared", Shared(memory), raising=False)
+        if model.endswith("mla"):
+            fill_cache_instead_of_attending(patches)
+            keep_prefix_caching(patches)
+        if plant:
+            plant(patches)
+        with driving(model, options, watched=False) as driver:
+            machine = MachineWithConnector(
+                driver, steps, partial(ModelWithTransfers, memory, stream)
+            )
+            machine.run_until(steps, WANTED)
+            return machine.counts, driver.status
+
+
+def run(host, name, connector, steps, *, mode, runner="V2", asynchronous=True, plant=None):
+    model, options = engine_for(host, name, asynchronous=asynchronous)
+    options |= {"kv_transfer_config": CONNECTORS[connector]}
+    if name == "mla":
+        options |= {"load_format": "dummy", "dtype": "float16"}
+    environment = SETTINGS | selecting(runner) | {"KVSCRUB_MODE": mode}
+    return host.run(run_machine, model, options, steps, plant, environment=environment)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.hooks
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize(
+    ("connector", "name", "mode", "asynchronous"),
+    [
+        ("offloading", "mamba2_hybrid", "free", True),
+        ("simple", "windowed", "free", True),
+        ("multi", "dense", "allocate", False),
+        ("unordered", "dense", "allocate", True),
+        slow("offloading", "windowed", "free", False),
+        slow("offloading", "mla", "allocate", True),
+        slow("simple", "mamba2_hybrid", "allocate", False),
+        slow("simple", "mla", "free", True),
+        slow("subclass", "mamba2_hybrid", "allocate", True),
+    ],
+)
+def test_no_store_reads_a_cleared_page_and_no_clear_lands_on_a_loaded_one(
+    cpu_host, pytestconfig, connector, name, mode, asynchronous, runner
+):
+    skip_unless_served(name, runner)
+    steps = pytestconfig.getoption("--steps")
+    counts, status = run(
+        cpu_host, name, connector, steps, mode=mode, runner=runner, asynchronous=asynchronous
+    )
+    print(dict(counts))
+    assert (+counts).keys() >= WANTED
+    assert status["protected"] == (connector not in ("unordered", "subclass"))
+    assert bool(status["cleared_by_cause"]["free"]["blocks"]) == (mode == "free")
+
+
+def a_missing_fence(patches):
+    patches.setattr(startup, "finish_stores_before_clears", lambda runner, connector: None)
+
+
+def a_missing_wait(patches):
+    patches.setattr(startup, "finish_clears_before_loads", lambda runner, connector: None)
+
+
+def a_missing_spare(patches):
+    patches.setattr(loads, "remove_from_zero_list", lambda step, block_ids: None)
+
+
+def no_notice_of_freed_blocks(patches):
+    patches.setattr(stores.StoreFlusher, "flush_in_next_step", lambda flusher, block_ids: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "connector", "name", "mode", "error"),
+    [
+        (a_missing_fence, "offloading", "dense", "allocate", "a store read a page"),
+        (a_missing_wait, "offloading", "dense", "allocate", "blocks .* lost what was written"),
+        (a_missing_spare, "unordered", "dense", "allocate", "blocks .* lost what was written"),
+        (no_notice_of_freed_blocks, "offloading", "windowed", "free", "a store read a page"),
+    ],
+)
+def test_it_catches_a_planted_fault(cpu_host, plant, connector, name, mode, error):
+    with pytest.raises(HostError, match=rf"LiveByteError: {error}.*\n$"):
+        run(cpu_host, name, connector, 2000, mode=mode, plant=plant)

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -143,9 +144,13 @@ def flushes_around_a_window(model, options):
 
     No worker runs these steps: on the CPU, LMCache cannot copy for several cache groups.
     """
+    from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
     from vllm.v1.outputs import ModelRunnerOutput
 
-    with driving(model, options, watched=False) as driver:
+    with (
+        mock.patch.object(LMCacheMPConnector, "register_kv_caches", lambda connector, caches: None),
+        driving(model, options, watched=False) as driver,
+    ):
         driver.add("long", PROMPT, 12)
         scheduler, steps = driver.scheduler, []
         (name,) = scheduler.requests

@@ -148,7 +148,7 @@ def flushes_around_a_window(model, options):
     from vllm.v1.outputs import ModelRunnerOutput
 
     with (
-        mock.patch.object(LMCacheMPConnector, "register_kv_caches", lambda connector, caches: None),
+        mock.patch.object(LMCacheMPConnector, "register_kv_caches"),
         driving(model, options, watched=False) as driver,
     ):
         driver.add("long", PROMPT, 12)

@@ -38,7 +38,8 @@ def defines(owner, name):
     path = _folder_of(top).joinpath(*inner).with_suffix(".py")
     scope = _parse(path) if path.exists() else None
     if scope and class_name:
-        scope = next((node for node in scope.body if _names_bound_by(node) == [class_name]), None)
+        classes = (node for node in scope.body if isinstance(node, ast.ClassDef))
+        scope = next((node for node in classes if node.name == class_name), None)
     if scope is None:
         return False
     assigned = (

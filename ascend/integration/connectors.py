@@ -26,6 +26,7 @@ _PEER_TO_PEER: ConnectorTable = {
 }
 _POOLS: ConnectorTable = {
     "ascend_store.ascend_store_connector.AscendStoreConnector": _ascend_store,
+    "cpu_offload.cpu_offload_connector.CPUOffloadingConnector": kinds.UNKNOWN,
     "kv_offload.native.offloading_connector.AscendOffloadingConnector": kinds.OFFLOADING,
     "kv_offload.preempt_offload.preempt_offload_connector.PreemptOffloadConnectorV1": (
         _STORES_AFTER_FREE

@@ -18,9 +18,9 @@ class StepIds(list[int]):
     """Whether a KV connector is going to load into some of these blocks."""
 
     @classmethod
-    def of(cls, block_ids: Iterable[int]) -> "StepIds":
+    def of(cls, block_ids: Iterable[int] | None) -> "StepIds":
         """Return `block_ids` itself if it is a `StepIds`, so that its attributes are kept."""
-        return block_ids if isinstance(block_ids, StepIds) else cls(block_ids)
+        return block_ids if isinstance(block_ids, StepIds) else cls(block_ids or ())
 
 
 def received_by(groups: Collection[int], block_ids: list[int]) -> list[int]:

@@ -79,11 +79,14 @@ class Machine:
             self._driver.add(name, prompt, self._random.randint(1, 28), stop_token_ids=[STOP_TOKEN])
 
     def _abort(self):
-        if self._open:
-            name = self._random.choice(list(self._open))
+        if names := self._abortable():
+            name = self._random.choice(names)
             self._driver.abort(name)
             del self._open[name]
             self.counts["aborts"] += 1
+
+    def _abortable(self):
+        return list(self._open)
 
     def _drain(self):
         for _ in range(_MOST_STEPS_TO_DRAIN):

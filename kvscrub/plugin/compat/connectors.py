@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 
@@ -36,9 +37,10 @@ def _simple_cpu_offload(connector: object) -> Transfers:
 
 def _lmcache_mp(connector: object) -> Transfers:
     """Before LMCache 0.5.6, its flush does not wait for the stores from a GPU."""
-    if leading_numbers(metadata.version("lmcache")) < (0, 5, 6):
-        return _ORDERED_LOADS_ONLY
-    return Transfers(Loads.ORDERED, Stores.LIKE_LMCACHE_MP)
+    with suppress(metadata.PackageNotFoundError):  # A source tree on the path has no version.
+        if leading_numbers(metadata.version("lmcache")) >= (0, 5, 6):
+            return Transfers(Loads.ORDERED, Stores.LIKE_LMCACHE_MP)
+    return _ORDERED_LOADS_ONLY
 
 
 _IN_VLLM: ConnectorTable = {
@@ -112,23 +114,36 @@ def dotted_name(cls: type) -> str:
 
 
 def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[str]) -> Transfers:
-    """Look the connector up. `vouched` names the classes whose loads the operator calls ordered."""
-    table = {**KNOWN_CONNECTORS, **integration_for(device_type).connectors}
-    classes = type(connector).__mro__
-    base = next((cls for cls in classes if dotted_name(cls) in table), None)
-    transfers = kinds.UNKNOWN
-    if base is not None:
-        row = table[dotted_name(base)]
-        of_base = row(connector) if callable(row) else row
-        if of_base.forbids_clearing or _transfers_like(type(connector), base):
-            transfers = of_base
-    if any(_transfers_like(type(connector), cls) for cls in classes if _is_named(cls, vouched)):
-        is_unknown = transfers.stores in (Stores.UNKNOWN, Stores.NEVER_FLUSHED)
-        stores = Stores.FLUSHED_ON_REUSE if is_unknown else transfers.stores
+    """Return what can be relied on about the order of this connector's loads and stores.
+
+    `vouched` has the dotted names from `KVSCRUB_ORDERED_CONNECTORS`. A listed class has ordered
+    loads, and stores that are flushed on reuse unless the table knows better.
+    """
+    transfers = _look_up(connector, {**KNOWN_CONNECTORS, **integration_for(device_type).connectors})
+    own_class = type(connector)
+    if any(_transfers_like(own_class, cls) for cls in own_class.__mro__ if _is_named(cls, vouched)):
+        stores = Stores.FLUSHED_ON_REUSE if transfers.stores is Stores.UNKNOWN else transfers.stores
         return replace(transfers, loads=Loads.ORDERED, stores=stores)
     if transfers.stores is Stores.UNKNOWN and not overrides(connector, "handle_preemptions"):
         return replace(transfers, stores=Stores.NEVER_FLUSHED)
     return transfers
+
+
+def _look_up(connector: KVConnector, table: ConnectorTable) -> Transfers:
+    """Return the row of the connector's class, or of its nearest base that has one.
+
+    A subclass that changes how its base transfers inherits the base's dangers and nothing else.
+    """
+    base = next((cls for cls in type(connector).__mro__ if dotted_name(cls) in table), None)
+    if base is None:
+        return kinds.UNKNOWN
+    row = table[dotted_name(base)]
+    of_base = row(connector) if callable(row) else row
+    if of_base.forbids_clearing or _transfers_like(type(connector), base):
+        return of_base
+    if of_base.stores in (Stores.NEVER_FLUSHED, Stores.LIKE_LMCACHE_MP):
+        return Transfers(stores=of_base.stores)
+    return kinds.UNKNOWN
 
 
 def _transfers_like(subclass: type, base: type) -> bool:

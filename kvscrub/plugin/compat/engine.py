@@ -108,12 +108,6 @@ def call_before_release(scheduler: Scheduler, callback: Callable[[Request], None
         call_before(manager, probes.POP_BLOCKS_FOR_FREE.name, callback)
 
 
-def remove_from_zero_list(step: SchedulerOutput, block_ids: set[int]) -> None:
-    if block_ids and step.new_block_ids_to_zero:
-        kept = [block_id for block_id in step.new_block_ids_to_zero if block_id not in block_ids]
-        step.new_block_ids_to_zero = kept or None
-
-
 def block_tables(step: SchedulerOutput) -> list[Sequence[list[int]]]:
     """For each request for which the step sends block ids, return those ids by cache group."""
     tables = [request.block_ids for request in step.scheduled_new_reqs]

@@ -1,12 +1,13 @@
 """Changes in vLLM's behaviour that no attribute shows, read from the functions that changed.
 
-If vLLM renames what one of these looks for, it answers False, and its workaround is applied.
+If vLLM renames what one of these looks for, it answers False. A test pins each release's answers.
 """
 
 import inspect
 from importlib import import_module
 
 from kvscrub.integration.attributes import require
+from kvscrub.plugin.compat import probes
 
 
 def scheduler_counts_tokens_in_flight() -> bool:
@@ -34,3 +35,13 @@ def mamba_decodes_padded_prompts() -> bool:
     mamba = import_module("vllm.v1.attention.backends.mamba_attn")
     classify = require(mamba, "BaseMambaAttentionMetadataBuilder._compute_common_metadata")
     return "num_decode_draft_tokens_cpu" in inspect.signature(classify).parameters
+
+
+def scheduler_takes_longest_hit_of_any_group() -> bool:
+    """From 0.24 to 0.26, it does so for a hybrid model beside a KV connector.
+
+    Later releases fall back to the common hit when the connector loads nothing.
+    """
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    return probes.HIT_PER_GROUP.name in inspect.unwrap(Scheduler.schedule).__code__.co_names

@@ -78,6 +78,10 @@ SET_CACHE_RECLAIMABLE: Probe[Callable[[bool], None]] = Probe(
 DEFERRED_FREES: Probe[Iterable[tuple[int, list[KVCacheBlock]]]] = Probe(
     "deferred_frees", Definition("vllm.v1.core.sched.scheduler:Scheduler", since="0.24")
 )
+RECORD_BLOCKS_FOR_ZEROING: Probe[object] = Probe(
+    "record_blocks_for_zeroing",
+    Definition("vllm.v1.core.kv_cache_manager:KVCacheManager", since="0.26"),
+)
 BLOCK_COPIES: Probe[Sequence[BlockCopy]] = Probe(
     "kv_cache_block_copies", Definition("vllm.v1.core.sched.output:SchedulerOutput", since="0.26")
 )
@@ -123,6 +127,14 @@ ROPE_POSITIONS: Probe[torch.Tensor] = Probe(
 )
 
 # Which workarounds a release needs.
+HIT_PER_GROUP: Probe[object] = Probe(
+    "find_longest_cache_hit_per_group",
+    Definition("vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator", since="0.24"),
+)
+OFFLOADING_JOBS: Probe[Mapping[int, object]] = Probe("_jobs", Definition(_OFFLOADING))
+OFFLOADING_JOBS_TO_FLUSH: Probe[set[int]] = Probe(
+    "_current_batch_jobs_to_flush", Definition(_OFFLOADING)
+)
 PREFILL_AWARE_GRAPH_CHOICE: Probe[object] = Probe(
     "gather_batch_req_state", Definition(_V2_RUNNER, since="0.28")
 )

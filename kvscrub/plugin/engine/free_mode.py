@@ -31,7 +31,7 @@ def enable_free_mode(
 ) -> None:
     """Call this after `send_new_blocks`, because freed ids go at the end of a step's list.
 
-    A block that is in `withheld` when its turn comes is left until it is reused.
+    `withheld` has the free blocks that a peer may still read. Those are left until they are reused.
     """
     freed = FreedBlocks(engine.scheduler.kv_cache_manager.block_pool, withheld)
     _send_with_steps(engine.scheduler, freed, flushers)
@@ -50,20 +50,21 @@ class FreedBlocks:
         self._withheld = withheld
         self._blocks = require(pool, "blocks")
         self._ids: set[int] = set()
-        self._held_over: set[int] = set()
-        """The blocks that were put back. They were already free when a step was scheduled."""
+        self._flushed: set[int] = set()
+        """The blocks that were taken, had their stores flushed, and could not be cleared yet."""
         call_before_free_blocks(pool, self._on_free_blocks)
         wrap(pool, "evict_blocks", self._on_evict_blocks)
         wrap(pool, "reset_prefix_cache", self._on_reset_prefix_cache)
 
-    def take(self, only_held_over: bool = False) -> set[int]:
+    def take(self, only_flushed: bool = False) -> set[int]:
         """Return the tracked blocks that are safe to clear now, and stop tracking them.
 
+        With `only_flushed`, leave the blocks that were freed since the last step was scheduled.
         Safety is decided here and not on release, because most released blocks are still cached
         or shared, or are allocated again before they can be cleared.
         """
-        ids, self._held_over = self._held_over - self._ids, set()
-        if not only_held_over:
+        ids, self._flushed = self._flushed - self._ids, set()
+        if not only_flushed:
             ids, self._ids = ids | self._ids, set()
         return self.still_free(block_id for block_id in ids if block_id not in self._withheld)
 
@@ -71,7 +72,7 @@ class FreedBlocks:
         return {block_id for block_id in block_ids if is_free_and_uncached(self._blocks[block_id])}
 
     def put_back(self, block_ids: Iterable[int]) -> None:
-        self._held_over.update(block_ids)
+        self._flushed.update(block_ids)
 
     def _on_free_blocks(self, block_ids: list[int]) -> None:
         self._ids.update(block_ids)
@@ -106,7 +107,7 @@ def _send_with_steps(
             # vLLM also runs steps with no tokens while the cache is asleep.
             freed.put_back(block_ids)
         elif block_ids:
-            listed = StepIds.of(new_ids)
+            listed = StepIds.of(step.new_block_ids_to_zero)
             listed.extend(block_ids)
             listed.num_freed = len(block_ids)
             step.new_block_ids_to_zero = listed
@@ -124,9 +125,9 @@ def _clear_when_idle(engine: EngineCore, freed: FreedBlocks, flushers: list[Stor
         has_steps_to_finish = has_loop and weak_engine.batch_queue
         if has_steps_to_finish or _has_tokens_to_run(weak_engine.scheduler):
             return
-        # Only a step can flush the stores from a block, and a held-over block has had that step.
-        only_held_over = any(flusher.may_read_freed_blocks() for flusher in flushers)
-        block_ids = sorted(freed.take(only_held_over))
+        # Only a step can flush the stores from a block.
+        only_flushed = any(flusher.may_read_freed_blocks() for flusher in flushers)
+        block_ids = sorted(freed.take(only_flushed))
         if block_ids and not all(call_workers(weak_engine, worker_calls.clear_freed, block_ids)):
             freed.put_back(block_ids)
 

@@ -1,16 +1,22 @@
 """Puts every block that the pool hands out on the step's list of blocks to zero."""
 
+from collections.abc import Sequence
+
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.engine import block_tables, call_before_connector_metadata
 from kvscrub.plugin.compat.protocols import KVCacheBlock, Scheduler, SchedulerOutput
+from kvscrub.plugin.engine.zero_list import ZeroList, ZeroListEditor
 from kvscrub.plugin.patching import call_after
 
 
-def send_new_blocks(scheduler: Scheduler, with_groups: bool) -> None:
+def send_new_blocks(
+    scheduler: Scheduler, with_groups: bool, editors: Sequence[ZeroListEditor]
+) -> None:
     """From now on, add the blocks that each step allocates to its `new_block_ids_to_zero`.
 
     Every cache group allocates through `get_new_blocks`, and a prefix hit never does. The hooks
     go on the instances and not on the classes, because platforms bring schedulers of their own.
+    Beside a KV connector, each of `editors` is called once in every step, in the order given.
     """
     new_ids: list[int] = []
 
@@ -23,10 +29,17 @@ def send_new_blocks(scheduler: Scheduler, with_groups: bool) -> None:
             step.new_block_ids_to_zero = list(dict.fromkeys(new_ids))
             new_ids.clear()
 
+    def edit_and_add_to_step(step: SchedulerOutput) -> None:
+        zero_list = ZeroList(step, new_ids)
+        new_ids.clear()
+        for edit in editors:
+            edit(zero_list)
+        zero_list.write_to_step()
+
     call_after(scheduler.kv_cache_manager.block_pool, "get_new_blocks", record)
     if (connector := scheduler.get_kv_connector()) is not None:
-        # Some connectors edit the list while they build their metadata, so complete it first.
-        call_before_connector_metadata(connector, add_to_step)
+        # Some connectors read the list while they build their metadata, so complete it first.
+        call_before_connector_metadata(connector, edit_and_add_to_step)
     call_after(scheduler, "schedule", add_to_step)
     if with_groups:
         call_after(scheduler, "schedule", _add_groups)

@@ -7,7 +7,11 @@ from kvscrub.integration.attributes import require
 from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
 from kvscrub.plugin.compat.versions import warning_if_untested
-from kvscrub.plugin.engine.connector.hooks import hook_connector
+from kvscrub.plugin.engine.connector.hooks import (
+    apply_connector_workarounds,
+    order_clears_with_transfers,
+    track_blocks_to_spare,
+)
 from kvscrub.plugin.engine.connector.leases import track_expired_leases
 from kvscrub.plugin.engine.connector.plan import PLAN, ConnectorPlan
 from kvscrub.plugin.engine.free_mode import enable_free_mode
@@ -84,9 +88,15 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     connector_status = plan.status(engine) if plan else None
     workers = call_workers(engine, worker_calls.enable, num_blocks, connector_status)
     prevent_early_frees(scheduler)
-    flushers = hook_connector(scheduler, plan) if plan else []
-    send_new_blocks(scheduler, with_groups=any(call_workers(engine, worker_calls.needs_groups)))
-    if settings.mode is Mode.FREE and not (plan and plan.against_free_mode):
+    if plan:
+        apply_connector_workarounds(scheduler, plan)
+    flushers = order_clears_with_transfers(scheduler, plan) if plan else []
+    send_new_blocks(
+        scheduler,
+        with_groups=any(call_workers(engine, worker_calls.needs_groups)),
+        editors=track_blocks_to_spare(scheduler, plan) if plan else [],
+    )
+    if settings.mode is Mode.FREE and not (plan and plan.unsafe_with_free_mode):
         leasing = plan.with_stores(Stores.LIKE_NIXL) if plan else []
         enable_free_mode(engine, flushers, withheld=track_expired_leases(scheduler, leasing))
     _log_enabled(workers)

@@ -1,8 +1,10 @@
 """Fixes for faults in vLLM that zeroing cannot cure. Each applies only where the fault exists.
 
-| Module         | Runs in | The fault                                          | Can go from     |
-|----------------|---------|----------------------------------------------------|-----------------|
-| `graph_guard`  | worker  | A prompt replays a decode graph on another's state | 0.34 (V2: 0.28) |
-| `draft_groups` | engine  | Every cache group is taken for the drafter's       | 0.33            |
-| `early_frees`  | engine  | A window frees a block that its request still uses | 0.26            |
+| Module             | Runs in | The fault                                       | Can go from     |
+|--------------------|---------|-------------------------------------------------|-----------------|
+| `graph_guard`      | worker  | A prompt replays a decode graph on stale state  | 0.34 (V2: 0.28) |
+| `draft_groups`     | engine  | Every cache group is taken for the drafter's    | 0.33            |
+| `early_frees`      | engine  | A window frees a block that is still in use     | 0.26            |
+| `hybrid_hits`      | engine  | A prefix hit comes without its recurrent state  | 0.27            |
+| `offloading_reset` | engine  | A reset during an offload stops the engine      | 0.34            |
 """

@@ -30,3 +30,8 @@ def test_a_probe_is_defined_where_it_says(name):
 )
 def test_a_feature_is_found_in_just_the_releases_that_have_it(cpu_host, feature, since):
     assert cpu_host.run(feature) == (since <= RELEASE)
+
+
+def test_the_longest_hit_of_any_group_is_found_in_just_the_releases_that_take_it(cpu_host):
+    is_found = cpu_host.run(features.scheduler_takes_longest_hit_of_any_group)
+    assert is_found == ((0, 24) <= RELEASE <= (0, 26))

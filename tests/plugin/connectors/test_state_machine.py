@@ -9,7 +9,8 @@ from functools import partial
 import pytest
 
 import kvscrub
-from kvscrub.plugin.engine.connector import loads, stores
+from kvscrub.plugin.engine.connector import stores
+from kvscrub.plugin.engine.zero_list import ZeroList
 from kvscrub.plugin.worker import startup
 from tests.engines.driver import driving
 from tests.engines.host import HostError
@@ -24,7 +25,7 @@ from tests.engines.offloading import (
     multi,
     offload_to_host_memory,
 )
-from tests.engines.releases import RUNNERS, selecting, skip_unless_served
+from tests.engines.releases import RELEASE, RUNNERS, selecting, skip_unless_served
 from tests.engines.stream import Stream
 
 CONNECTORS = {
@@ -97,6 +98,17 @@ class MachineWithConnector(Machine):
             # The next step ends the stores that were running, and the connector drops them.
             self.model.memory.is_discarding = True
 
+    def _abortable(self):
+        """vLLM 0.26's `OffloadingConnector` fails on an abort before the prompt has its blocks."""
+        if RELEASE != (0, 26) or "Offloading" not in self._driver.status["details"]["connector"]:
+            return super()._abortable()
+        past_prefill = {
+            request.request_id.rpartition("-")[0]
+            for request in self._driver.scheduler.running
+            if request.num_computed_tokens >= request.num_prompt_tokens
+        }
+        return sorted(past_prefill & self._open.keys())
+
     def _evict(self):
         """`SimpleCPUOffloadConnector` fails if a block that it holds loses its hash."""
         if unheld := sorted(self._driver.cached - self._driver.held):
@@ -133,6 +145,9 @@ def run_machine(model, options, steps, plant=None):
 def run(host, name, connector, steps, *, mode, runner="V2", asynchronous=True, plant=None):
     model, options = engine_for(host, name, asynchronous=asynchronous)
     options |= {"kv_transfer_config": CONNECTORS[connector]}
+    if name == "dense":
+        # With more blocks, 0.23 never has to preempt.
+        options["num_gpu_blocks_override"] = 16
     if name == "mla":
         options |= {"load_format": "dummy", "dtype": "float16"}
     environment = SETTINGS | selecting(runner) | {"KVSCRUB_MODE": mode}
@@ -182,7 +197,7 @@ def a_missing_wait(patches):
 
 
 def a_missing_spare(patches):
-    patches.setattr(loads, "remove_from_zero_list", lambda step, block_ids: None)
+    patches.setattr(ZeroList, "spare", lambda zero_list, block_ids: None)
 
 
 def no_notice_of_freed_blocks(patches):

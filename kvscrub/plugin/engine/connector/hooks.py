@@ -2,27 +2,49 @@
 
 from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat.protocols import Scheduler
-from kvscrub.plugin.engine.connector.loads import UnorderedLoads, mark_steps_with_loads
+from kvscrub.plugin.engine.connector.loads import (
+    UnorderedLoads,
+    keep_load_blocks_listed,
+    mark_steps_with_loads,
+)
 from kvscrub.plugin.engine.connector.plan import ConnectorPlan
-from kvscrub.plugin.engine.connector.releases import spare_blocks_taken_back, spare_early_releases
+from kvscrub.plugin.engine.connector.releases import remove_blocks_taken_back, spare_early_releases
 from kvscrub.plugin.engine.connector.stores import LMCacheFlusher, OffloadingFlusher, StoreFlusher
+from kvscrub.plugin.engine.zero_list import ZeroListEditor
+from kvscrub.plugin.workarounds.hybrid_hits import use_hits_common_to_all_groups
+from kvscrub.plugin.workarounds.offloading_reset import allow_reset_during_stores
 
 
-def hook_connector(scheduler: Scheduler, plan: ConnectorPlan) -> list[StoreFlusher]:
-    """Return the flushers, for free mode. Call this before `send_new_blocks`.
+def apply_connector_workarounds(scheduler: Scheduler, plan: ConnectorPlan) -> None:
+    for member in plan.with_stores(Stores.LIKE_OFFLOADING):
+        allow_reset_during_stores(member)
+    # A NIXL decode node always loads the state, and would lose its attention layers' local hits.
+    if not plan.with_stores(Stores.LIKE_NIXL):
+        use_hits_common_to_all_groups(scheduler)
 
-    The hooks that edit a step's list run in the opposite order to the one in which they are added.
+
+def order_clears_with_transfers(scheduler: Scheduler, plan: ConnectorPlan) -> list[StoreFlusher]:
+    """Make each step flush the stores that its clear would erase, and tell workers of its loads.
+
+    Return the flushers, for free mode. Call this before `send_new_blocks`, so that they see a
+    step's whole list.
     """
-    connector = plan.connector
-    flushers: list[StoreFlusher] = [
+    if not plan.with_unordered_loads:
+        keep_load_blocks_listed(plan.connector)
+    mark_steps_with_loads(scheduler, plan.connector)
+    return [
         *map(OffloadingFlusher, plan.with_stores(Stores.LIKE_OFFLOADING)),
         *(LMCacheFlusher(scheduler, one) for one in plan.with_stores(Stores.LIKE_LMCACHE_MP)),
     ]
-    if plan.with_untracked_stores:
-        spare_blocks_taken_back(scheduler, connector)
-    if plan.with_unordered_loads:
-        UnorderedLoads(scheduler, connector, plan.with_unordered_loads)
+
+
+def track_blocks_to_spare(scheduler: Scheduler, plan: ConnectorPlan) -> list[ZeroListEditor]:
+    """Return the functions that keep a block off a step's list when no order makes it safe."""
+    editors: list[ZeroListEditor] = []
     if plan.with_unflushed_stores:
-        spare_early_releases(scheduler, connector)
-    mark_steps_with_loads(scheduler, connector)
-    return flushers
+        editors.append(spare_early_releases(scheduler))
+    if plan.with_unordered_loads:
+        editors.append(UnorderedLoads(scheduler, plan.connector, plan.with_unordered_loads).edit)
+    if plan.with_untracked_stores:
+        editors.append(remove_blocks_taken_back(scheduler))
+    return editors

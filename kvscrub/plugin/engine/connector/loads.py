@@ -5,11 +5,8 @@ from typing import NamedTuple
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.step_ids import StepIds
-from kvscrub.plugin.compat.engine import (
-    call_before_connector_metadata,
-    call_before_release,
-    remove_from_zero_list,
-)
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.engine import call_before_release
 from kvscrub.plugin.compat.protocols import (
     KVCacheBlocks,
     KVConnector,
@@ -18,6 +15,7 @@ from kvscrub.plugin.compat.protocols import (
     Scheduler,
     SchedulerOutput,
 )
+from kvscrub.plugin.engine.zero_list import ZeroList
 from kvscrub.plugin.patching import call_after, call_before, wrap
 
 
@@ -34,7 +32,8 @@ def mark_steps_with_loads(scheduler: Scheduler, connector: KVConnector) -> None:
                 groups.update(dict.fromkeys([block.block_id for block in group_blocks], group))
 
     def mark(step: SchedulerOutput) -> None:
-        if groups and step.new_block_ids_to_zero:
+        # Mark an empty list too, because an earlier step's clear can still be queued.
+        if groups:
             listed = step.new_block_ids_to_zero = StepIds.of(step.new_block_ids_to_zero)
             listed.admits_load = True
             listed.groups = {i: groups[i] for i in listed if i in groups} | dict(listed.groups)
@@ -42,6 +41,24 @@ def mark_steps_with_loads(scheduler: Scheduler, connector: KVConnector) -> None:
 
     call_before(connector, "update_state_after_alloc", note_load)
     call_after(scheduler, "schedule", mark)
+
+
+def keep_load_blocks_listed(connector: KVConnector) -> None:
+    """Put back the blocks that a connector takes off a step's list while it builds its metadata.
+
+    UMBP and MoRIIO do that so that no clear lands on a load. The workers' wait already ensures it.
+    """
+
+    def build_then_restore(
+        build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput
+    ) -> object:
+        listed = list(scheduler_output.new_block_ids_to_zero or ())
+        metadata = build(scheduler_output)
+        listed += scheduler_output.new_block_ids_to_zero or ()
+        scheduler_output.new_block_ids_to_zero = list(dict.fromkeys(listed)) or None
+        return metadata
+
+    wrap(connector, "build_connector_meta", build_then_restore)
 
 
 class _Match(NamedTuple):
@@ -53,7 +70,7 @@ class _Match(NamedTuple):
 
 
 class UnorderedLoads:
-    """Takes the blocks that a connector may load into off the step's list.
+    """Spares the blocks that a connector may load into.
 
     Such a load can write before any worker has seen the step, so no wait can order it.
     """
@@ -66,7 +83,11 @@ class UnorderedLoads:
         self._block_sizes: list[int] = [require(manager, "block_size") for manager in managers]
         self._blocks = scheduler.kv_cache_manager.block_pool.blocks
         self._matches: dict[str, _Match] = {}
-        self._to_spare: set[int] = set()
+        self._synchronous_blocks: set[int] = set()
+        self._asynchronous_blocks: set[int] = set()
+        self._vllm_spares_loads = probes.RECORD_BLOCKS_FOR_ZEROING.exists_on(
+            scheduler.kv_cache_manager
+        )
         self._loading: dict[str, list[list[int]]] = {}
         """The block ids, by cache group, of each request whose asynchronous load has not ended."""
         self._invalid: set[int] = set()
@@ -77,7 +98,18 @@ class UnorderedLoads:
             call_before(member, "update_state_after_alloc", self._note_load)
         call_before(connector, "update_connector_output", self._note_failures)
         call_before_release(scheduler, self._forget)
-        call_before_connector_metadata(connector, self._edit_step)
+
+    def edit(self, zero_list: ZeroList) -> None:
+        """Spare the blocks of the step's loads, and add those that a failed load left unfilled."""
+        for request_id in self._never_loaded.keys() & zero_list.step.num_scheduled_tokens.keys():
+            zero_list.added.update(self._never_loaded.pop(request_id))
+        zero_list.spare(self._synchronous_blocks | self._asynchronous_blocks)
+        if not self._vllm_spares_loads:
+            # Before 0.26, vLLM's own zeroing can erase what an asynchronous load has written.
+            zero_list.remove(self._asynchronous_blocks)
+        self._synchronous_blocks.clear()
+        self._asynchronous_blocks.clear()
+        self._matches.clear()
 
     def _note_match(
         self,
@@ -100,29 +132,28 @@ class UnorderedLoads:
         match = self._matches.get(request.request_id)
         if match is None or match.is_async:
             self._loading[request.request_id] = tables
-        else:
+            self._asynchronous_blocks.update(*tables)
+            return
+        for table, block_size in zip(tables, self._block_sizes, strict=True):
             # The blocks after these are for the tokens that this step computes.
-            sizes = zip(tables, self._block_sizes, strict=True)
-            tables = [table[: -(-match.end // block_size)] for table, block_size in sizes]
-        self._to_spare.update(*tables)
+            self._synchronous_blocks.update(table[: -(-match.end // block_size)])
 
     def _note_failures(self, output: KVConnectorOutput) -> None:
         """When a load has ended, find the blocks that vLLM will compute instead.
 
-        Those are the first invalid block and all after it. A synchronous load's blocks stay as
-        they are, because other requests can already share them.
+        A synchronous load's blocks stay as they are, because other requests can already share them.
         """
         self._invalid.update(output.invalid_block_ids)
         for request_id in output.finished_recving or ():
             for table in self._loading.pop(request_id, ()):
-                if block_ids := self._from_first_invalid(table):
+                if block_ids := self._blocks_to_recompute(table):
                     self._never_loaded.setdefault(request_id, []).extend(block_ids)
                 self._invalid.difference_update(table)
         if not self._loading:
             self._invalid.clear()
 
-    def _from_first_invalid(self, table: Sequence[int]) -> list[int]:
-        """Leave out any block that has another holder or a prefix hash, as a prefix hit does."""
+    def _blocks_to_recompute(self, table: Sequence[int]) -> list[int]:
+        """Return a table's ids from its first invalid block on, except shared or cached ones."""
         first = next((at for at, i in enumerate(table) if i in self._invalid), len(table))
         blocks = (self._blocks[block_id] for block_id in table[first:])
         return [b.block_id for b in blocks if b.ref_cnt == 1 and b.block_hash is None]
@@ -130,11 +161,3 @@ class UnorderedLoads:
     def _forget(self, request: Request) -> None:
         self._loading.pop(request.request_id, None)
         self._never_loaded.pop(request.request_id, None)
-
-    def _edit_step(self, step: SchedulerOutput) -> None:
-        for request_id in self._never_loaded.keys() & step.num_scheduled_tokens.keys():
-            listed = [*(step.new_block_ids_to_zero or ()), *self._never_loaded.pop(request_id)]
-            step.new_block_ids_to_zero = list(dict.fromkeys(listed))
-        remove_from_zero_list(step, self._to_spare)
-        self._to_spare.clear()
-        self._matches.clear()

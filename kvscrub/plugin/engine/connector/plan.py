@@ -28,13 +28,15 @@ class ConnectorPlan:
         if config.parallel_config.world_size == 1:
             ordered.append(Loads.ORDERED_WITH_ONE_RANK)
         self.with_unordered_loads = [one for one, its in self._known if its.loads not in ordered]
+        """Members whose loads can write before a worker has cleared the blocks."""
         self.with_unflushed_stores = self.with_stores(Stores.NEVER_FLUSHED)
+        """Members that can go on storing a block even after a step has reused it."""
         self.with_untracked_stores = self.with_stores(
             Stores.FLUSHED_ON_REUSE, Stores.NEVER_FLUSHED, Stores.UNKNOWN
         )
-        """Their stores may be reading any free block, until a step reuses it."""
-        self.against_free_mode = self.with_untracked_stores + self.with_unordered_loads
-        """A freed block's clear could erase their stores, or land after their next load."""
+        """Members that may be storing any free block, with no way for kvscrub to ask or flush."""
+        self.unsafe_with_free_mode = self.with_untracked_stores + self.with_unordered_loads
+        """Members whose loads or stores could race a clear of a freed block."""
         self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
 
     def reasons_to_disable(self) -> list[str]:
@@ -55,24 +57,26 @@ class ConnectorPlan:
 
     def _limits(self) -> Iterator[str]:
         for member, _ in self._known:
-            spared = []
+            spared, advice = [], ""
             if member in self.with_unordered_loads:
                 spared.append("load into")
+                advice = (
+                    " (if its loads begin in start_load_kv, and its stores from a block have ended "
+                    f"when a step reuses it, list that class in {ORDERED_CONNECTORS})"
+                )
             if member in self.with_unflushed_stores:
                 spared.append("still be storing when an unfinished request releases them")
             if spared:
                 yield (
                     f"the blocks that the KV connector {dotted_name(type(member))} may "
-                    f"{', or '.join(spared)} are not cleared (if its loads begin in "
-                    "start_load_kv, and its stores keep to vLLM's contract, list that class in "
-                    f"{ORDERED_CONNECTORS})"
+                    f"{', or '.join(spared)} are not cleared{advice}"
                 )
 
     def _what_waits_in_free_mode(self, engine: EngineCore) -> Iterator[str]:
-        if self.against_free_mode:
+        if self.unsafe_with_free_mode:
             yield (
                 "freed blocks wait until they are reused, because an earlier clear could race the "
-                f"transfers of {type(self.against_free_mode[0]).__name__}"
+                f"transfers of {type(self.unsafe_with_free_mode[0]).__name__}"
             )
             return
         flushed_in_steps = self.with_stores(Stores.LIKE_OFFLOADING, Stores.LIKE_LMCACHE_MP)

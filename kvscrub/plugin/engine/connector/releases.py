@@ -6,19 +6,9 @@ after a preemption, or when a sliding window or a recurrent layer has moved past
 
 from collections.abc import Callable
 
-from kvscrub.plugin.compat.engine import (
-    call_before_connector_metadata,
-    call_before_free_blocks,
-    call_before_release,
-    remove_from_zero_list,
-)
-from kvscrub.plugin.compat.protocols import (
-    KVCacheBlock,
-    KVConnector,
-    Request,
-    Scheduler,
-    SchedulerOutput,
-)
+from kvscrub.plugin.compat.engine import call_before_free_blocks, call_before_release
+from kvscrub.plugin.compat.protocols import KVCacheBlock, Request, Scheduler
+from kvscrub.plugin.engine.zero_list import ZeroList, ZeroListEditor
 from kvscrub.plugin.patching import call_after
 
 
@@ -39,23 +29,29 @@ def call_on_early_release(scheduler: Scheduler, callback: Callable[[list[int]], 
     call_before_free_blocks(manager.block_pool, report_others)
 
 
-def spare_early_releases(scheduler: Scheduler, connector: KVConnector) -> None:
-    """For a connector that never flushes: do not clear such a block when it is next handed out."""
+def spare_early_releases(scheduler: Scheduler) -> ZeroListEditor:
+    """Spare a block that an unfinished request released, when its next owner receives it.
+
+    This is for a connector that may still be storing the block, and cannot be made to finish.
+    """
+    blocks = scheduler.kv_cache_manager.block_pool.blocks
     released: set[int] = set()
 
-    def edit_step(step: SchedulerOutput) -> None:
-        to_spare = released.intersection(step.new_block_ids_to_zero or ())
-        remove_from_zero_list(step, to_spare)
-        released.difference_update(to_spare)
+    def edit(zero_list: ZeroList) -> None:
+        to_spare = released & zero_list.added
+        zero_list.spare(to_spare)
+        # A block that a preemption took back within this step has had no new owner yet.
+        released.difference_update(i for i in to_spare if blocks[i].ref_cnt)
 
     call_on_early_release(scheduler, released.update)
-    call_before_connector_metadata(connector, edit_step)
+    return edit
 
 
-def spare_blocks_taken_back(scheduler: Scheduler, connector: KVConnector) -> None:
+def remove_blocks_taken_back(scheduler: Scheduler) -> ZeroListEditor:
     """Do not clear a block that a request received and, by a preemption, lost in the same step.
 
-    Such a block is in no block table, so the connector flushes none of its earlier stores.
+    Such a block is in no block table, so the connector flushes none of its earlier stores, and
+    nothing reads it.
     """
     manager = scheduler.kv_cache_manager
     taken_back: set[int] = set()
@@ -66,10 +62,10 @@ def spare_blocks_taken_back(scheduler: Scheduler, connector: KVConnector) -> Non
     def note_reuse(blocks: list[KVCacheBlock]) -> None:
         taken_back.difference_update(block.block_id for block in blocks)
 
-    def edit_step(step: SchedulerOutput) -> None:
-        remove_from_zero_list(step, taken_back)
+    def edit(zero_list: ZeroList) -> None:
+        zero_list.remove(taken_back)
         taken_back.clear()
 
     call_before_release(scheduler, note_release)
     call_after(manager.block_pool, "get_new_blocks", note_reuse)
-    call_before_connector_metadata(connector, edit_step)
+    return edit

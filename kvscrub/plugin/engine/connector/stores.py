@@ -65,13 +65,15 @@ class LMCacheFlusher(StoreFlusher):
 
     def __init__(self, scheduler: Scheduler, connector: KVConnector) -> None:
         super().__init__()
+        self._requests = scheduler.requests
         self._may_be_storing = False
         self._released: set[int] = set()
         call_on_early_release(scheduler, self._note_release)
         wrap(connector, "build_connector_meta", self._build_with_flush)
 
     def may_read_freed_blocks(self) -> bool:
-        return bool(self._released)
+        # The scheduler keeps a finished request until its stores have ended.
+        return bool(self._released and self._requests)
 
     def _note_release(self, block_ids: list[int]) -> None:
         if self._may_be_storing:

@@ -1,0 +1,38 @@
+"""Lets an `OffloadingConnector` be reset while its stores are running.
+
+Before 0.26, its requests go on listing the jobs that a reset drops, and the next step stops the
+engine with a `KeyError`. Before 0.34, a second reset with no step in between fails an assertion.
+Both fixes change nothing on a later release.
+
+This can go when 0.34 is the oldest supported release.
+"""
+
+from collections.abc import Callable
+
+from kvscrub.integration.attributes import require
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.protocols import KVConnector
+from kvscrub.plugin.patching import wrap
+
+
+def allow_reset_during_stores(connector: KVConnector) -> None:
+    offloading = require(connector, "connector_scheduler")
+
+    def reset_and_forget_jobs(reset_cache: Callable[[], bool | None]) -> bool | None:
+        to_flush: set[int] = require(offloading, probes.OFFLOADING_JOBS_TO_FLUSH.name)
+        from_earlier_reset = set(to_flush)
+        to_flush.clear()
+        try:
+            result = reset_cache()
+        finally:
+            to_flush.update(from_earlier_reset)
+        jobs = require(offloading, probes.OFFLOADING_JOBS.name)
+        requests = require(offloading, probes.OFFLOADING_REQUESTS.name)
+        for request_id, state in list(requests.items()):
+            if dropped := state.transfer_jobs - jobs.keys():
+                state.transfer_jobs -= dropped
+                if state.req.is_finished() and not state.transfer_jobs:
+                    del requests[request_id]
+        return result
+
+    wrap(connector, "reset_cache", reset_and_forget_jobs)

@@ -161,6 +161,16 @@ class LoadsInStep(NeverFlushes):
                 store.synchronize()
 
 
+class UnlistsItsLoads(LoadsInStep):
+    """Takes its loads' blocks off the step's list of blocks to zero, as UMBP and MoRIIO do."""
+
+    def build_connector_meta(self, scheduler_output):
+        loading = {block for _, blocks in self._loads for _, block in blocks}
+        listed = scheduler_output.new_block_ids_to_zero or ()
+        scheduler_output.new_block_ids_to_zero = [i for i in listed if i not in loading] or None
+        return super().build_connector_meta(scheduler_output)
+
+
 class LoadsAtOnce(LoadsInStep):
     """Writes as soon as the scheduler has the blocks, as a peer does that is told their ids."""
 

@@ -131,7 +131,7 @@ HIT_PER_GROUP: Probe[object] = Probe(
     "find_longest_cache_hit_per_group",
     Definition("vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator", since="0.24"),
 )
-OFFLOADING_JOBS: Probe[Mapping[int, object]] = Probe("_jobs", Definition(_OFFLOADING))
+OFFLOADING_JOBS: Probe[Mapping[int, object]] = Probe("_jobs", Definition(_OFFLOADING, until="0.34"))
 OFFLOADING_JOBS_TO_FLUSH: Probe[set[int]] = Probe(
     "_current_batch_jobs_to_flush", Definition(_OFFLOADING)
 )

@@ -2,7 +2,7 @@
 
 Before 0.26, its requests go on listing the jobs that a reset drops, and the next step stops the
 engine with a `KeyError`. Before 0.34, a second reset with no step in between fails an assertion.
-Both fixes change nothing on a later release.
+Each fix changes nothing on a release without its fault, and 0.35 is left alone.
 
 This can go when 0.34 is the oldest supported release.
 """
@@ -17,6 +17,8 @@ from kvscrub.plugin.patching import wrap
 
 def allow_reset_during_stores(connector: KVConnector) -> None:
     offloading = require(connector, "connector_scheduler")
+    if not probes.OFFLOADING_JOBS.exists_on(offloading):
+        return
 
     def reset_and_forget_jobs(reset_cache: Callable[[], bool | None]) -> bool | None:
         to_flush: set[int] = require(offloading, probes.OFFLOADING_JOBS_TO_FLUSH.name)

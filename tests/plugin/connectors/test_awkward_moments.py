@@ -15,7 +15,7 @@ pytestmark = pytest.mark.parametrize("runner", RUNNERS)
 PROMPT = scenarios.random_prompt(1, 37)
 """Two full blocks, which the connector can load, and a part of a third."""
 OTHERS = [scenarios.random_prompt(seed, 15 + seed % 2) for seed in range(2, 6)]
-VOUCHED = {"KVSCRUB_ORDERED_CONNECTORS": f"{THIRD_PARTY}.LoadsInStep"}
+VOUCHED = {"KVSCRUB_ORDERED_CONNECTORS": f"{THIRD_PARTY}.LoadsInStep,{THIRD_PARTY}.UnlistsItsLoads"}
 
 
 @pytest.fixture
@@ -99,6 +99,10 @@ def test_what_an_unordered_load_leaves_in_silence_stays_stale_and_status_admits_
     assert run(start_half_a_load, "LoadsAtOnce") == ({1}, False)
 
 
+def test_an_ordered_loads_blocks_are_cleared_even_if_the_connector_unlists_them(run):
+    assert run(start_half_a_load, "UnlistsItsLoads") == (set(), True)
+
+
 def fail_then_compute(model, options):
     with engine_that_has_stored(model, options) as (driver, shared):
         shared.blocks_filled = 0
@@ -177,3 +181,23 @@ def test_a_preempted_requests_blocks_are_spared_if_nothing_flushes_their_stores(
     options = {"scheduling_policy": "priority", "num_gpu_blocks_override": 4, "max_model_len": 48}
     _, listed = run(preempt_with_a_full_pool, "NeverFlushes", **options)
     assert not listed
+
+
+def release_early_then_reuse(model, options):
+    """Returns the lists of the steps that give one early-released block to its next two owners."""
+    with engine_that_has_stored(model, options) as (driver, _):
+        pool = driver.pool
+        released, *_ = pool.get_new_blocks(pool.get_num_free_blocks())
+        pool.free_blocks([released])
+        driver.scheduler.schedule()
+        lists = []
+        for name in ("first", "second"):
+            driver.add(name, OTHERS[0][:4])
+            lists.append(driver.scheduler.schedule().new_block_ids_to_zero)
+            driver.abort(name)
+        return released.block_id, lists
+
+
+def test_an_early_release_is_spared_for_its_next_owner_and_no_later_one(run):
+    block_id, lists = run(release_early_then_reuse, "NeverFlushes")
+    assert lists == [None, [block_id]]

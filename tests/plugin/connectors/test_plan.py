@@ -6,6 +6,8 @@ import pytest
 from safetensors.torch import load_file
 
 import kvscrub
+from kvscrub.integration.connectors import Loads, Stores
+from kvscrub.plugin.compat.connectors import dotted_name, transfers_of
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.offloading import (
@@ -81,6 +83,25 @@ def test_vouching_for_a_base_does_not_cover_a_subclass_that_changes_it(beside):
     assert not status["protected"]
 
 
+def classify_a_subclass_of_hf3fs():
+    from vllm.distributed.kv_transfer.kv_connector.v1.hf3fs.hf3fs_connector import HF3FSKVConnector
+
+    class Subclass(HF3FSKVConnector):
+        def handle_preemptions(self, kv_connector_metadata):
+            super().handle_preemptions(kv_connector_metadata)
+
+    # Its constructor needs a 3FS cluster.
+    connector = object.__new__(Subclass)
+    return [transfers_of(connector, "cuda", vouched) for vouched in ([], [dotted_name(Subclass)])]
+
+
+def test_neither_a_subclass_nor_vouching_hides_stores_that_are_never_flushed(cpu_host):
+    unknown, vouched = cpu_host.run(classify_a_subclass_of_hf3fs)
+    assert unknown.loads is not Loads.ORDERED
+    assert vouched.loads is Loads.ORDERED
+    assert unknown.stores is vouched.stores is Stores.NEVER_FLUSHED
+
+
 @pytest.mark.hooks
 def test_each_member_of_a_multi_connector_counts(cpu_host, beside, tmp_path):
     members = multi(connector_config(OFFLOADING), example(tmp_path)), third_party("NeverFlushes")
@@ -103,6 +124,26 @@ def test_a_connector_that_keeps_no_cache_is_not_reported_by_a_reset(beside):
 def test_beside_a_connector_that_disables_kvscrub_a_reset_still_works(beside):
     status, not_reset = beside(connector_config("DecodeBenchConnector"))
     assert (status["protected"], status["backend"], not_reset) == (False, None, [])
+
+
+def reset_twice_during_a_store(model, options):
+    with pytest.MonkeyPatch.context() as patches:
+        memory = offload_to_host_memory(patches)
+        with driving(model, options, watched=False) as driver:
+            driver.start("storing", PROMPT, scenarios.ANSWER_TOKENS)
+            kvscrub.reset(driver.llm)
+            kvscrub.reset(driver.llm)
+            # The connector drops what those stores read.
+            memory.is_discarding = True
+            driver.finish()
+            return driver.tokens("storing")
+
+
+@pytest.mark.hooks
+def test_the_offloading_connector_can_be_reset_twice_during_a_store(cpu_host):
+    options = cpu_host.engine_defaults | {"kv_transfer_config": connector_config(OFFLOADING)}
+    answer = cpu_host.run(reset_twice_during_a_store, cpu_host.model("dense"), options)
+    assert [answer] == cpu_host.transformers_answers("dense", [PROMPT])
 
 
 def store_reset_and_load(model, options):

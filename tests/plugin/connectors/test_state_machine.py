@@ -145,7 +145,7 @@ def run_machine(model, options, steps, plant=None):
 def run(host, name, connector, steps, *, mode, runner="V2", asynchronous=True, plant=None):
     model, options = engine_for(host, name, asynchronous=asynchronous)
     options |= {"kv_transfer_config": CONNECTORS[connector]}
-    if name == "dense":
+    if name in ("dense", "mla"):
         # With more blocks, 0.23 never has to preempt.
         options["num_gpu_blocks_override"] = 16
     if name == "mla":

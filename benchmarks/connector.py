@@ -62,6 +62,21 @@ def without_hooks(llm: Any) -> Iterator[None]:
         attributes[name] = value
 
 
+def yield_to_transfer_threads(core: Any) -> None:
+    """Sleep after a step with no forward pass, as a server's engine loop does.
+
+    An in-process engine would spin, and keep a connector's copy thread from the GIL for seconds.
+    """
+    post_step = core.post_step
+
+    def post_step_and_sleep(model_executed: bool) -> None:
+        post_step(model_executed)
+        if not model_executed and core.scheduler.has_requests():
+            time.sleep(0.001)
+
+    core.post_step = post_step_and_sleep
+
+
 class Passes:
     """Each pass returns its seconds. A stored prompt can hit only in the connector."""
 
@@ -184,6 +199,7 @@ def main() -> None:
         job = Job(engine_flags=flags + engine_flags, interpreted=is_interpreted, scratch=folder)
         describe = partial(describe_model, "dense", Path(folder))
         with running_engine(job, describe, partial(print, file=sys.stderr)) as llm:
+            yield_to_transfer_threads(llm.llm_engine.engine_core.engine_core)
             rows = list(measure(llm, load, arguments.seconds))
     print("| Connector | Measure | Stock | With kvscrub | 95% interval | Pairs |")
     print("|---|---|--:|--:|--:|--:|")

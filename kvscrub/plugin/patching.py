@@ -10,8 +10,8 @@ from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
-from typing import Generic, ParamSpec, TypeVar
+from types import MethodType, ModuleType
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from kvscrub.integration.attributes import MissingHookError, require
 
@@ -23,11 +23,7 @@ Patch = Callable[[ModuleType], None]
 
 def wrap(instance: object, name: str, around: Callable[..., object]) -> None:
     """Replace a method of one object, or a module's function, with `around(original, ...)`."""
-    original = require(instance, name)
-    # Hold a bound method weakly. A reference cycle would keep the object, and any cache that it
-    # holds, in memory until the next garbage collection.
-    is_own_method = inspect.ismethod(original) and original.__self__ is instance
-    get_original = weakref.WeakMethod(original) if is_own_method else lambda: original
+    get_original = _hold_original(instance, name)
 
     def wrapper(*args: object, **kwargs: object) -> object:
         return around(get_original(), *args, **kwargs)
@@ -35,25 +31,41 @@ def wrap(instance: object, name: str, around: Callable[..., object]) -> None:
     setattr(instance, name, wrapper)
 
 
+# These two do not go through `wrap`, because several run in every step and each call costs time.
 def call_before(instance: object, name: str, callback: Callable[P, None]) -> None:
     """Call `callback` with the same arguments each time that a method of one object is called."""
+    get_original = _hold_original(instance, name)
 
-    def around(original: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> object:
         callback(*args, **kwargs)
-        return original(*args, **kwargs)
+        return get_original()(*args, **kwargs)
 
-    wrap(instance, name, around)
+    setattr(instance, name, wrapper)
 
 
 def call_after(instance: object, name: str, callback: Callable[[T], None]) -> None:
     """Call `callback(result)` each time that a method of one object returns."""
+    get_original: Callable[[], Callable[..., T]] = _hold_original(instance, name)
 
-    def around(original: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        result = original(*args, **kwargs)
+    def wrapper(*args: object, **kwargs: object) -> T:
+        result = get_original()(*args, **kwargs)
         callback(result)
         return result
 
-    wrap(instance, name, around)
+    setattr(instance, name, wrapper)
+
+
+def _hold_original(instance: object, name: str) -> Callable[[], Callable[..., Any]]:
+    """Return a function that gives the method as it is now, and does not keep its object alive.
+
+    A reference cycle would keep the object, and any cache that it holds, in memory until the next
+    garbage collection. `weakref.WeakMethod` does the same in twice the time.
+    """
+    original = require(instance, name)
+    if not (inspect.ismethod(original) and original.__self__ is instance):
+        return lambda: original
+    function, get_instance = original.__func__, weakref.ref(instance)
+    return lambda: MethodType(function, get_instance())
 
 
 @contextmanager

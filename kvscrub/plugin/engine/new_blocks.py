@@ -39,7 +39,7 @@ def send_new_blocks(
     call_after(scheduler.kv_cache_manager.block_pool, "get_new_blocks", record)
     if (connector := scheduler.get_kv_connector()) is not None:
         # Some connectors read the list while they build their metadata, so complete it first.
-        call_before_connector_metadata(connector, edit_and_add_to_step)
+        call_before_connector_metadata(connector, edit_and_add_to_step if editors else add_to_step)
     call_after(scheduler, "schedule", add_to_step)
     if with_groups:
         call_after(scheduler, "schedule", _add_groups)

@@ -90,12 +90,10 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     prevent_early_frees(scheduler)
     if plan:
         apply_connector_workarounds(scheduler, plan)
-    flushers = order_clears_with_transfers(scheduler, plan) if plan else []
-    send_new_blocks(
-        scheduler,
-        with_groups=any(call_workers(engine, worker_calls.needs_groups)),
-        editors=track_blocks_to_spare(scheduler, plan) if plan else [],
-    )
+    with_groups = any(call_workers(engine, worker_calls.needs_groups))
+    flushers = order_clears_with_transfers(scheduler, plan, with_groups) if plan else []
+    editors = track_blocks_to_spare(scheduler, plan) if plan else []
+    send_new_blocks(scheduler, with_groups, editors)
     if settings.mode is Mode.FREE and not (plan and plan.unsafe_with_free_mode):
         leasing = plan.with_stores(Stores.LIKE_NIXL) if plan else []
         enable_free_mode(engine, flushers, withheld=track_expired_leases(scheduler, leasing))

@@ -9,7 +9,7 @@ from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.protocols import KVConnector, SchedulerOutput
 from kvscrub.plugin.compat.runner import request_update_method
-from kvscrub.plugin.patching import replaced, wrap
+from kvscrub.plugin.patching import call_before, replaced, wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -49,23 +49,25 @@ def finish_clears_before_loads(runner: ModelRunner, connector: KVConnector) -> N
     A load runs on another stream, a thread or a NIC, and would overtake a clear that is still
     queued. The wait is for an event, so that it leaves out the forward pass queued behind it.
     """
-    unfinished: list[_Event] = []
-    device_module = torch.get_device_module(runner.device)
+    cleared: _Event = torch.get_device_module(runner.device).Event()
+    must_wait = False
 
     def update_and_record(
         update: Callable[[SchedulerOutput], R], scheduler_output: SchedulerOutput
     ) -> R:
+        nonlocal must_wait
         block_ids = scheduler_output.new_block_ids_to_zero
         result = update(scheduler_output)
         if isinstance(block_ids, StepIds) and block_ids.admits_load:
-            unfinished.append(device_module.Event())
-            unfinished[-1].record()
+            cleared.record()
+            must_wait = True
         return result
 
-    def wait_and_load(start_load_kv: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
-        while unfinished:
-            unfinished.pop().synchronize()
-        start_load_kv(*args, **kwargs)
+    def wait(*args: object, **kwargs: object) -> None:
+        nonlocal must_wait
+        if must_wait:
+            cleared.synchronize()
+            must_wait = False
 
     wrap(runner, request_update_method(runner), update_and_record)
-    wrap(connector, "start_load_kv", wait_and_load)
+    call_before(connector, "start_load_kv", wait)

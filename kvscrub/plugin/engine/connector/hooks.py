@@ -2,11 +2,7 @@
 
 from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat.protocols import Scheduler
-from kvscrub.plugin.engine.connector.loads import (
-    UnorderedLoads,
-    keep_load_blocks_listed,
-    mark_steps_with_loads,
-)
+from kvscrub.plugin.engine.connector.loads import UnorderedLoads, mark_steps_with_loads
 from kvscrub.plugin.engine.connector.plan import ConnectorPlan
 from kvscrub.plugin.engine.connector.releases import remove_blocks_taken_back, spare_early_releases
 from kvscrub.plugin.engine.connector.stores import LMCacheFlusher, OffloadingFlusher, StoreFlusher
@@ -23,15 +19,15 @@ def apply_connector_workarounds(scheduler: Scheduler, plan: ConnectorPlan) -> No
         use_hits_common_to_all_groups(scheduler)
 
 
-def order_clears_with_transfers(scheduler: Scheduler, plan: ConnectorPlan) -> list[StoreFlusher]:
+def order_clears_with_transfers(
+    scheduler: Scheduler, plan: ConnectorPlan, with_groups: bool
+) -> list[StoreFlusher]:
     """Make each step flush the stores that its clear would erase, and tell workers of its loads.
 
     Return the flushers, for free mode. Call this before `send_new_blocks`, so that they see a
     step's whole list.
     """
-    if not plan.with_unordered_loads:
-        keep_load_blocks_listed(plan.connector)
-    mark_steps_with_loads(scheduler, plan.connector)
+    mark_steps_with_loads(plan.connector, with_groups, keep_listed=not plan.with_unordered_loads)
     return [
         *map(OffloadingFlusher, plan.with_stores(Stores.LIKE_OFFLOADING)),
         *(LMCacheFlusher(scheduler, one) for one in plan.with_stores(Stores.LIKE_LMCACHE_MP)),

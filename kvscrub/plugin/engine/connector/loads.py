@@ -16,49 +16,54 @@ from kvscrub.plugin.compat.protocols import (
     SchedulerOutput,
 )
 from kvscrub.plugin.engine.zero_list import ZeroList
-from kvscrub.plugin.patching import call_after, call_before, wrap
+from kvscrub.plugin.patching import call_before, wrap
 
 
-def mark_steps_with_loads(scheduler: Scheduler, connector: KVConnector) -> None:
+def mark_steps_with_loads(connector: KVConnector, with_groups: bool, keep_listed: bool) -> None:
     """Set `StepIds.admits_load`, so that the workers finish the clear before they start the load.
 
-    Also give the groups of the load's blocks, which no block table in the step has yet.
+    Args:
+        with_groups: Give the groups of the load's blocks, which no block table in the step has yet.
+        keep_listed: Put back the blocks that the connector takes off the step's list. UMBP and
+            MoRIIO do that so that no clear lands on a load, which the workers' wait ensures.
     """
-    groups: dict[int, int] = {}
+    loads: list[KVCacheBlocks] = []
 
     def note_load(request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
         if num_external_tokens:
-            for group, group_blocks in enumerate(blocks.blocks):
-                groups.update(dict.fromkeys([block.block_id for block in group_blocks], group))
+            loads.append(blocks)
 
-    def mark(step: SchedulerOutput) -> None:
-        # Mark an empty list too, because an earlier step's clear can still be queued.
-        if groups:
-            listed = step.new_block_ids_to_zero = StepIds.of(step.new_block_ids_to_zero)
-            listed.admits_load = True
-            listed.groups = {i: groups[i] for i in listed if i in groups} | dict(listed.groups)
-        groups.clear()
-
-    call_before(connector, "update_state_after_alloc", note_load)
-    call_after(scheduler, "schedule", mark)
-
-
-def keep_load_blocks_listed(connector: KVConnector) -> None:
-    """Put back the blocks that a connector takes off a step's list while it builds its metadata.
-
-    UMBP and MoRIIO do that so that no clear lands on a load. The workers' wait already ensures it.
-    """
-
-    def build_then_restore(
+    def build_then_mark(
         build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput
     ) -> object:
-        listed = list(scheduler_output.new_block_ids_to_zero or ())
-        metadata = build(scheduler_output)
-        listed += scheduler_output.new_block_ids_to_zero or ()
-        scheduler_output.new_block_ids_to_zero = list(dict.fromkeys(listed)) or None
+        step = scheduler_output
+        if not (loads or step.new_block_ids_to_zero):
+            return build(step)
+        before = list(step.new_block_ids_to_zero or ())
+        metadata = build(step)
+        if keep_listed and (after := step.new_block_ids_to_zero or []) != before:
+            step.new_block_ids_to_zero = list(dict.fromkeys(before + after))
+        if loads:
+            # Mark an empty list too, because an earlier step's clear can still be queued.
+            listed = step.new_block_ids_to_zero = StepIds.of(step.new_block_ids_to_zero)
+            listed.admits_load = True
+            if with_groups:
+                listed.groups = _groups_of(set(listed), loads)
+            loads.clear()
         return metadata
 
-    wrap(connector, "build_connector_meta", build_then_restore)
+    call_before(connector, "update_state_after_alloc", note_load)
+    wrap(connector, "build_connector_meta", build_then_mark)
+
+
+def _groups_of(block_ids: set[int], loads: Sequence[KVCacheBlocks]) -> dict[int, int]:
+    return {
+        block.block_id: group
+        for load in loads
+        for group, blocks in enumerate(load.blocks)
+        for block in blocks
+        if block.block_id in block_ids
+    }
 
 
 class _Match(NamedTuple):

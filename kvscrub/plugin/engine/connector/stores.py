@@ -50,8 +50,9 @@ class OffloadingFlusher(StoreFlusher):
         return bool(probes.OFFLOADING_REQUESTS.read(self._offloading))
 
     def _report_reuse(self, step: SchedulerOutput) -> None:
-        reused: set[int] = require(self._offloading, probes.OFFLOADING_REUSED_BLOCKS.name)
-        reused.update(self._take_blocks_to_clear(step))
+        if step.new_block_ids_to_zero or self._freed:
+            reused: set[int] = require(self._offloading, probes.OFFLOADING_REUSED_BLOCKS.name)
+            reused.update(self._take_blocks_to_clear(step))
 
 
 class LMCacheFlusher(StoreFlusher):

@@ -1,4 +1,4 @@
-"""What kvscrub costs beside an offloading connector.
+"""What kvscrub costs beside an offloading connector, on a GPU.
 
 Two engine processes differ by about 2% whatever they run. So one engine runs short passes in
 pairs, with kvscrub's hooks and without them, in random order. Arguments are vLLM's engine flags.
@@ -37,7 +37,7 @@ class Load(NamedTuple):
     """Fewer than the requests, so that loads are admitted while other requests run."""
 
 
-LOAD, INTERPRETED_LOAD = Load(32, 512, 16, rows=16), Load(4, 40, 3, rows=2)
+LOAD = Load(requests=32, prompt_tokens=512, answer_tokens=16, rows=16)
 
 
 @contextmanager
@@ -179,28 +179,24 @@ def main() -> None:
     os.environ.update(local_environment({}), VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from kvscrub.bench.models import describe_model
 
-    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    load = INTERPRETED_LOAD if is_interpreted else LOAD
     transfer = {
         "kv_connector": arguments.connector,
         "kv_role": "kv_both",
-        "kv_connector_extra_config": {
-            "cpu_bytes_to_use": (16 << 20) if is_interpreted else 2 << 30
-        },
+        "kv_connector_extra_config": {"cpu_bytes_to_use": 2 << 30},
     }
     flags = [
         f"--kv-transfer-config={json.dumps(transfer)}",
-        f"--max-num-seqs={load.rows}",
+        f"--max-num-seqs={LOAD.rows}",
         f"--kv-cache-memory-bytes={2 << 30}",
         "--gpu-memory-utilization=0.1",
         "--enable-prefix-caching",
     ]
     with tempfile.TemporaryDirectory() as folder:
-        job = Job(engine_flags=flags + engine_flags, interpreted=is_interpreted, scratch=folder)
+        job = Job(engine_flags=flags + engine_flags, interpreted=False, scratch=folder)
         describe = partial(describe_model, "dense", Path(folder))
         with running_engine(job, describe, partial(print, file=sys.stderr)) as llm:
             yield_to_transfer_threads(llm.llm_engine.engine_core.engine_core)
-            rows = list(measure(llm, load, arguments.seconds))
+            rows = list(measure(llm, LOAD, arguments.seconds))
     print("| Connector | Measure | Stock | With kvscrub | 95% interval | Pairs |")
     print("|---|---|--:|--:|--:|--:|")
     for name, row in rows:

@@ -132,7 +132,7 @@ def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[s
 def _look_up(connector: KVConnector, table: ConnectorTable) -> Transfers:
     """Return the row of the connector's class, or of its nearest base that has one.
 
-    A subclass that changes how its base transfers inherits the base's dangers and nothing else.
+    A subclass that changes how its base transfers is unknown, but keeps its base's dangers.
     """
     base = next((cls for cls in type(connector).__mro__ if dotted_name(cls) in table), None)
     if base is None:
@@ -142,7 +142,8 @@ def _look_up(connector: KVConnector, table: ConnectorTable) -> Transfers:
     if of_base.forbids_clearing or _transfers_like(type(connector), base):
         return of_base
     if of_base.stores in (Stores.NEVER_FLUSHED, Stores.LIKE_LMCACHE_MP):
-        return Transfers(stores=of_base.stores)
+        # LMCache's own flush misses early releases, and kvscrub cannot ask a subclass for more.
+        return Transfers(stores=Stores.NEVER_FLUSHED)
     return kinds.UNKNOWN
 
 

@@ -7,10 +7,7 @@ from kvscrub.plugin.compat.protocols import SchedulerOutput
 
 
 class ZeroList:
-    """Keeps the ids that vLLM has listed apart from those that kvscrub adds.
-
-    To *spare* a block is not to add it. It then gets what stock vLLM would give it, and no less.
-    """
+    """Keeps the ids that vLLM has listed apart from those that kvscrub adds."""
 
     def __init__(self, step: SchedulerOutput, new_ids: Iterable[int]) -> None:
         self.step = step
@@ -18,6 +15,7 @@ class ZeroList:
         self._listed_by_vllm = set(step.new_block_ids_to_zero or ())
 
     def spare(self, block_ids: set[int]) -> None:
+        """Do not add these blocks. They are still zeroed if vLLM itself has listed them."""
         self.added -= block_ids
 
     def remove(self, block_ids: set[int]) -> None:

@@ -16,6 +16,7 @@ from kvscrub.plugin.patching import wrap
 
 
 def allow_reset_during_stores(connector: KVConnector) -> None:
+    """Make `reset_cache` safe while stores run, and when it is called twice between two steps."""
     offloading = require(connector, "connector_scheduler")
     if not probes.OFFLOADING_JOBS.exists_on(offloading):
         return

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from kvscrub.integration.connectors import Stores, Transfers
+from kvscrub.plugin.compat.connectors import KNOWN_CONNECTORS
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.offloading import THIRD_PARTY, connector_config
@@ -16,6 +18,7 @@ PROMPT = scenarios.random_prompt(1, 37)
 """Two full blocks, which the connector can load, and a part of a third."""
 OTHERS = [scenarios.random_prompt(seed, 15 + seed % 2) for seed in range(2, 6)]
 VOUCHED = {"KVSCRUB_ORDERED_CONNECTORS": f"{THIRD_PARTY}.LoadsInStep,{THIRD_PARTY}.UnlistsItsLoads"}
+FULL_POOL = {"scheduling_policy": "priority", "num_gpu_blocks_override": 4, "max_model_len": 48}
 
 
 @pytest.fixture
@@ -172,14 +175,50 @@ def preempt_with_a_full_pool(model, options):
 
 @pytest.mark.hooks
 def test_a_block_given_out_and_taken_back_in_one_step_is_not_cleared(run):
-    options = {"scheduling_policy": "priority", "num_gpu_blocks_override": 4, "max_model_len": 48}
-    reused, listed = run(preempt_with_a_full_pool, "LoadsInStep", **options)
+    reused, listed = run(preempt_with_a_full_pool, "LoadsInStep", **FULL_POOL)
     assert listed == [reused]
 
 
+def preempt_beside_a_pushed_load(model, options):
+    """The connector gets the row of a `NixlPushConnector` with several ranks."""
+    with pytest.MonkeyPatch.context() as patches:
+        row = Transfers(stores=Stores.LIKE_NIXL)
+        patches.setitem(KNOWN_CONNECTORS, f"{THIRD_PARTY}.LoadsAtOnce", row)
+        return preempt_with_a_full_pool(model, options)
+
+
+def test_nor_is_it_cleared_where_only_the_loads_are_unordered(run):
+    reused, listed = run(preempt_beside_a_pushed_load, "LoadsAtOnce", **FULL_POOL)
+    assert listed == [reused]
+
+
+def preempt_a_chunked_prefill(model, options, prompt):
+    """The third chunk's two blocks get their hashes, and are taken back in the same step."""
+    with engine_that_has_stored(model, options) as (driver, _):
+        # vLLM 0.35 does not cut a prompt into chunks when it is the only request.
+        driver.add("bystander", OTHERS[0][:4], 8, priority=0)
+        driver.add("victim", prompt, priority=9)
+        driver.step()
+        driver.add("winner", OTHERS[1], 4, priority=0)
+        driver.step()
+        driver.step()
+        preemptions = [request.num_preemptions for request in driver.scheduler.requests.values()]
+        assert preemptions == [0, 1, 0]
+        driver.finish()
+        return driver.tokens("victim")
+
+
+@pytest.mark.hooks
+def test_a_block_that_was_taken_back_uncleared_gives_no_prefix_hit(cpu_host, run):
+    prompt = scenarios.random_prompt(7, 100)
+    options = {"scheduling_policy": "priority", "num_gpu_blocks_override": 9, "max_model_len": 112}
+    options |= {"enable_prefix_caching": True, "long_prefill_token_threshold": 32}
+    answer = run(preempt_a_chunked_prefill, "LoadsInStep", prompt, **options)
+    assert [answer] == cpu_host.transformers_answers("dense", [prompt])
+
+
 def test_a_preempted_requests_blocks_are_spared_if_nothing_flushes_their_stores(run):
-    options = {"scheduling_policy": "priority", "num_gpu_blocks_override": 4, "max_model_len": 48}
-    _, listed = run(preempt_with_a_full_pool, "NeverFlushes", **options)
+    _, listed = run(preempt_with_a_full_pool, "NeverFlushes", **FULL_POOL)
     assert not listed
 
 

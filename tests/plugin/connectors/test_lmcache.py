@@ -14,6 +14,8 @@ from unittest import mock
 import pytest
 
 import kvscrub
+from kvscrub.integration.connectors import Stores
+from kvscrub.plugin.compat.connectors import transfers_of
 from tests.conftest import SMALL_ENGINE
 from tests.engines import scenarios
 from tests.engines.driver import driving
@@ -137,6 +139,20 @@ def test_the_servers_connector_is_protected_and_a_reset_empties_it(host, server_
     assert answers == [(right, 0), (right, 32), (right, 0)]
     assert not_reset == []
     check_protected(status, "LMCacheMPConnector")
+
+
+def stores_of_a_subclass():
+    from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
+
+    class Subclass(LMCacheMPConnector):
+        def handle_preemptions(self, kv_connector_metadata):
+            pass
+
+    return transfers_of(object.__new__(Subclass), "cuda", vouched=[]).stores
+
+
+def test_a_subclass_of_the_servers_connector_is_not_trusted_to_flush(host):
+    assert host.run(stores_of_a_subclass) is Stores.NEVER_FLUSHED
 
 
 def flushes_around_a_window(model, options):

@@ -26,7 +26,7 @@ def use(llm: LLMEngine, engine: EngineCore, wrapper: type[WorkerWrapperBase]) ->
     call_workers(engine, worker_calls.enabel, 8, None)  # a misspelt name
     call_workers(engine, worker_calls.enable, "8", None)  # a wrong type
     call_workers(engine, worker_calls.enable)  # a missing argument
-    call_workers(engine, worker_calls.enable, 8, connector_status=None)  # a keyword, which is not sent
+    call_workers(engine, worker_calls.enable, 8, connector_status=None)  # keywords are not sent
     call_workers(engine, engine_calls.reset, True)  # the wrong process
     call_engine(llm, engine_calls.reset, True).upper()  # an answer that may be None
     worker_calls.enable.add_handler(wrapper, startup.disable)  # the wrong handler

@@ -50,22 +50,30 @@ def spare_early_releases(scheduler: Scheduler) -> ZeroListEditor:
 def remove_blocks_taken_back(scheduler: Scheduler) -> ZeroListEditor:
     """Do not clear a block that a request received and, by a preemption, lost in the same step.
 
-    Such a block is in no block table, so the connector flushes none of its earlier stores, and
-    nothing reads it.
+    Such a block is in no block table, so the connector flushes none of its earlier stores, and the
+    next step can give it to a load while this step's clear is still queued. Its prefix hash is
+    dropped, because vLLM hashes a block when it allocates it, and a hit would read the old bytes.
     """
     manager = scheduler.kv_cache_manager
+    received: set[int] = set()
     taken_back: set[int] = set()
 
-    def note_release(request: Request) -> None:
-        taken_back.update(*manager.get_block_ids(request.request_id))
+    def note_allocation(blocks: list[KVCacheBlock]) -> None:
+        block_ids = [block.block_id for block in blocks]
+        received.update(block_ids)
+        taken_back.difference_update(block_ids)
 
-    def note_reuse(blocks: list[KVCacheBlock]) -> None:
-        taken_back.difference_update(block.block_id for block in blocks)
+    def note_release(request: Request) -> None:
+        for table in manager.get_block_ids(request.request_id) if received else ():
+            taken_back.update(received.intersection(table))
 
     def edit(zero_list: ZeroList) -> None:
-        zero_list.remove(taken_back)
+        if taken_back:
+            zero_list.remove(taken_back)
+            manager.block_pool.evict_blocks(taken_back)
+        received.clear()
         taken_back.clear()
 
+    call_after(manager.block_pool, "get_new_blocks", note_allocation)
     call_before_release(scheduler, note_release)
-    call_after(manager.block_pool, "get_new_blocks", note_reuse)
     return edit

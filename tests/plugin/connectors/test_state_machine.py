@@ -123,6 +123,14 @@ class MachineWithConnector(Machine):
         super()._check_nothing_remains()
 
 
+def start_stores_without_a_forward_pass(patches):
+    """Here no step has one, and vLLM 0.29's `SimpleCPUOffloadConnector` would never store."""
+    from vllm.v1.simple_kv_offload.worker import SimpleCPUOffloadWorker as Worker
+
+    start_load_kv = Worker.start_load_kv
+    patches.setattr(Worker, "start_load_kv", lambda it: (start_load_kv(it), it.wait_for_save()))
+
+
 def run_machine(model, options, steps, plant=None):
     from tests.engines.third_party import NeverFlushes, Shared
 
@@ -132,6 +140,8 @@ def run_machine(model, options, steps, plant=None):
         if model.endswith("mla"):
             fill_cache_instead_of_attending(patches)
             keep_prefix_caching(patches)
+        if RELEASE == (0, 29):
+            start_stores_without_a_forward_pass(patches)
         if plant:
             plant(patches)
         with driving(model, options, watched=False) as driver:

@@ -18,7 +18,13 @@ PROMPT = scenarios.random_prompt(1, 37)
 """Two full blocks, which the connector can load, and a part of a third."""
 OTHERS = [scenarios.random_prompt(seed, 15 + seed % 2) for seed in range(2, 6)]
 VOUCHED = {"KVSCRUB_ORDERED_CONNECTORS": f"{THIRD_PARTY}.LoadsInStep,{THIRD_PARTY}.UnlistsItsLoads"}
-FULL_POOL = {"scheduling_policy": "priority", "num_gpu_blocks_override": 4, "max_model_len": 48}
+LONG_PROMPT = scenarios.random_prompt(7, 100)
+FULL_POOL = {
+    "scheduling_policy": "priority",
+    "num_gpu_blocks_override": 9,
+    "max_model_len": 112,
+    "long_prefill_token_threshold": 32,
+}
 
 
 @pytest.fixture
@@ -155,21 +161,24 @@ def test_an_aborted_loads_blocks_are_left_until_it_ends(run, connector):
     assert connector in status["details"]["free_mode"]
 
 
-def preempt_with_a_full_pool(model, options):
-    """Two requests each want a second block in one step, and there is one. The first is preempted.
+def fill_the_pool(driver):
+    """In the next step, a chunked prefill receives the last two blocks and is then preempted."""
+    # vLLM 0.35 does not cut a prompt into chunks when it is the only request.
+    driver.add("bystander", OTHERS[0][:4], 8, priority=0)
+    driver.add("victim", LONG_PROMPT, priority=9)
+    driver.step()
+    driver.add("winner", OTHERS[1], 4, priority=0)
+    driver.step()
+    assert driver.pool.get_num_free_blocks() == 2
 
-    Returns the block that it received and lost, its first block, and the step's list.
-    """
+
+def preempt_with_a_full_pool(model, options):
+    """Returns the one block that the step's winner receives, and the step's list."""
     with engine_that_has_stored(model, options) as (driver, _):
-        driver.add("victim", OTHERS[0], 8, priority=9)
-        driver.step()
-        driver.add("winner", OTHERS[1], 8, priority=0)
-        driver.step()
-        (first,) = driver.blocks_of("victim", driver.checker.report.layers[0])
-        (last_free,) = set(range(1, driver.pool.num_gpu_blocks)) - driver.held
+        fill_the_pool(driver)
         step = driver.scheduler.schedule()
         assert [name.partition("-")[0] for name in step.preempted_req_ids] == ["victim"]
-        (reused,) = driver.held & {first, last_free}
+        ((reused,),) = next(filter(None, step.scheduled_cached_reqs.new_block_ids))
         return reused, step.new_block_ids_to_zero
 
 
@@ -192,29 +201,17 @@ def test_nor_is_it_cleared_where_only_the_loads_are_unordered(run):
     assert listed == [reused]
 
 
-def preempt_a_chunked_prefill(model, options, prompt):
-    """The third chunk's two blocks get their hashes, and are taken back in the same step."""
+def preempt_and_finish(model, options):
     with engine_that_has_stored(model, options) as (driver, _):
-        # vLLM 0.35 does not cut a prompt into chunks when it is the only request.
-        driver.add("bystander", OTHERS[0][:4], 8, priority=0)
-        driver.add("victim", prompt, priority=9)
-        driver.step()
-        driver.add("winner", OTHERS[1], 4, priority=0)
-        driver.step()
-        driver.step()
-        preemptions = [request.num_preemptions for request in driver.scheduler.requests.values()]
-        assert preemptions == [0, 1, 0]
+        fill_the_pool(driver)
         driver.finish()
         return driver.tokens("victim")
 
 
 @pytest.mark.hooks
 def test_a_block_that_was_taken_back_uncleared_gives_no_prefix_hit(cpu_host, run):
-    prompt = scenarios.random_prompt(7, 100)
-    options = {"scheduling_policy": "priority", "num_gpu_blocks_override": 9, "max_model_len": 112}
-    options |= {"enable_prefix_caching": True, "long_prefill_token_threshold": 32}
-    answer = run(preempt_a_chunked_prefill, "LoadsInStep", prompt, **options)
-    assert [answer] == cpu_host.transformers_answers("dense", [prompt])
+    answer = run(preempt_and_finish, "LoadsInStep", enable_prefix_caching=True, **FULL_POOL)
+    assert [answer] == cpu_host.transformers_answers("dense", [LONG_PROMPT])
 
 
 def test_a_preempted_requests_blocks_are_spared_if_nothing_flushes_their_stores(run):

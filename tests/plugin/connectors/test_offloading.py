@@ -71,7 +71,8 @@ def compare(host, name, connector, runner, asynchronous, mode, plant=None):
     answers, *rest = host.run(ask_twice, model, options, length, plant, environment=environment)
     print(right, answers, sep="\n")
     # Stock vLLM 0.30's `SimpleCPUOffloadConnector` misses one of a hybrid's prompts.
-    assert sum(bool(hit) for _, _, hit in answers) >= NUM_PROMPTS - (RELEASE == (0, 30))
+    allowed_misses = int((RELEASE, connector, name) == ((0, 30), SIMPLE, "mamba2_hybrid"))
+    assert sum(not hit for _, _, hit in answers) <= allowed_misses
     wrong = sum(
         ours[:2] != (tokens, pytest.approx(log_probabilities, abs=TOLERANCE))
         for ours, (tokens, log_probabilities, _) in zip(answers, right, strict=True)

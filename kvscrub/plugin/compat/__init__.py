@@ -7,6 +7,7 @@
 | `features`     | Changes in vLLM's behaviour that no attribute shows                       |
 | `safe_classes` | The cache specs and managers whose blocks are known to be safe to clear   |
 | `connectors`   | The KV connectors that are known, and how each one transfers              |
+| `load_streams` | The connectors whose loads can wait for a clear on the GPU                |
 | `engine`       | Typed functions over the engine core and the scheduler's output           |
 | `worker`       | Typed functions over a worker                                             |
 | `runner`       | The adapter for vLLM's V1 and V2 model runners                            |

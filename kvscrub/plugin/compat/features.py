@@ -4,6 +4,7 @@ If vLLM renames what one of these looks for, it answers False. A test pins each 
 """
 
 import inspect
+import re
 from importlib import import_module
 
 from kvscrub.integration.attributes import require
@@ -35,6 +36,17 @@ def mamba_decodes_padded_prompts() -> bool:
     mamba = import_module("vllm.v1.attention.backends.mamba_attn")
     classify = require(mamba, "BaseMambaAttentionMetadataBuilder._compute_common_metadata")
     return "num_decode_draft_tokens_cpu" in inspect.signature(classify).parameters
+
+
+def offloading_loads_wait_for_compute() -> bool:
+    """From 0.28, a CPU offload's stream waits for the compute stream before a load too.
+
+    Earlier releases have the same statement under an `if`, for stores only.
+    """
+    from vllm.v1.kv_offload.cpu.gpu_worker import SingleDirectionOffloadingHandler
+
+    source = inspect.getsource(SingleDirectionOffloadingHandler.transfer_async)
+    return bool(re.search(r"(?m)^ {8}stream\.wait_stream\(.*current_stream\(\)\)$", source))
 
 
 def scheduler_takes_longest_hit_of_any_group() -> bool:

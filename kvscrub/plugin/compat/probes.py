@@ -55,6 +55,9 @@ OFFLOADING_REUSED_BLOCKS: Probe[set[int]] = Probe(
     "_current_batch_allocated_block_ids", Definition(_OFFLOADING)
 )
 OFFLOADING_REQUESTS: Probe[Mapping[str, object]] = Probe("_req_status", Definition(_OFFLOADING))
+SIMPLE_LOAD_STREAM: Probe[object] = Probe(
+    "load_stream", Definition("vllm.v1.simple_kv_offload.worker:SimpleCPUOffloadWorker")
+)
 NIXL_NEW_LEASES: Probe[Mapping[str, float]] = Probe(
     "_reqs_need_send",
     Definition(f"{_CONNECTORS}.nixl.scheduler:NixlConnectorScheduler", until="0.23"),

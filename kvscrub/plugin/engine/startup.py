@@ -94,7 +94,7 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     flushers = order_clears_with_transfers(scheduler, plan, with_groups) if plan else []
     editors = track_blocks_to_spare(scheduler, plan) if plan else []
     send_new_blocks(scheduler, with_groups, editors)
-    if settings.mode is Mode.FREE and not (plan and plan.unsafe_with_free_mode):
+    if settings.mode is Mode.FREE and not (plan and plan.with_untracked_transfers):
         leasing = plan.with_stores(Stores.LIKE_NIXL) if plan else []
         enable_free_mode(engine, flushers, withheld=track_expired_leases(scheduler, leasing))
     _log_enabled(workers)

@@ -29,13 +29,11 @@ def allow_reset_during_stores(connector: KVConnector) -> None:
             result = reset_cache()
         finally:
             to_flush.update(from_earlier_reset)
-        jobs = require(offloading, probes.OFFLOADING_JOBS.name)
         requests = require(offloading, probes.OFFLOADING_REQUESTS.name)
         for request_id, state in list(requests.items()):
-            if dropped := state.transfer_jobs - jobs.keys():
-                state.transfer_jobs -= dropped
-                if state.req.is_finished() and not state.transfer_jobs:
-                    del requests[request_id]
+            if state.transfer_jobs and state.req.is_finished():
+                del requests[request_id]
+            state.transfer_jobs.clear()
         return result
 
     wrap(connector, "reset_cache", reset_and_forget_jobs)

@@ -1,12 +1,13 @@
 """Orders a worker's clears with its KV connector: stores end, the clear runs, then loads start."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
 
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.step_ids import StepIds
+from kvscrub.plugin.compat.load_streams import streams_that_must_wait
 from kvscrub.plugin.compat.protocols import KVConnector, SchedulerOutput
 from kvscrub.plugin.compat.runner import request_update_method
 from kvscrub.plugin.patching import call_before, replaced, wrap
@@ -44,24 +45,38 @@ def finish_stores_before_clears(runner: ModelRunner, connector: KVConnector) -> 
 
 
 def finish_clears_before_loads(runner: ModelRunner, connector: KVConnector) -> None:
-    """In a step that admits a load, make `start_load_kv` wait on the host for the step's clear.
+    """In a step that admits a load, make the load wait for the step's clear.
 
     A load runs on another stream, a thread or a NIC, and would overtake a clear that is still
     queued. The wait is for an event, so that it leaves out the forward pass queued behind it.
     """
+    streams = streams_that_must_wait(connector) if runner.device.type == "cuda" else None
+    if streams is None:
+        _wait_on_host(runner, connector)
+    elif streams:
+        _wait_on_device(runner, streams)
+
+
+def _wait_on_device(runner: ModelRunner, load_streams: Sequence[torch.Stream]) -> None:
+    # Unlike `torch.cuda.Event`, this finds the current stream without running Python code.
+    cleared = torch.Event(runner.device)
+
+    def record_and_wait() -> None:
+        cleared.record()
+        for stream in load_streams:
+            cleared.wait(stream)
+
+    _call_after_clear_for_load(runner, record_and_wait)
+
+
+def _wait_on_host(runner: ModelRunner, connector: KVConnector) -> None:
     cleared: _Event = torch.get_device_module(runner.device).Event()
     must_wait = False
 
-    def update_and_record(
-        update: Callable[[SchedulerOutput], R], scheduler_output: SchedulerOutput
-    ) -> R:
+    def record() -> None:
         nonlocal must_wait
-        block_ids = scheduler_output.new_block_ids_to_zero
-        result = update(scheduler_output)
-        if isinstance(block_ids, StepIds) and block_ids.admits_load:
-            cleared.record()
-            must_wait = True
-        return result
+        cleared.record()
+        must_wait = True
 
     def wait(*args: object, **kwargs: object) -> None:
         nonlocal must_wait
@@ -69,5 +84,20 @@ def finish_clears_before_loads(runner: ModelRunner, connector: KVConnector) -> N
             cleared.synchronize()
             must_wait = False
 
-    wrap(runner, request_update_method(runner), update_and_record)
+    _call_after_clear_for_load(runner, record)
     call_before(connector, "start_load_kv", wait)
+
+
+def _call_after_clear_for_load(runner: ModelRunner, callback: Callable[[], None]) -> None:
+    """Call `callback()` in each step that admits a load, once the step's clear is queued."""
+
+    def update_then_call(
+        update: Callable[[SchedulerOutput], R], scheduler_output: SchedulerOutput
+    ) -> R:
+        block_ids = scheduler_output.new_block_ids_to_zero
+        result = update(scheduler_output)
+        if isinstance(block_ids, StepIds) and block_ids.admits_load:
+            callback()
+        return result
+
+    wrap(runner, request_update_method(runner), update_then_call)

@@ -7,6 +7,7 @@ tiny model's tokens can survive an erased prefix, so the log-probabilities are c
 import pytest
 import torch
 
+from kvscrub.plugin.worker import connector as worker_connector
 from kvscrub.plugin.worker import startup
 from tests.engines import scenarios
 from tests.engines.driver import driving
@@ -113,3 +114,25 @@ def test_without_the_fence_and_the_wait_the_answers_are_wrong(gpu_host):
     arguments = "dense", SIMPLE, "V2", False, "allocate", no_fence_and_no_wait
     wrong, _, _ = compare(gpu_host, *arguments)
     assert wrong
+
+
+def no_wait(patches):
+    patches.setattr(startup, "finish_clears_before_loads", lambda runner, connector: None)
+
+
+def no_wait_on_host(patches):
+    patches.setattr(worker_connector, "_wait_on_host", lambda runner, connector: None)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("connector", "plant", "is_right"),
+    [
+        (SIMPLE, no_wait, False),
+        (SIMPLE, no_wait_on_host, True),
+        (OFFLOADING, no_wait_on_host, RELEASE >= (0, 28)),
+    ],
+)
+def test_a_load_on_a_known_stream_needs_no_wait_on_the_host(gpu_host, connector, plant, is_right):
+    wrong, _, _ = compare(gpu_host, "dense", connector, "V2", False, "allocate", plant)
+    assert (not wrong) == is_right

@@ -41,6 +41,6 @@ def track_blocks_to_spare(scheduler: Scheduler, plan: ConnectorPlan) -> list[Zer
         editors.append(spare_early_releases(scheduler))
     if plan.with_unordered_loads:
         editors.append(UnorderedLoads(scheduler, plan.connector, plan.with_unordered_loads).edit)
-    if plan.with_untracked_stores or plan.with_unordered_loads:
+    if plan.with_untracked_transfers:
         editors.append(remove_blocks_taken_back(scheduler))
     return editors

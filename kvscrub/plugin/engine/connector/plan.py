@@ -31,12 +31,9 @@ class ConnectorPlan:
         """Members whose loads can write before a worker has cleared the blocks."""
         self.with_unflushed_stores = self.with_stores(Stores.NEVER_FLUSHED)
         """Members that can go on storing a block even after a step has reused it."""
-        self.with_untracked_stores = self.with_stores(
-            Stores.FLUSHED_ON_REUSE, Stores.NEVER_FLUSHED, Stores.UNKNOWN
-        )
-        """Members that may be storing any free block, with no way for kvscrub to ask or flush."""
-        self.unsafe_with_free_mode = self.with_untracked_stores + self.with_unordered_loads
-        """Members whose loads or stores could race a clear of a freed block."""
+        untracked = Stores.FLUSHED_ON_REUSE, Stores.NEVER_FLUSHED, Stores.UNKNOWN
+        self.with_untracked_transfers = self.with_stores(*untracked) + self.with_unordered_loads
+        """Members that may be using any free block, with no way for kvscrub to ask or flush."""
         self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
 
     def reasons_to_disable(self) -> list[str]:
@@ -73,10 +70,10 @@ class ConnectorPlan:
                 )
 
     def _what_waits_in_free_mode(self, engine: EngineCore) -> Iterator[str]:
-        if self.unsafe_with_free_mode:
+        if self.with_untracked_transfers:
             yield (
                 "freed blocks wait until they are reused, because an earlier clear could race the "
-                f"transfers of {type(self.unsafe_with_free_mode[0]).__name__}"
+                f"transfers of {type(self.with_untracked_transfers[0]).__name__}"
             )
             return
         flushed_in_steps = self.with_stores(Stores.LIKE_OFFLOADING, Stores.LIKE_LMCACHE_MP)

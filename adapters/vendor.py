@@ -7,6 +7,7 @@ import torch
 
 from kvscrub.adapters import non_finite
 from kvscrub.adapters.layout import Layout
+from kvscrub.adapters.logits import LogitsGuard
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.views import ResolvedView
 from kvscrub.adapters.zeroer import KVBlockZeroer
@@ -23,6 +24,7 @@ class Backend:
     """For a back end that can read the mask on the device. The result must hold no tensor."""
     find_non_finite: Callable[[ResolvedView, Sequence[int]], list[int]] = non_finite.find_non_finite
     """Returns those of the sorted ids in which a view of floats holds a NaN or an infinity."""
+    load_logits_guard: Callable[[], type[LogitsGuard]] = lambda: LogitsGuard
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from kvscrub.adapters.layout import Layout
+from kvscrub.adapters.logits import LogitsGuard
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.vendor import Backend, Choice, Vendor
 from kvscrub.adapters.views import ResolvedView
@@ -50,7 +51,13 @@ def _find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
     return find_non_finite(view, block_ids)
 
 
-VENDOR = Vendor(
-    backends=(Backend("cuda", _unavailable_reason, _load, _plan_stale_clear, _find_non_finite),),
-    choose=_choose,
+def _load_logits_guard() -> type[LogitsGuard]:
+    from kvscrub.cuda.logits import CudaLogitsGuard
+
+    return CudaLogitsGuard
+
+
+_BACKEND = Backend(
+    "cuda", _unavailable_reason, _load, _plan_stale_clear, _find_non_finite, _load_logits_guard
 )
+VENDOR = Vendor(backends=(_BACKEND,), choose=_choose)

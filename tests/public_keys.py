@@ -11,7 +11,9 @@ WORKER_STATUS = {
     "bytes_per_block": int,
     "blocks_cleared": int,
     "bytes_cleared": int,
-    "cleared_by_cause": {"allocate": CLEARED, "free": CLEARED, "reset": CLEARED},
+    "cleared_by_cause": {"allocate": CLEARED, "free": CLEARED, "reset": CLEARED, "nan": CLEARED},
+    "on_nan": str,
+    "nan_requests": {"recovered": int, "failed": int, "aborted": int, "cancelled": int},
 }
 
 _FINDING = {"engine": int, "rank": int, "layers": [str], "blocks": [int], "requests": list}

@@ -14,6 +14,8 @@ class StepIds(list[int]):
     """For new blocks, the index of the cache group that received each."""
     num_freed = 0
     """How many ids, at the end of the list, are freed blocks and not new ones."""
+    num_after_nan = 0
+    """How many of those, again at the end, were evicted because of a NaN."""
     admits_load = False
     """Whether a KV connector is going to load into some of these blocks."""
 

@@ -31,6 +31,7 @@ class RunnerZeroer:
         self.bytes_per_block = sum(part.bytes_per_block for part in parts)
         self.cleared_as_new = Cleared(blocks=0, bytes=0)
         self.cleared_as_freed = Cleared(blocks=0, bytes=0)
+        self.cleared_after_nan = Cleared(blocks=0, bytes=0)
 
     @property
     def limits(self) -> list[str]:
@@ -45,15 +46,19 @@ class RunnerZeroer:
     def zero_block_ids(self, block_ids: list[int]) -> None:
         """Clear a step's blocks. The runner calls this before it copies blocks or runs a layer."""
         if isinstance(block_ids, StepIds) and (num_freed := block_ids.num_freed):
-            self.zero_freed_ids(block_ids[-num_freed:])
+            freed, num_plain = block_ids[-num_freed:], num_freed - block_ids.num_after_nan
+            if num_plain:
+                self._zero(freed[:num_plain], self.cleared_as_freed)
+            if block_ids.num_after_nan:
+                self.zero_after_nan(freed[num_plain:])
             new_ids = StepIds(block_ids[:-num_freed])
             new_ids.groups = block_ids.groups
             block_ids = new_ids
         if block_ids:
             self._zero(block_ids, self.cleared_as_new)
 
-    def zero_freed_ids(self, block_ids: list[int]) -> None:
-        self._zero(block_ids, self.cleared_as_freed)
+    def zero_after_nan(self, block_ids: list[int]) -> None:
+        self._zero(block_ids, self.cleared_after_nan)
 
     def clear_all(self) -> None:
         for part in self._parts:

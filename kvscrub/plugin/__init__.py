@@ -11,15 +11,20 @@
 """
 
 from kvscrub.plugin import registration
-from kvscrub.plugin.settings import Mode, Settings
+from kvscrub.plugin.settings import Mode, OnNan, Settings
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point, which vLLM calls in each of its processes."""
-    if registration.is_registered() or Settings.from_environment().mode is Mode.OFF:
-        return
+    settings = Settings.from_environment()
     # vLLM only logs an entry point that fails to import, but it stops if the call fails. So
     # import here, where an error stops start-up.
+    if settings.on_nan is not OnNan.OFF:
+        from kvscrub.plugin.frontend.nan import show_errors_to_callers
+
+        show_errors_to_callers()
+    if registration.is_registered() or settings.mode is Mode.OFF:
+        return
     from kvscrub.plugin.engine.hooks import patch_engine
     from kvscrub.plugin.patching import when_imported
     from kvscrub.plugin.workarounds.draft_groups import patch_planner

@@ -97,6 +97,10 @@ class Attachment(Generic[T]):
         value: T = require(owner, self._name)
         return value
 
+    def get_or(self, owner: object, default: T) -> T:
+        value: T = vars(owner).get(self._name, default)
+        return value
+
 
 def after_assignment(
     owner: type[Instance], name: str, callback: Callable[[Instance, T], None]

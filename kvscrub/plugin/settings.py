@@ -25,6 +25,12 @@ class DraftGroups(Enum):
     OFF = "off"
 
 
+class OnNan(Enum):
+    OFF = "off"
+    RECOVER = "recover"
+    ABORT = "abort"
+
+
 @dataclass(frozen=True)
 class Settings:
     mode: Mode
@@ -34,6 +40,7 @@ class Settings:
     draft_groups: DraftGroups = DraftGroups.AUTO
     ordered_connectors: tuple[str, ...] = ()
     """The dotted class names of the KV connectors that the operator vouches for."""
+    on_nan: OnNan = OnNan.OFF
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -52,7 +59,8 @@ class Settings:
         backend = _read("KVSCRUB_BACKEND", backend_names())
         draft_groups = _read_choice("KVSCRUB_DRAFT_GROUPS", DraftGroups.AUTO)
         ordered_connectors = _read_class_names(ORDERED_CONNECTORS)
-        return cls(mode, backend, vendor_settings, draft_groups, ordered_connectors)
+        on_nan = _read_choice("KVSCRUB_ON_NAN", OnNan.OFF)
+        return cls(mode, backend, vendor_settings, draft_groups, ordered_connectors, on_nan)
 
 
 def _read_class_names(variable: str) -> tuple[str, ...]:

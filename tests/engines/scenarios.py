@@ -96,9 +96,8 @@ def random_prompt(seed, length):
 def greedy(tokens=ANSWER_TOKENS, **options):
     from vllm import SamplingParams
 
-    return SamplingParams(
-        temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options
-    )
+    defaults = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+    return SamplingParams(max_tokens=tokens, **defaults | options)
 
 
 def generate(llm, prompts):

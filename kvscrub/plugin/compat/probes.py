@@ -21,6 +21,8 @@ class ExtensibleKVCache(Protocol):
 _SPECS = "vllm.v1.kv_cache_interface"
 _PLANNER = "vllm.v1.core.kv_cache_utils"
 _ENGINE = "vllm.v1.engine.core"
+_REQUEST = "vllm.v1.request:Request"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _V1_RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
 _V2_MODULE = "vllm.v1.worker.gpu.model_runner"
@@ -79,7 +81,7 @@ SET_CACHE_RECLAIMABLE: Probe[Callable[[bool], None]] = Probe(
     "_set_kv_cache_reclaimable", Definition(f"{_ENGINE}:EngineCore", since="0.34")
 )
 DEFERRED_FREES: Probe[Iterable[tuple[int, list[KVCacheBlock]]]] = Probe(
-    "deferred_frees", Definition("vllm.v1.core.sched.scheduler:Scheduler", since="0.24")
+    "deferred_frees", Definition(_SCHEDULER, since="0.24")
 )
 RECORD_BLOCKS_FOR_ZEROING: Probe[object] = Probe(
     "record_blocks_for_zeroing",
@@ -102,6 +104,52 @@ V1_DRAFTER_GROUPS: Probe[Sequence[AttentionGroup]] = Probe(
 )
 V1_KERNEL_BLOCK_SIZES: Probe[Sequence[int]] = Probe(
     "_kernel_block_sizes", Definition(_V1_RUNNER, until="0.33")
+)
+
+# Recovering from a NaN.
+BATCH_SHARDER: Probe[object] = Probe("batch_sharder", Definition(_V2_RUNNER, since="0.29"))
+IS_DIFFUSION: Probe[bool] = Probe(
+    "is_diffusion", Definition("vllm.config.model:ModelConfig", since="0.24")
+)
+ADAPTIVE_VERIFICATION: Probe[object] = Probe(
+    "adaptive_verification", Definition(_V2_RUNNER, since="0.28")
+)
+DRAFT_MODEL: Probe[object] = Probe(
+    "model",
+    Definition(f"{_V2_DRAFTERS}.speculator:DraftModelSpeculator"),
+    Definition("vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer", until="0.33"),
+)
+COMPUTE_LOGITS: Probe[object] = Probe(
+    "compute_logits",
+    Definition("vllm.model_executor.models.interfaces_base:VllmModelForTextGeneration"),
+)
+PROMPT_TOKEN_ID_LOGPROBS: Probe[dict[str, object]] = Probe(
+    "prompt_token_id_logprobs_dict", Definition("vllm.v1.outputs:ModelRunnerOutput", since="0.31")
+)
+RESUMED_REQUESTS: Probe[set[str]] = Probe(
+    "resumed_req_ids", Definition("vllm.v1.core.sched.output:CachedRequestData", until="0.33")
+)
+SKIP_PREFIX_CACHE: Probe[bool] = Probe(
+    "skip_reading_prefix_cache", Definition(_REQUEST, until="0.33")
+)
+PREFIX_HIT_LIMIT: Probe[int] = Probe("prefix_cache_hit_limit", Definition(_REQUEST, since="0.34"))
+TOKENS_TO_DISCARD: Probe[int] = Probe("async_tokens_to_discard", Definition(_REQUEST, until="0.26"))
+PREEMPTED_BETWEEN_STEPS: Probe[set[str]] = Probe(
+    "reset_preempted_req_ids", Definition(_SCHEDULER, since="0.25")
+)
+LAST_STEPS_REQUESTS: Probe[set[str]] = Probe(
+    "prev_step_scheduled_req_ids", Definition(_SCHEDULER, until="0.33")
+)
+POOLING_ERROR: Probe[object] = Probe(
+    "error", Definition("vllm.outputs:PoolingRequestOutput", since="0.32")
+)
+SIMPLE_OFFLOAD_SCHEDULER: Probe[object] = Probe(
+    "scheduler_manager",
+    Definition(f"{_CONNECTORS}.simple_cpu_offload_connector:SimpleCPUOffloadConnector"),
+)
+SIMPLE_STORE_COMPLETION: Probe[object] = Probe(
+    "_process_store_completion",
+    Definition("vllm.v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler"),
 )
 
 # The cache's plan and its views.

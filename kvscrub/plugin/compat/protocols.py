@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import Future
 from typing import Protocol
 
+import torch
+
 from kvscrub.integration.protocols import ModelRunner, VllmConfig
 
 # The block pool and the scheduler.
@@ -19,6 +21,8 @@ class KVCacheBlock(Protocol):
     block_hash: bytes | None
     is_null: bool
 
+    def reset_hash(self) -> None: ...
+
 
 class KVCacheBlocks(Protocol):
     blocks: Sequence[Sequence[KVCacheBlock]]
@@ -27,9 +31,13 @@ class KVCacheBlocks(Protocol):
 
 class BlockPool(Protocol):
     num_gpu_blocks: int
+    hash_block_size: int
     blocks: Sequence[KVCacheBlock]
 
     def get_new_blocks(self, num_blocks: int) -> list[KVCacheBlock]: ...
+    def get_cached_block(
+        self, block_hash: bytes, kv_cache_group_ids: list[int]
+    ) -> list[KVCacheBlock] | None: ...
     def free_blocks(self, ordered_blocks: Iterable[KVCacheBlock]) -> None: ...
     def evict_blocks(self, block_ids: set[int]) -> None: ...
     def reset_prefix_cache(self) -> bool: ...
@@ -53,10 +61,18 @@ class KVCacheManager(Protocol):
 
 class Request(Protocol):
     request_id: str
+    client_index: int
     status: int
+    num_tokens: int
+    num_computed_tokens: int
     num_output_placeholders: int
+    is_prefill_chunk: bool
+    block_hashes: Sequence[bytes]
+    pooling_params: object | None
+    trace_headers: Mapping[str, str] | None
 
     def is_finished(self) -> bool: ...
+    def take_events(self) -> object: ...
 
 
 class NewRequestData(Protocol):
@@ -69,6 +85,7 @@ class CachedRequestData(Protocol):
     req_ids: list[str]
     new_block_ids: Sequence[Sequence[list[int]] | None]
     num_computed_tokens: list[int]
+    num_output_tokens: list[int]
 
 
 class SchedulerOutput(Protocol):
@@ -81,6 +98,24 @@ class SchedulerOutput(Protocol):
     total_num_scheduled_tokens: int
     new_block_ids_to_zero: list[int] | None
     kv_connector_metadata: object | None
+    finished_req_ids: set[str]
+    preempted_req_ids: set[str] | None
+
+
+class ModelRunnerOutput(Protocol):
+    """One step's result. Its lists are in the order of `req_ids`."""
+
+    req_ids: list[str]
+    sampled_token_ids: list[list[int]]
+    pooler_output: list[torch.Tensor | None] | None
+    prompt_logprobs_dict: dict[str, object]
+    num_nans_in_logits: dict[str, int] | None
+
+
+class EngineCoreOutputs(Protocol):
+    """What one client is sent after a step."""
+
+    outputs: list[object]
 
 
 class KVConnectorOutput(Protocol):
@@ -99,7 +134,7 @@ class Scheduler(Protocol):
     kv_cache_manager: KVCacheManager
     num_spec_tokens: int
     requests: Mapping[str, Request]
-    running: Sequence[Request]
+    running: list[Request]
 
     def schedule(self) -> SchedulerOutput: ...
     def has_unfinished_requests(self) -> bool: ...

@@ -2,6 +2,8 @@
 
 While the engine is busy, such blocks go with a step, so their clear is queued behind the writes
 of every earlier step. When no step will follow, the engine calls the workers instead.
+
+`KVSCRUB_ON_NAN` has its bad blocks cleared in the same way, whatever the mode.
 """
 
 import weakref
@@ -26,16 +28,32 @@ from kvscrub.plugin.patching import call_after, wrap
 P = ParamSpec("P")
 
 
-def enable_free_mode(
-    engine: EngineCore, flushers: list[StoreFlusher], withheld: Container[int]
-) -> None:
-    """Call this after `send_new_blocks`, because freed ids go at the end of a step's list.
+class FreedBlockClearer:
+    """Clears every freed block in free mode, and in either mode those that held a NaN."""
 
-    `withheld` has the free blocks that a peer may still read. Those are left until they are reused.
-    """
-    freed = FreedBlocks(engine.scheduler.kv_cache_manager.block_pool, withheld)
-    _send_with_steps(engine.scheduler, freed, flushers)
-    _clear_when_idle(engine, freed, flushers)
+    def __init__(self, flushers: list[StoreFlusher], withheld: Container[int]) -> None:
+        """`withheld` has the free blocks that a peer may still read, which wait until reused."""
+        self._flushers = flushers
+        self._withheld = withheld
+        self._freed: FreedBlocks | None = None
+
+    def enable_free_mode(self, engine: EngineCore) -> None:
+        self._start(engine).is_free_mode = True
+
+    def clear_after_nan(self, engine: EngineCore, block_ids: set[int]) -> None:
+        """Clear these blocks once they are free. Call this before they are evicted or released."""
+        self._start(engine).after_nan.update(block_ids)
+
+    def _start(self, engine: EngineCore) -> "FreedBlocks":
+        """Hook the engine on first use, so that no step pays for this until a NaN appears.
+
+        That must be after `send_new_blocks`, because freed ids go at the end of a step's list.
+        """
+        if self._freed is None:
+            self._freed = FreedBlocks(engine.scheduler.kv_cache_manager.block_pool, self._withheld)
+            _send_with_steps(engine.scheduler, self._freed, self._flushers)
+            _clear_when_idle(engine, self._freed, self._flushers)
+        return self._freed
 
 
 def is_free_and_uncached(block: KVCacheBlock) -> bool:
@@ -47,12 +65,16 @@ class FreedBlocks:
     """Tracks the blocks that lost a reference or a prefix hash, and were not cleared since."""
 
     def __init__(self, pool: BlockPool, withheld: Container[int]) -> None:
+        self.is_free_mode = False
+        self.after_nan: set[int] = set()
+        """Bad blocks that were not reused since. Outside free mode, only these are taken."""
         self._withheld = withheld
         self._blocks = require(pool, "blocks")
         self._ids: set[int] = set()
         self._flushed: set[int] = set()
         """The blocks that were taken, had their stores flushed, and could not be cleared yet."""
         call_before_free_blocks(pool, self._on_free_blocks)
+        call_after(pool, "get_new_blocks", self._on_new_blocks)
         wrap(pool, "evict_blocks", self._on_evict_blocks)
         wrap(pool, "reset_prefix_cache", self._on_reset_prefix_cache)
 
@@ -66,6 +88,8 @@ class FreedBlocks:
         ids, self._flushed = self._flushed - self._ids, set()
         if not only_flushed:
             ids, self._ids = ids | self._ids, set()
+        if not self.is_free_mode:
+            ids &= self.after_nan
         return self.still_free(block_id for block_id in ids if block_id not in self._withheld)
 
     def still_free(self, block_ids: Iterable[int]) -> set[int]:
@@ -73,6 +97,17 @@ class FreedBlocks:
 
     def put_back(self, block_ids: Iterable[int]) -> None:
         self._flushed.update(block_ids)
+
+    def append_to(self, listed: StepIds, block_ids: set[int]) -> StepIds:
+        """Add taken blocks to the end of a list of blocks to zero, by the cause of their clear."""
+        after_nan = block_ids & self.after_nan
+        listed += sorted(block_ids - after_nan) + sorted(after_nan)
+        listed.num_freed, listed.num_after_nan = len(block_ids), len(after_nan)
+        return listed
+
+    def _on_new_blocks(self, blocks: list[KVCacheBlock]) -> None:
+        if self.after_nan:
+            self.after_nan.difference_update(block.block_id for block in blocks)
 
     def _on_free_blocks(self, block_ids: list[int]) -> None:
         self._ids.update(block_ids)
@@ -108,9 +143,7 @@ def _send_with_steps(
             freed.put_back(block_ids)
         elif block_ids:
             listed = StepIds.of(step.new_block_ids_to_zero)
-            listed.extend(block_ids)
-            listed.num_freed = len(block_ids)
-            step.new_block_ids_to_zero = listed
+            step.new_block_ids_to_zero = freed.append_to(listed, block_ids)
         return step
 
     wrap(scheduler, "schedule", schedule_with_freed)
@@ -127,9 +160,10 @@ def _clear_when_idle(engine: EngineCore, freed: FreedBlocks, flushers: list[Stor
             return
         # Only a step can flush the stores from a block.
         only_flushed = any(flusher.may_read_freed_blocks() for flusher in flushers)
-        block_ids = sorted(freed.take(only_flushed))
-        if block_ids and not all(call_workers(weak_engine, worker_calls.clear_freed, block_ids)):
-            freed.put_back(block_ids)
+        if block_ids := freed.take(only_flushed):
+            listed = freed.append_to(StepIds(), block_ids)
+            if not all(call_workers(weak_engine, worker_calls.clear_freed, listed)):
+                freed.put_back(block_ids)
 
     call_after(engine, "post_step", clear_if_idle)
     # Sleep pauses the scheduler and resets the prefix cache before it gives up the memory, so

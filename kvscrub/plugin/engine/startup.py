@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from kvscrub.adapters.errors import KVScrubError
+from kvscrub.adapters.errors import InvalidValueError, KVScrubError
 from kvscrub.integration.attributes import require
 from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
@@ -14,8 +14,10 @@ from kvscrub.plugin.engine.connector.hooks import (
 )
 from kvscrub.plugin.engine.connector.leases import track_expired_leases
 from kvscrub.plugin.engine.connector.plan import PLAN, ConnectorPlan
-from kvscrub.plugin.engine.free_mode import enable_free_mode
+from kvscrub.plugin.engine.connector.stores import StoreFlusher
+from kvscrub.plugin.engine.free_mode import FreedBlockClearer
 from kvscrub.plugin.engine.limits import scheduler_limits
+from kvscrub.plugin.engine.nan.recovery import NanRecovery
 from kvscrub.plugin.engine.new_blocks import send_new_blocks
 from kvscrub.plugin.engine.pause import track_pauses
 from kvscrub.plugin.log import logger
@@ -23,7 +25,7 @@ from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.patching import Attachment
-from kvscrub.plugin.settings import Mode, Settings
+from kvscrub.plugin.settings import Mode, OnNan, Settings
 from kvscrub.plugin.workarounds.early_frees import prevent_early_frees
 
 _SETTINGS: Attachment[Settings] = Attachment("settings")
@@ -71,12 +73,20 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     if not require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
         call_workers(engine, worker_calls.disable, [], num_blocks, True)
         logger.info("kvscrub: this model has no cache, so there is nothing to clear.")
+        if settings.on_nan is not OnNan.OFF:
+            NanRecovery(engine, settings.on_nan, plan=None, clearer=None)
         return
 
     limits = _distinct_limits(call_workers(engine, worker_calls.status))
     limits += scheduler_limits(engine)
     allows_reset = not limits
     limits += plan.reasons_to_disable() if plan else []
+    if limits and settings.on_nan is not OnNan.OFF:
+        engine.model_executor.shutdown()
+        raise InvalidValueError(
+            f"KVSCRUB_ON_NAN={settings.on_nan.value} cannot work in this engine, because kvscrub "
+            f"must not clear its blocks: {'; '.join(limits)}"
+        )
     if limits:
         call_workers(engine, worker_calls.disable, limits, num_blocks, allows_reset)
         logger.warning(
@@ -94,10 +104,23 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     flushers = order_clears_with_transfers(scheduler, plan, with_groups) if plan else []
     editors = track_blocks_to_spare(scheduler, plan) if plan else []
     send_new_blocks(scheduler, with_groups, editors)
-    if settings.mode is Mode.FREE and not (plan and plan.with_untracked_transfers):
-        leasing = plan.with_stores(Stores.LIKE_NIXL) if plan else []
-        enable_free_mode(engine, flushers, withheld=track_expired_leases(scheduler, leasing))
+    if settings.mode is Mode.FREE or settings.on_nan is not OnNan.OFF:
+        clearer = _create_clearer(scheduler, plan, flushers)
+        if clearer and settings.mode is Mode.FREE:
+            clearer.enable_free_mode(engine)
+        if settings.on_nan is not OnNan.OFF:
+            NanRecovery(engine, settings.on_nan, plan, clearer)
     _log_enabled(workers)
+
+
+def _create_clearer(
+    scheduler: Scheduler, plan: ConnectorPlan | None, flushers: list[StoreFlusher]
+) -> FreedBlockClearer | None:
+    """Return None if a connector makes it unsafe to clear a block before it is reused."""
+    if plan and plan.with_untracked_transfers:
+        return None
+    leasing = plan.with_stores(Stores.LIKE_NIXL) if plan else []
+    return FreedBlockClearer(flushers, withheld=track_expired_leases(scheduler, leasing))
 
 
 def _log_enabled(workers: list[WorkerStatus]) -> None:

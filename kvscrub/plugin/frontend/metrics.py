@@ -31,6 +31,11 @@ def _counter(unit: _Unit) -> Counter:
     return Counter(f"kvscrub_{unit}_cleared", description, ["engine", "rank", "cause"])
 
 
+@functools.cache
+def _nan_counter() -> Counter:
+    return Counter("kvscrub_nan_requests", "Requests that met a NaN, by outcome.", ["outcome"])
+
+
 async def _poll(llm: AsyncLLM, interval_seconds: float) -> None:
     counted: dict[tuple[object, ...], int] = defaultdict(int)
     while not llm.errored:
@@ -42,14 +47,19 @@ async def _poll(llm: AsyncLLM, interval_seconds: float) -> None:
 
 
 async def _refresh(llm: AsyncLLM, counted: dict[tuple[object, ...], int]) -> None:
-    """Add what each worker has cleared since the totals in `counted`, and update those."""
+    """Add what the workers have counted since the totals in `counted`, and update those."""
+
+    def increase(key: tuple[object, ...], total: int) -> int:
+        before, counted[key] = counted[key], total
+        # An engine that was scaled away and back counts from zero again.
+        return total - before if total >= before else total
+
     engines = list(llm.engine_core.engine_ranks_managed)
     for engine, workers in zip(engines, await status_by_engine(llm), strict=True):
+        for outcome, total in workers[0]["nan_requests"].items():
+            _nan_counter().labels(outcome).inc(increase((engine, outcome), total))
         for worker in workers:
             for cause, cleared in worker["cleared_by_cause"].items():
                 labels = engine, worker["rank"], cause
                 for unit in _UNITS:
-                    total, before = cleared[unit], counted[unit, labels]
-                    # An engine that was scaled away and back counts from zero again.
-                    _counter(unit).labels(*labels).inc(total - before if total >= before else total)
-                    counted[unit, labels] = total
+                    _counter(unit).labels(*labels).inc(increase((unit, labels), cleared[unit]))

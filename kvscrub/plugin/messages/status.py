@@ -3,7 +3,8 @@
 from typing import TypedDict
 
 from kvscrub.integration.zeroer import Cleared
-from kvscrub.plugin.settings import Mode
+from kvscrub.plugin.messages.nan import Outcome
+from kvscrub.plugin.settings import Mode, OnNan
 
 
 class WorkerStatus(TypedDict):
@@ -20,10 +21,13 @@ class WorkerStatus(TypedDict):
     blocks_cleared: int
     bytes_cleared: int
     cleared_by_cause: dict[str, Cleared]
+    on_nan: str
+    nan_requests: dict[str, int]
+    """The engine's requests that met a NaN, by outcome. All its workers give the same counts."""
 
 
 def nothing_cleared() -> dict[str, Cleared]:
-    return {cause: Cleared(blocks=0, bytes=0) for cause in ("allocate", "free", "reset")}
+    return {cause: Cleared(blocks=0, bytes=0) for cause in ("allocate", "free", "reset", "nan")}
 
 
 def status_when_off(rank: int) -> WorkerStatus:
@@ -38,4 +42,6 @@ def status_when_off(rank: int) -> WorkerStatus:
         blocks_cleared=0,
         bytes_cleared=0,
         cleared_by_cause=nothing_cleared(),
+        on_nan=OnNan.OFF.value,
+        nan_requests={outcome.value: 0 for outcome in Outcome},
     )

@@ -3,8 +3,10 @@
 
 from collections.abc import Mapping
 
+from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.messages.audit import CacheScan
 from kvscrub.plugin.messages.connector import ConnectorStatus
+from kvscrub.plugin.messages.nan import NanScan, Outcome
 from kvscrub.plugin.messages.rpc import WorkerCall
 from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.settings import Settings
@@ -54,10 +56,25 @@ def clear_all() -> None:
 
 
 @WorkerCall
-def clear_freed(block_ids: list[int], /) -> bool:
+def clear_freed(block_ids: StepIds, /) -> bool:
     """Zero these blocks, and wait for the device. Returns False if the cache is unavailable."""
 
 
 @WorkerCall
 def scan(free: list[int], live_by_group: Mapping[int, list[int]], /) -> CacheScan:
     """Find data in the free blocks, and NaN or infinity in each group's sorted live blocks."""
+
+
+@WorkerCall
+def find_nans(blocks_by_group: Mapping[int, list[int]], /) -> NanScan:
+    """Find NaN or infinity in each group's sorted blocks, and zero the null block."""
+
+
+@WorkerCall
+def undo_steps(steps_by_request: Mapping[str, int], /) -> None:
+    """Tell the runner how many of each preempted request's last outputs were dropped."""
+
+
+@WorkerCall
+def count_nan_requests(outcomes: list[Outcome], /) -> None:
+    """Add these outcomes to the counts in the worker's status."""

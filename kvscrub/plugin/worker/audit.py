@@ -49,17 +49,9 @@ def _scan_layers(
             with closing(create_zeroer(views, num_blocks, zeroer.backend)) as reader:
                 has_data[reader.dirty_block_ids(), column_of[layer]] = True
 
-    find_non_finite = backend_for(runner.device, zeroer.backend).find_non_finite
-    unread = []
-    for index, group in enumerate(adapter.value_views()):
-        # Read only this group's own blocks. Valid fp32 state looks like NaN when read as fp16.
-        live = live_by_group.get(index, [])
-        for layer, views in group.items():
-            floats = [view for view in views if view.tensor.dtype in NON_FINITE_BITS]
-            if not floats:
-                unread.append(layer)
-            for view in resolve_views(floats, num_blocks):
-                has_non_finite[find_non_finite(view, live), column_of[layer]] = True
+    non_finite, unread = find_non_finite_by_layer(wrapper, zeroer, live_by_group)
+    for layer, block_ids in non_finite.items():
+        has_non_finite[block_ids, column_of[layer]] = True
 
     all_live = sorted(set().union(*live_by_group.values()))
     return CacheScan(
@@ -68,6 +60,26 @@ def _scan_layers(
         non_finite=_group_by_layers(all_live, has_non_finite, layers),
         unread_layers=unread,
     )
+
+
+def find_non_finite_by_layer(
+    wrapper: WorkerWrapperBase, zeroer: RunnerZeroer, blocks_by_group: Mapping[int, list[int]]
+) -> tuple[dict[str, list[int]], list[str]]:
+    """Return each layer's blocks that hold a NaN or an infinity, and the layers with no floats."""
+    runner = wrapper.worker.model_runner
+    find_non_finite = backend_for(runner.device, zeroer.backend).find_non_finite
+    found: dict[str, list[int]] = defaultdict(list)
+    unread = []
+    for index, group in enumerate(adapter_for(runner).value_views()):
+        # Read only this group's own blocks. Valid fp32 state looks like NaN when read as fp16.
+        block_ids = blocks_by_group.get(index, [])
+        for layer, views in group.items():
+            floats = [view for view in views if view.tensor.dtype in NON_FINITE_BITS]
+            if not floats:
+                unread.append(layer)
+            for view in resolve_views(floats, zeroer.num_blocks):
+                found[layer] += find_non_finite(view, block_ids)
+    return found, unread
 
 
 def _group_by_layers(

@@ -5,7 +5,7 @@ from types import ModuleType
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.worker import audit, cache_access, free_mode, reset, startup, status
+from kvscrub.plugin.worker import audit, cache_access, free_mode, nan, reset, startup, status
 
 
 def patch_worker(module: ModuleType) -> None:
@@ -23,3 +23,6 @@ def patch_worker(module: ModuleType) -> None:
     worker_calls.clear_all.add_handler(wrapper_class, reset.clear_all)
     worker_calls.clear_freed.add_handler(wrapper_class, free_mode.clear_freed)
     worker_calls.scan.add_handler(wrapper_class, audit.scan)
+    worker_calls.find_nans.add_handler(wrapper_class, nan.find_nans)
+    worker_calls.undo_steps.add_handler(wrapper_class, nan.undo_steps)
+    worker_calls.count_nan_requests.add_handler(wrapper_class, nan.count_nan_requests)

@@ -16,10 +16,11 @@ from kvscrub.plugin.compat.worker import worker_connector
 from kvscrub.plugin.messages.connector import ConnectorStatus
 from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.patching import wrap
-from kvscrub.plugin.settings import Mode, Settings
+from kvscrub.plugin.settings import Mode, OnNan, Settings
 from kvscrub.plugin.workarounds import graph_guard
 from kvscrub.plugin.worker.connector import finish_clears_before_loads, finish_stores_before_clears
 from kvscrub.plugin.worker.limits import worker_limits
+from kvscrub.plugin.worker.nan import guard_logits
 from kvscrub.plugin.worker.reset import add_clear_kv_cache
 from kvscrub.plugin.worker.state import STATE, WorkerState
 from kvscrub.plugin.worker.status import status
@@ -92,6 +93,8 @@ def _allocate_then_prepare(
     """
     result = initialize(kv_cache_configs)
     _prepare_zeroer(wrapper, kv_cache_configs[wrapper.global_rank])
+    if (state := STATE.get(wrapper)).settings.on_nan is not OnNan.OFF:
+        guard_logits(state, require(wrapper, "worker.model_runner"))
     return result
 
 

@@ -1,9 +1,12 @@
 """What kvscrub keeps for one worker, from start-up to shutdown."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from kvscrub.integration.zeroer import Cleared, RunnerZeroer
+from kvscrub.plugin.compat.v1_requests import V1Rewinder
 from kvscrub.plugin.messages.connector import ConnectorStatus
+from kvscrub.plugin.messages.nan import Outcome
 from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.settings import Settings
 from kvscrub.plugin.worker.sleep import SleepTracker
@@ -28,6 +31,8 @@ class WorkerState:
     """The blocks in the pool. An extensible cache has fewer than were planned."""
     sleep: SleepTracker = field(default_factory=SleepTracker)
     cleared_by_reset: Cleared = field(default_factory=lambda: Cleared(blocks=0, bytes=0))
+    nan_requests: Counter[Outcome] = field(default_factory=Counter)
+    rewinder: V1Rewinder | None = None
 
     def close_zeroer(self) -> None:
         if self.zeroer is not None:

@@ -1,6 +1,7 @@
 """A worker's answer to `kvscrub.status`."""
 
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
+from kvscrub.plugin.messages.nan import Outcome
 from kvscrub.plugin.messages.status import WorkerStatus, nothing_cleared, status_when_off
 from kvscrub.plugin.worker.state import STATE
 
@@ -24,6 +25,7 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
     if state.zeroer is not None:
         counts["allocate"].update(state.zeroer.cleared_as_new)
         counts["free"].update(state.zeroer.cleared_as_freed)
+        counts["nan"].update(state.zeroer.cleared_after_nan)
     return WorkerStatus(
         rank=wrapper.global_rank,
         mode=state.settings.mode.value,
@@ -35,4 +37,6 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         blocks_cleared=sum(count["blocks"] for count in counts.values()),
         bytes_cleared=sum(count["bytes"] for count in counts.values()),
         cleared_by_cause=counts,
+        on_nan=state.settings.on_nan.value,
+        nan_requests={outcome.value: state.nan_requests[outcome] for outcome in Outcome},
     )

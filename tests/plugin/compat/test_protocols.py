@@ -50,7 +50,8 @@ def check_members(value, annotation):
 
 
 def check_an_engine(model, options):
-    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.engine import EngineCoreOutputs
+    from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, KVConnectorOutput
 
     with driving(model, options, watched=False) as engine:
         engine.add("running", [5, 6])
@@ -64,6 +65,8 @@ def check_an_engine(model, options):
             (manager.get_blocks(request_id), protocols.KVCacheBlocks),
             (engine.scheduler.get_kv_connector(), protocols.KVConnector),
             (KVConnectorOutput(), protocols.KVConnectorOutput),
+            (EMPTY_MODEL_RUNNER_OUTPUT, protocols.ModelRunnerOutput),
+            (EngineCoreOutputs(), protocols.EngineCoreOutputs),
         ]
         return {name for root in roots for name in check_members(*root)}
 

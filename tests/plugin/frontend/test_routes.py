@@ -75,8 +75,9 @@ def check_the_counters(server):
         for cause, count in worker["cleared_by_cause"].items()
         for unit, value in count.items()
     }
-    assert len(expected) == 6
-    assert all(expected.values())
+    assert len(expected) == 8
+    assert sum(map(bool, expected.values())) == 6
+    expected |= {("kvscrub_nan_requests_total", ("outcome", o)): 0 for o in worker["nan_requests"]}
     server.wait_until(lambda: counters(server) == expected)
 
 

@@ -1,0 +1,44 @@
+"""The Triton kernel that replaces NaN logits. `kernels.py` explains its integer arguments."""
+
+import triton.language as tl
+
+from kvscrub.cuda import tiles
+from kvscrub.cuda.kernels import kernel, pointer
+
+_TILE = tl.constexpr(tiles.TILE_BYTES)
+_VECTOR = tl.constexpr(tiles.VECTOR_BYTES)
+
+
+@kernel
+def replace_nan_logits(
+    logits: tl.int64,
+    row_stride: tl.int64,
+    row_bytes: tl.int64,
+    infinity: tl.int64,
+    flags: tl.int64,
+    WIDE: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    """Zero each NaN and `+inf` in one tile of one row, and set the row's flag if there was any.
+
+    Grid axis 0 is the row and axis 1 the tile, so that even one row is read by many programs.
+    `infinity` has the bits of `+inf`, and `flags` may be 0. Values take four bytes if `WIDE`, and
+    otherwise two. Unless `RAGGED`, every row begins and ends at a multiple of 16 bytes.
+    """
+    width: tl.constexpr = 4 if WIDE else 2
+    integer: tl.constexpr = tl.int32 if WIDE else tl.int16
+    unit: tl.constexpr = width if RAGGED else _VECTOR
+    row, offset = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64) * _TILE
+    lanes = tl.arange(0, _TILE // width)
+    values = tl.multiple_of(pointer(logits + row * row_stride + offset, integer), unit) + lanes
+    # The product lets Triton see a mask that is the same across a vector.
+    stop = tl.minimum(row_bytes - offset, _TILE).to(tl.int32) // unit * (unit // width)
+    bits = tl.load(values, mask=lanes < stop, other=0).to(tl.int32)
+
+    exponent = infinity.to(tl.int32)
+    minus_infinity = (infinity.to(tl.int64) - (1 << (8 * width - 1))).to(tl.int32)
+    is_nan = ((bits & exponent) == exponent) & (bits != minus_infinity)
+    if tl.max(is_nan.to(tl.int32)) != 0:
+        tl.store(values, 0, mask=is_nan)
+        if flags != 0:
+            tl.store(pointer(flags + row, tl.int8), 1)

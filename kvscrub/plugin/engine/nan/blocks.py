@@ -1,0 +1,127 @@
+"""Finds where in a request's blocks a NaN begins, and takes the bad blocks out of the cache."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvscrub.integration.attributes import require
+from kvscrub.plugin.compat.preemption import is_running
+from kvscrub.plugin.compat.protocols import EngineCore, KVCacheManager, Request, Scheduler
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.nan import Layer
+from kvscrub.plugin.messages.rpc import call_workers
+
+
+class Block(NamedTuple):
+    """A block that has a request's tokens from `start` up to `end`, or its state after them."""
+
+    block_id: int
+    group: int
+    start: int
+    end: int
+    is_held: bool
+    """False if only the prefix cache has it, as it has a saved state or a window's past."""
+
+
+@dataclass(frozen=True)
+class RequestScan:
+    blocks: list[Block]
+    non_finite: dict[Block, Layer]
+    """The blocks that hold a NaN or an infinity, each with the first layer that does."""
+    is_complete: bool
+    """Whether every layer could be searched."""
+
+    @property
+    def first_bad_block(self) -> Block | None:
+        return min(self.non_finite, key=lambda b: (b.end, self.non_finite[b]), default=None)
+
+    def bad_block_ids(self, from_token: int) -> set[int]:
+        """Return the non-finite blocks, and those that reach past `from_token`.
+
+        A block that the request does not hold is kept if a complete search found it finite, since
+        it may be the sound copy that other requests share.
+        """
+        return {
+            block.block_id
+            for block in self.blocks
+            if block in self.non_finite
+            or (block.end > from_token and (block.is_held or not self.is_complete))
+        }
+
+
+def scan_requests(engine: EngineCore, requests: Sequence[Request]) -> list[RequestScan]:
+    """Search the requests' blocks on every worker, after the steps in flight have written them."""
+    manager = engine.scheduler.kv_cache_manager
+    blocks_of_each = [_blocks_of(request, manager) for request in requests]
+    by_group: dict[int, set[int]] = defaultdict(set)
+    for blocks in blocks_of_each:
+        for block in blocks:
+            by_group[block.group].add(block.block_id)
+    sorted_ids = {group: sorted(block_ids) for group, block_ids in by_group.items()}
+    scans = call_workers(engine, worker_calls.find_nans, sorted_ids)
+
+    first_layers: dict[int, Layer] = {}
+    for scan in scans:
+        for block_id, layer in scan.first_layers.items():
+            first_layers[block_id] = min(layer, first_layers.get(block_id, layer))
+    return [
+        RequestScan(
+            blocks,
+            {
+                block: first_layers[block.block_id]
+                for block in blocks
+                if block.block_id in first_layers
+            },
+            is_complete=all(scan.is_complete for scan in scans),
+        )
+        for blocks in blocks_of_each
+    ]
+
+
+def running_holders(scheduler: Scheduler, block_ids: set[int]) -> list[Request]:
+    """Return the running requests that hold any of these blocks."""
+    manager = scheduler.kv_cache_manager
+    if not any(manager.block_pool.blocks[block_id].ref_cnt for block_id in block_ids):
+        return []
+    return [
+        request
+        for request in filter(is_running, scheduler.running)
+        if not all(map(block_ids.isdisjoint, manager.get_block_ids(request.request_id)))
+    ]
+
+
+class CachedBlocks:
+    """Remembers blocks with their prefix hashes, to tell later which are still the same."""
+
+    def __init__(self, manager: KVCacheManager, block_ids: Collection[int]) -> None:
+        blocks = (manager.block_pool.blocks[block_id] for block_id in block_ids)
+        self._hashes = [(block, block.block_hash) for block in blocks if block.block_hash]
+
+    def still_cached(self) -> set[int]:
+        return {block.block_id for block, before in self._hashes if block.block_hash == before}
+
+
+def _blocks_of(request: Request, manager: KVCacheManager) -> list[Block]:
+    """Return the blocks that the request holds, and the others that have its prefix hashes."""
+    by_id = {block.block_id: block for block in _cached_blocks_of(request, manager)}
+    tables = manager.get_blocks(request.request_id).blocks
+    for group, (table, size) in enumerate(zip(tables, _block_sizes(manager), strict=True)):
+        for index, block in enumerate(table):
+            if not block.is_null:
+                start = index * size
+                by_id[block.block_id] = Block(block.block_id, group, start, start + size, True)
+    return list(by_id.values())
+
+
+def _cached_blocks_of(request: Request, manager: KVCacheManager) -> Iterator[Block]:
+    pool = manager.block_pool
+    for group, size in enumerate(_block_sizes(manager)):
+        for index, block_hash in enumerate(request.block_hashes):
+            for block in pool.get_cached_block(block_hash, [group]) or ():
+                end = (index + 1) * pool.hash_block_size
+                yield Block(block.block_id, group, (end - 1) // size * size, end, False)
+
+
+def _block_sizes(manager: KVCacheManager) -> list[int]:
+    return [require(one, "block_size") for one in manager.coordinator.single_type_managers]

@@ -1,0 +1,79 @@
+"""Keeps a KV connector from loading a NaN back into the cache, and from storing one."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from kvscrub.integration.attributes import require
+from kvscrub.integration.connectors import Stores
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.protocols import Request, Scheduler
+from kvscrub.plugin.engine.connector.plan import ConnectorPlan
+from kvscrub.plugin.patching import Attachment, call_before, wrap
+from kvscrub.plugin.workarounds.evicted_stores import discard_stores_of_evicted_blocks
+
+MOST_BAD_HASHES = 65_536
+
+LOADED_TOKENS: Attachment[int] = Attachment("loaded_tokens")
+"""Kept on a request: how many tokens the connector loaded when the request was last admitted."""
+_MUST_NOT_LOAD: Attachment[bool] = Attachment("must_not_load")
+
+
+class ConnectorFilter:
+    """vLLM has no way to remove one entry from a connector's store, so this refuses its loads."""
+
+    def __init__(self, scheduler: Scheduler, plan: ConnectorPlan) -> None:
+        pool = scheduler.kv_cache_manager.block_pool
+        self._hash_block_size = pool.hash_block_size
+        self._has_store = bool(plan.with_own_cache)
+        self._bad_hashes: OrderedDict[bytes, None] = OrderedDict()
+        self._offloading = [
+            require(member, "connector_scheduler")
+            for member in plan.with_stores(Stores.LIKE_OFFLOADING)
+        ]
+        wrap(plan.connector, "get_num_new_matched_tokens", self._match_unless_bad)
+        call_before(plan.connector, "update_state_after_alloc", _note_loaded_tokens)
+        discard_stores_of_evicted_blocks(plan.connector, pool)
+
+    def refuse_loads(self, request: Request, from_token: int) -> None:
+        """Load nothing more for this request, and for no request its tokens from this one on."""
+        _MUST_NOT_LOAD.set(request, True)
+        if self._has_store:
+            for block_hash in request.block_hashes[from_token // self._hash_block_size :]:
+                self._bad_hashes[block_hash] = None
+            while len(self._bad_hashes) > MOST_BAD_HASHES:
+                self._bad_hashes.popitem(last=False)
+
+    def refuse_stores(self, request: Request) -> None:
+        """An `OffloadingConnector` stores a request's last blocks even if it ends with an error."""
+        for offloading in self._offloading:
+            states = require(offloading, probes.OFFLOADING_REQUESTS.name)
+            if request.request_id in states:
+                require(states[request.request_id], "max_offload_tokens")
+                states[request.request_id].max_offload_tokens = 0
+
+    def _match_unless_bad(
+        self,
+        match: Callable[[Request, int], tuple[int | None, bool]],
+        request: Request,
+        num_computed_tokens: int,
+    ) -> tuple[int | None, bool]:
+        # Ask in any case, because connectors also track a request through this call. They allow
+        # for an offer that is not taken, as happens in a `MultiConnector`.
+        num_tokens, is_async = match(request, num_computed_tokens)
+        if num_tokens and (
+            _MUST_NOT_LOAD.is_set(request)
+            or self._has_bad_hash(request, num_computed_tokens, num_computed_tokens + num_tokens)
+        ):
+            return 0, False
+        return num_tokens, is_async
+
+    def _has_bad_hash(self, request: Request, start: int, end: int) -> bool:
+        size = self._hash_block_size
+        hashes = request.block_hashes[start // size : -(-end // size)]
+        return not self._bad_hashes.keys().isdisjoint(hashes)
+
+
+def _note_loaded_tokens(request: Request, blocks: object, num_external_tokens: int) -> None:
+    # After an asynchronous load, vLLM calls this once more, with no tokens.
+    if num_external_tokens or not request.num_computed_tokens:
+        LOADED_TOKENS.set(request, num_external_tokens)

@@ -1,0 +1,195 @@
+"""Recomputes a request whose output was NaN, or ends it with an error."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from kvscrub.plugin.compat import preemption
+from kvscrub.plugin.compat.protocols import (
+    EngineCore,
+    EngineCoreOutputs,
+    ModelRunnerOutput,
+    Request,
+    SchedulerOutput,
+)
+from kvscrub.plugin.engine.connector.plan import ConnectorPlan
+from kvscrub.plugin.engine.free_mode import FreedBlockClearer
+from kvscrub.plugin.engine.nan.blocks import (
+    CachedBlocks,
+    RequestScan,
+    running_holders,
+    scan_requests,
+)
+from kvscrub.plugin.engine.nan.connector import LOADED_TOKENS, ConnectorFilter
+from kvscrub.plugin.engine.nan.report import Reporter, describe_origin
+from kvscrub.plugin.engine.nan.steps import StepsInFlight
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.nan import NAN_ERROR, Outcome
+from kvscrub.plugin.messages.rpc import call_workers
+from kvscrub.plugin.patching import Attachment, call_after, wrap
+from kvscrub.plugin.settings import OnNan
+
+MOST_RECOMPUTATIONS = 16
+"""For one request's own NaNs. Without a limit, it could be recomputed for every token."""
+
+_HIT_TOKENS: Attachment[int] = Attachment("hit_tokens")
+"""Kept on a request: the tokens that were cached or loaded when it was last admitted."""
+_RECOMPUTATIONS: Attachment[int] = Attachment("recomputations")
+
+_Outputs = dict[int, EngineCoreOutputs]
+
+
+@dataclass
+class _Event:
+    """Lasts from a request's NaN until its next token, or its end."""
+
+    request: Request
+    origin: str
+    num_tokens: int
+    """The request's length at the NaN."""
+    hit_tokens: int
+    """How many of its tokens it had not computed itself then."""
+    skips_cache: bool = False
+    """Whether it is being recomputed from its first token."""
+    suspects: CachedBlocks | None = None
+    """Finite blocks that may have caused the NaN. They did if the recomputation has none."""
+
+
+class NanRecovery:
+    """Hooks the scheduler, which keeps it alive. With no `clearer`, only reuse clears a block."""
+
+    def __init__(
+        self,
+        engine: EngineCore,
+        on_nan: OnNan,
+        plan: ConnectorPlan | None,
+        clearer: FreedBlockClearer | None,
+    ) -> None:
+        scheduler = engine.scheduler
+        self._get_engine = weakref.ref(engine)
+        self._requests = scheduler.requests
+        self._manager = scheduler.kv_cache_manager
+        self._on_nan = on_nan
+        self._clearer = clearer
+        self._events: dict[str, _Event] = {}
+        self._steps = StepsInFlight()
+        self._preempter = preemption.Preempter(scheduler)
+        self._connector = ConnectorFilter(scheduler, plan) if plan else None
+        self._reporter = Reporter()
+        call_after(scheduler, "schedule", self._note_step)
+        wrap(scheduler, "update_from_output", self._update_without_nans)
+
+    @property
+    def _engine(self) -> EngineCore:
+        return cast(EngineCore, self._get_engine())
+
+    def _note_step(self, step: SchedulerOutput) -> None:
+        self._steps.add(step)
+        for request_id, hit_tokens in preemption.hits_in(step):
+            _HIT_TOKENS.set(self._requests[request_id], hit_tokens)
+
+    def _update_without_nans(
+        self,
+        update: Callable[[SchedulerOutput, ModelRunnerOutput], _Outputs],
+        scheduler_output: SchedulerOutput,
+        model_runner_output: ModelRunnerOutput,
+    ) -> _Outputs:
+        request_ids = self._steps.filter_output(scheduler_output, model_runner_output)
+        outputs = update(scheduler_output, model_runner_output)
+        if request_ids or self._events:
+            self._close_ended_events()
+            known = (self._requests[name] for name in request_ids if name in self._requests)
+            self._handle_nans([request for request in known if not request.is_finished()], outputs)
+            self._reporter.send_counts(self._engine)
+        return outputs
+
+    def _handle_nans(self, with_nan: list[Request], outputs: _Outputs) -> None:
+        """Restart or end these requests, then restart the others that hold their NaN blocks."""
+        requests, steps_to_undo = with_nan, {}
+        while requests:
+            had_nan, non_finite = requests is with_nan, set[int]()
+            for request, scan in zip(requests, scan_requests(self._engine, requests), strict=True):
+                non_finite.update(block.block_id for block in scan.non_finite)
+                later_steps = self._steps.drop_later_outputs(request.request_id)
+                steps_to_undo[request.request_id] = later_steps + had_nan
+                self._restart_or_end(request, scan, had_nan, outputs)
+            requests = running_holders(self._engine.scheduler, non_finite)
+        if steps_to_undo:
+            call_workers(self._engine, worker_calls.undo_steps, steps_to_undo)
+
+    def _restart_or_end(
+        self, request: Request, scan: RequestScan, had_nan: bool, outputs: _Outputs
+    ) -> None:
+        """`had_nan` is False for a request that only holds a bad block. That never ends it."""
+        hit_tokens = _HIT_TOKENS.get(request)
+        failure = self._reason_to_end(request) if had_nan else None
+        event = self._events.get(request.request_id) or self._open_event(request, scan)
+        self._evict_from_first_bad_block(event, scan)
+        self._preempter.preempt(self._engine.scheduler, request)
+        if failure:
+            if self._connector:
+                self._connector.refuse_stores(request)
+            preemption.finish_with_error(self._engine.scheduler, request, NAN_ERROR, outputs)
+            self._close_event(event, failure)
+        elif had_nan:
+            recomputations = _RECOMPUTATIONS.get_or(request, 0)
+            _RECOMPUTATIONS.set(request, recomputations + 1)
+            block = scan.first_bad_block
+            if block is None or block.end > hit_tokens or event.suspects is not None:
+                # No shared block explains the NaN, but a huge finite value in one could.
+                event.skips_cache = True
+                preemption.stop_reading_prefix_cache(request)
+            block_ids = [block.block_id for block in scan.blocks] if event.skips_cache else []
+            event.suspects = CachedBlocks(self._manager, block_ids)
+
+    def _reason_to_end(self, request: Request) -> Outcome | None:
+        """Return the outcome with which a request that has just had a NaN ends, if it does."""
+        if self._on_nan is OnNan.ABORT:
+            return Outcome.ABORTED
+        event = self._events.get(request.request_id)
+        computed_all_itself = not _HIT_TOKENS.get(request)
+        came_back = event is not None and (event.skips_cache or computed_all_itself)
+        # Some pooling tasks cannot be repeated, and those never read the prefix cache.
+        cannot_repeat = request.pooling_params is not None and computed_all_itself
+        if came_back or cannot_repeat or _RECOMPUTATIONS.get_or(request, 0) >= MOST_RECOMPUTATIONS:
+            return Outcome.FAILED
+        return None
+
+    def _evict_from_first_bad_block(self, event: _Event, scan: RequestScan) -> None:
+        if block := scan.first_bad_block:
+            from_token = block.start
+        else:
+            # With `recover`, the recomputation will show whether the shared blocks are to blame.
+            from_token = event.hit_tokens if self._on_nan is OnNan.RECOVER else 0
+        self._evict(scan.bad_block_ids(from_token))
+        if self._connector:
+            self._connector.refuse_loads(event.request, from_token)
+
+    def _evict(self, block_ids: set[int]) -> None:
+        if block_ids and self._clearer:
+            self._clearer.clear_after_nan(self._engine, block_ids)
+        self._manager.block_pool.evict_blocks(block_ids)
+
+    def _open_event(self, request: Request, scan: RequestScan) -> _Event:
+        hit_tokens = _HIT_TOKENS.get(request)
+        origin = describe_origin(scan, hit_tokens, LOADED_TOKENS.get_or(request, 0))
+        event = _Event(request, origin, request.num_tokens, hit_tokens)
+        self._events[request.request_id] = event
+        return event
+
+    def _close_ended_events(self) -> None:
+        for event in list(self._events.values()):
+            request = event.request
+            if request.num_tokens > event.num_tokens or preemption.has_stopped(request):
+                if event.suspects:
+                    # The recomputation has cached sound copies, and may have reused these blocks.
+                    held = self._manager.get_block_ids(request.request_id)
+                    self._evict(event.suspects.still_cached().difference(*held))
+                self._close_event(event, Outcome.RECOVERED)
+            elif request.is_finished():
+                self._close_event(event, Outcome.CANCELLED)
+
+    def _close_event(self, event: _Event, outcome: Outcome) -> None:
+        del self._events[event.request.request_id]
+        self._reporter.report(event.request.request_id, event.origin, outcome)

@@ -1,0 +1,64 @@
+"""Logs and counts each request that met a NaN, once its outcome is known."""
+
+import time
+from collections import deque
+
+from kvscrub.plugin.compat.protocols import WorkerGroup
+from kvscrub.plugin.engine.nan.blocks import RequestScan
+from kvscrub.plugin.log import logger
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.nan import Outcome
+from kvscrub.plugin.messages.rpc import call_workers
+
+MOST_LINES, PER_SECONDS = 20, 60
+_MOST_ID_CHARACTERS = 200
+
+
+def describe_origin(scan: RequestScan, hit_tokens: int, loaded_tokens: int) -> str:
+    """Say where the first non-finite value is. `hit_tokens` includes those that were loaded."""
+    block = scan.first_bad_block
+    if block is None:
+        searched = "its blocks" if scan.is_complete else "the layers that could be searched"
+        return f"no non-finite value in {searched}"
+    if block.end > hit_tokens:
+        source = "which did not come from the prefix cache"
+    elif block.end > hit_tokens - loaded_tokens:
+        source = "which the KV connector loaded"
+    else:
+        source = "which came from the prefix cache"
+    layer = scan.non_finite[block]
+    return (
+        f"first in layer {layer.name} on rank {layer.rank}, in block {block.block_id} "
+        f"(tokens {block.start} to {block.end - 1}), {source}"
+    )
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._times_of_lines: deque[float] = deque(maxlen=MOST_LINES)
+        self._num_unlogged = 0
+        self._uncounted: list[Outcome] = []
+
+    def report(self, request_id: str, origin: str, outcome: Outcome) -> None:
+        self._uncounted.append(outcome)
+        now, times = time.monotonic(), self._times_of_lines
+        if len(times) == MOST_LINES and now - times[0] < PER_SECONDS:
+            self._num_unlogged += 1
+            return
+        times.append(now)
+        unlogged = self._num_unlogged
+        self._num_unlogged = 0
+        logger.warning(
+            # A client chooses part of the id, so quote it.
+            "kvscrub: NaN in request %r: %s. Outcome: %s.%s",
+            request_id[:_MOST_ID_CHARACTERS],
+            origin,
+            outcome.value,
+            f" {unlogged} earlier ones were not logged." if unlogged else "",
+        )
+
+    def send_counts(self, workers: WorkerGroup) -> None:
+        """The workers keep the counts, because they answer `kvscrub.status`."""
+        if self._uncounted:
+            outcomes, self._uncounted = self._uncounted, []
+            call_workers(workers, worker_calls.count_nan_requests, outcomes)

@@ -1,0 +1,51 @@
+"""The outputs that must not reach a client: those with a NaN, and those computed after one."""
+
+import math
+from collections import deque
+
+from kvscrub.plugin.compat.preemption import drop_output
+from kvscrub.plugin.compat.protocols import ModelRunnerOutput, SchedulerOutput
+
+
+class StepsInFlight:
+    """The steps that are scheduled, and whose outputs the scheduler has not seen yet."""
+
+    def __init__(self) -> None:
+        self._steps: deque[tuple[SchedulerOutput, set[str]]] = deque()
+        """Oldest first, each with the requests whose part of its output must be dropped."""
+
+    def add(self, step: SchedulerOutput) -> None:
+        self._steps.append((step, set()))
+
+    def drop_later_outputs(self, request_id: str) -> int:
+        """Have the request's outputs dropped when they arrive. Return how many there will be."""
+        its_steps = [
+            to_drop for step, to_drop in self._steps if request_id in step.num_scheduled_tokens
+        ]
+        for to_drop in its_steps:
+            to_drop.add(request_id)
+        return len(its_steps)
+
+    def filter_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> list[str]:
+        """Drop what must not be delivered. Return the requests with a new NaN."""
+        oldest, to_drop = self._steps.popleft()
+        while oldest is not step:
+            # With fault tolerance, the engine goes on after a step that gave no output.
+            oldest, to_drop = self._steps.popleft()
+        if not (to_drop or output.num_nans_in_logits or output.pooler_output):
+            return []
+        with_new_nan = [name for name in _requests_with_nan(output) if name not in to_drop]
+        for request_id in (*to_drop, *with_new_nan):
+            drop_output(output, request_id)
+            (output.num_nans_in_logits or {}).pop(request_id, None)
+        return with_new_nan
+
+
+def _requests_with_nan(output: ModelRunnerOutput) -> list[str]:
+    """The workers have checked the logits. Pooled outputs are on the host, so check them here."""
+    flagged = [name for name, count in (output.num_nans_in_logits or {}).items() if count]
+    for request_id, pooled in zip(output.req_ids, output.pooler_output or (), strict=False):
+        # The maximum of a tensor that has a NaN is NaN.
+        if pooled is not None and pooled.numel() and not pooled.max().item() < math.inf:
+            flagged.append(request_id)
+    return flagged

@@ -1,0 +1,71 @@
+"""Putting a NaN into a real engine: into its cache, or into one token's embedding."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+BAD_TOKEN = 5
+RECOVER, ABORT = ({"KVSCRUB_ON_NAN": value} for value in ("recover", "abort"))
+
+
+def with_bad_token(model):
+    """Returns the folder of a copy of the checkpoint in which `BAD_TOKEN`'s embedding is NaN."""
+    folder = Path(f"{model}-with-nan")
+    if not folder.exists():
+        shutil.copytree(model, folder)
+        weights = load_file(folder / "model.safetensors")
+        (name,) = [key for key in weights if "embed_tokens" in key or "word_embeddings" in key]
+        weights[name][BAD_TOKEN] = torch.nan
+        save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
+def _tensors(layer):
+    cache = getattr(layer, "kv_cache", ())
+    return [cache] if isinstance(cache, torch.Tensor) else cache
+
+
+@torch.inference_mode()
+def damage(layer, block_ids, num_blocks, value=torch.nan):
+    for tensor in _tensors(layer):
+        tensor.unflatten(0, (num_blocks, -1))[block_ids] = value
+
+
+def damage_in(driver, layer, block_ids, value=torch.nan):
+    damage(driver.layers[layer], block_ids, driver.pool.num_gpu_blocks, value)
+
+
+def cached_blocks(driver, layer):
+    """The cached blocks of the layer's group, in the order of their tokens. Needs one prompt."""
+    from vllm.v1.core.kv_cache_utils import get_group_id
+
+    groups = driver.scheduler.kv_cache_config.kv_cache_groups
+    # vLLM frees a request's blocks from the last to the first.
+    freed = reversed(driver.pool.free_block_queue.get_all_free_blocks())
+    return [
+        block.block_id
+        for block in freed
+        if block.block_hash and layer in groups[get_group_id(block.block_hash)].layer_names
+    ]
+
+
+def blocks_with_nan(driver):
+    """In any layer, held or free. Give all layers one dtype, since groups overlay their bytes."""
+    return {
+        block
+        for layer in driver.layers.values()
+        for tensor in _tensors(layer)
+        for by_block in [tensor.unflatten(0, (driver.pool.num_gpu_blocks, -1))]
+        for block in by_block.isnan().flatten(1).any(1).nonzero().flatten().tolist()
+    }
+
+
+class Damager:
+    """A `worker_extension_cls`, for engines whose workers have processes of their own."""
+
+    def damage_layer(self, name, block_ids, rank):
+        layers = self.model_runner.compilation_config.static_forward_context
+        if self.rank == rank:
+            damage(layers[name], block_ids, self.model_runner.kv_cache_config.num_blocks)

@@ -1,0 +1,170 @@
+"""What can go wrong in an engine, and what must follow. These functions run in a `Host`.
+
+One engine goes through all the cases of a test, because an engine is slow to start. Each case
+first asks its questions of the sound engine, and judges by those answers.
+"""
+
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+
+import kvscrub
+from tests.engines import nans, scenarios
+from tests.engines.driver import driving
+from tests.engines.nans import BAD_TOKEN
+from tests.engines.releases import ALIGNED_STATE
+
+TOLERANCE = 0.01
+BYSTANDER = scenarios.random_prompt(2, 6)
+SEEDED = {"temperature": 1.0, "seed": 7}
+
+
+def options_for(host, name, **changes):
+    options = host.engine_defaults | {"enable_prefix_caching": True, "max_model_len": 128}
+    options |= {"num_gpu_blocks_override": 64} | (ALIGNED_STATE if "mamba" in name else {})
+    return options | changes
+
+
+def run_cases(model, options, cases):
+    with driving(nans.with_bad_token(model), options, watched=False) as driver:
+        engine = Engine(driver)
+        for case in cases:
+            kvscrub.reset(driver.llm)
+            case(engine)
+            expect(driver.held, set(), f"held after {case.__name__}")
+            # A drafter can run on a NaN that was never the target's, so look once steps have ended.
+            expect(nans.blocks_with_nan(driver), set(), f"NaN left after {case.__name__}")
+        return driver.status
+
+
+def expect(got, wanted, what):
+    """The host does not rewrite `assert`, which would say nothing there."""
+    assert got == wanted, f"{what}: got {got}, expected {wanted}"
+
+
+class Engine:
+    def __init__(self, driver):
+        self.driver = driver
+        self.attention = driver.layer_named("attn")
+        self.block_size = driver.worker.vllm_config.cache_config.block_size
+        self.prefix = scenarios.random_prompt(1, 2 * self.block_size + 3)
+        self._names = (f"request {number}:" for number in range(10_000))
+
+    def add(self, prompt, tokens=3, **options):
+        name = next(self._names)
+        self.driver.add(name, prompt, tokens, logprobs=0, **options)
+        return name
+
+    def ask(self, *prompts, **options):
+        names = [self.add(prompt, **options) for prompt in prompts]
+        self.finish()
+        return names
+
+    def finish(self):
+        self.driver.finish()
+        while self.driver.core.batch_queue:
+            self.driver.step()
+
+    def cached_tokens(self, name):
+        return self.driver.outputs[name].num_cached_tokens
+
+    def ending(self, name):
+        (answer,) = self.driver.outputs[name].outputs
+        return answer.finish_reason, list(answer.token_ids)
+
+    def expect_same(self, names, clean_names):
+        for name, clean in zip(names, clean_names, strict=True):
+            tokens, log_probabilities = self.driver.answer(clean)
+            wanted = tokens, pytest.approx(log_probabilities, abs=TOLERANCE)
+            expect(self.driver.answer(name), wanted, name)
+
+    @contextmanager
+    def expecting(self, **outcomes):
+        before = Counter(self.driver.status["nan_requests"])
+        yield
+        expect(Counter(self.driver.status["nan_requests"]) - before, outcomes, "outcomes")
+
+
+def damaged_prefix(engine, layer=None, value=float("nan")):
+    """Two requests share it, and a third in the same batch does not."""
+    prompts = [engine.prefix, [*engine.prefix, 11], BYSTANDER]
+    engine.ask(engine.prefix, tokens=1)
+    cached = nans.cached_blocks(engine.driver, layer or engine.attention)
+    clean = engine.ask(*prompts)
+    hit = engine.cached_tokens(clean[0])
+    assert hit, "the prefix must hit"
+    last_that_hits = hit // engine.block_size - 1
+    nans.damage_in(
+        engine.driver, layer or engine.attention, cached[last_that_hits:][:1] or cached, value
+    )
+    with engine.expecting(recovered=2):
+        engine.expect_same(engine.ask(*prompts), clean)
+    with engine.expecting():
+        again = engine.ask(engine.prefix)
+    engine.expect_same(again, clean[:1])
+    expect(engine.cached_tokens(again[0]), hit, "the hit afterwards")
+
+
+def damaged_saved_state(engine):
+    damaged_prefix(engine, engine.driver.layer_named("mixer"))
+
+
+def huge_value_in_prefix(engine):
+    """The search finds the NaN only in the blocks that were computed from that one."""
+    damaged_prefix(engine, value=3e38)
+
+
+def damage_in_mid_decode(engine, layer=None, **options):
+    layer, prompts = layer or engine.attention, [engine.prefix[:9], BYSTANDER]
+    clean = engine.ask(*prompts, tokens=7, **options)
+    with engine.expecting(recovered=1):
+        names = [engine.add(prompt, 7, **options) for prompt in prompts]
+        engine.driver.step_until(lambda: engine.driver.tokens(names[0]))
+        nans.damage_in(engine.driver, layer, engine.driver.blocks_of(names[0], layer))
+        engine.finish()
+    engine.expect_same(names, clean)
+
+
+def damage_in_mid_decode_with_seeds(engine):
+    damage_in_mid_decode(engine, **SEEDED)
+
+
+def damaged_running_state(engine):
+    damage_in_mid_decode(engine, engine.driver.layer_named("mixer"))
+
+
+def bad_token(engine, outcome="failed"):
+    """It follows a sound prefix, which must stay cached however often it is sent."""
+    engine.ask(engine.prefix, tokens=1)
+    clean = engine.ask(engine.prefix, BYSTANDER)
+    hit = engine.cached_tokens(clean[0])
+    bad_prompt = [*engine.prefix, BAD_TOKEN, *[12] * engine.block_size]
+    for _ in range(2):
+        with engine.expecting(**{outcome: 1}):
+            bad, bystander = engine.ask(bad_prompt, BYSTANDER)
+        expect(engine.ending(bad), ("error", []), bad)
+        engine.expect_same([bystander], clean[1:])
+    expect(engine.cached_tokens(*engine.ask(engine.prefix, tokens=1)), hit, "the sound hit")
+
+
+def bad_token_in_mid_decode(engine):
+    """The tokens before it are sound, the bad token itself too."""
+    with engine.expecting(failed=1):
+        (name,) = engine.ask(BYSTANDER, tokens=5, allowed_token_ids=[BAD_TOKEN])
+    expect(engine.ending(name), ("error", [BAD_TOKEN]), name)
+
+
+def storm(engine):
+    clean = engine.ask(BYSTANDER)
+    prompts = [[10 + i // 2, BAD_TOKEN, *[12] * (engine.block_size + i % 2)] for i in range(6)]
+    with engine.expecting(failed=len(prompts)):
+        for name in engine.ask(*prompts):
+            expect(engine.ending(name), ("error", []), name)
+    engine.expect_same(engine.ask(BYSTANDER), clean)
+    pool = engine.driver.pool
+    expect(pool.get_num_free_blocks(), pool.num_gpu_blocks - 1, "free blocks")
+
+
+EVERY_MODEL = [damaged_prefix, damage_in_mid_decode, bad_token, storm]
+RECURRENT = [damaged_saved_state, damaged_running_state]

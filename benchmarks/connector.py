@@ -1,7 +1,6 @@
 """What kvscrub costs beside an offloading connector, on a GPU.
 
-Two engine processes differ by about 2% whatever they run. So one engine runs short passes in
-pairs, with kvscrub's hooks and without them, in random order. Arguments are vLLM's engine flags.
+One engine runs passes with kvscrub's hooks and without them. Arguments are vLLM's engine flags.
 """
 
 import argparse
@@ -19,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scipy.stats import bootstrap
+from pairs import run_rounds, share_cells
 
 import kvscrub
 from kvscrub.harness.engine_process import running_engine
@@ -139,25 +138,22 @@ class Passes:
 
 
 def pairs_of(llm: Any, passes: Passes, run: Callable[[], float], seconds: float) -> list[Any]:
-    """Return the seconds without and with kvscrub, for each pair but a first that warms up."""
-    pairs: list[list[float]] = []
-    deadline = float("inf")
-    while len(pairs) < 4 or time.monotonic() < deadline:
-        pair = [0.0, 0.0]
-        for has_hooks in random.sample([False, True], 2):
-            before = kvscrub.status(llm)[0]["blocks_cleared"]
-            with nullcontext() if has_hooks else without_hooks(llm):
-                pair[has_hooks] = run()
-                passes.settle()
-            assert (kvscrub.status(llm)[0]["blocks_cleared"] > before) == has_hooks
-        pairs.append(pair)
-        deadline = min(deadline, time.monotonic() + seconds)
-    return pairs[1:]
+    """Return the seconds without and with kvscrub, for each pair of passes."""
+
+    def run_pass(has_hooks: bool) -> float:
+        before = kvscrub.status(llm)[0]["blocks_cleared"]
+        with nullcontext() if has_hooks else without_hooks(llm):
+            seconds = run()
+            passes.settle()
+        assert (kvscrub.status(llm)[0]["blocks_cleared"] > before) == has_hooks
+        return seconds
+
+    variants = {"stock": partial(run_pass, False), "ours": partial(run_pass, True)}
+    return [(one["stock"], one["ours"]) for one in run_rounds(variants, seconds)]
 
 
 def cells(stock: str, ratios: list[float]) -> str:
-    low, high = bootstrap([ratios], statistics.median, method="percentile").confidence_interval
-    return f"{stock} | {statistics.median(ratios):.2%} | {low:.2%} to {high:.2%} | {len(ratios)}"
+    return f"{stock} | {share_cells(ratios)}"
 
 
 def measure(llm: Any, load: Load, seconds: float) -> Iterator[tuple[str, str]]:

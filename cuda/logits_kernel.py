@@ -30,7 +30,8 @@ def replace_nan_logits(
     unit: tl.constexpr = width if RAGGED else _VECTOR
     row, offset = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64) * _TILE
     lanes = tl.arange(0, _TILE // width)
-    values = tl.multiple_of(pointer(logits + row * row_stride + offset, integer), unit) + lanes
+    tile = logits + row * row_stride + offset
+    values = tl.multiple_of(tile.to(tl.pointer_type(integer)), unit) + lanes
     # The product lets Triton see a mask that is the same across a vector.
     stop = tl.minimum(row_bytes - offset, _TILE).to(tl.int32) // unit * (unit // width)
     bits = tl.load(values, mask=lanes < stop, other=0).to(tl.int32)

@@ -10,7 +10,7 @@ import pytest
 PROGRAM = r"""
 import json, re, triton
 from triton.backends.compiler import GPUTarget
-from kvscrub.cuda import kernels, stale_kernels, zeroer
+from kvscrub.cuda import kernels, logits_kernel, stale_kernels, zeroer
 
 def accesses_of(kernel, constants):
     types = dict.fromkeys(kernels.run_time_parameters(kernel.fn), "i64")
@@ -28,6 +28,10 @@ for width in (1, 2, 4):
     for ragged in (False, True):
         constants = {"WIDTH": width, "RAGGED": ragged}
         accesses[f"scan {width} {ragged}"] = accesses_of(scan, constants)
+for wide in (False, True):
+    constants = {"WIDE": wide, "RAGGED": False}
+    accesses[f"logits {wide}"] = accesses_of(logits_kernel.replace_nan_logits, constants)
+accesses_of(logits_kernel.replace_nan_logits, {"WIDE": False, "RAGGED": True})
 print(json.dumps(accesses))
 """
 
@@ -52,6 +56,12 @@ def test_scans_read_16_bytes_at_a_time(accesses):
     for width in (1, 2, 4):
         assert "ld.global.v4.b32" in accesses[f"scan {width} False"]
         assert "st.global.b8" in accesses[f"scan {width} True"]
+
+
+def test_logits_are_read_16_bytes_at_a_time(accesses):
+    for wide in (False, True):
+        loads = {one for one in accesses[f"logits {wide}"] if one.startswith("ld")}
+        assert loads == {"ld.global.v4.b32"}
 
 
 def test_the_sequence_number_waits_for_every_warps_ids(accesses):

@@ -45,7 +45,17 @@ class Machine:
 
     def run_until(self, steps, wanted=()):
         """Go on for longer while one of the `wanted` counts is zero, as some block sizes need."""
-        moves = {
+        moves = self._moves()
+        while self.counts["steps"] < (steps if all(map(self.counts.get, wanted)) else 5 * steps):
+            (move,) = self._random.choices(list(moves), list(moves.values()))
+            move()
+            self.model.check_live_blocks()
+            if self._is_freeing and not self._driver.scheduler.has_unfinished_requests():
+                self._check_nothing_remains()
+
+    def _moves(self):
+        """Each with its weight."""
+        return {
             self._step: 700,
             self._arrive: 150,
             self._abort: 20,
@@ -54,29 +64,29 @@ class Machine:
             self._drop_hashes: 3,
             self._reset: 5,
         }
-        while self.counts["steps"] < (steps if all(map(self.counts.get, wanted)) else 5 * steps):
-            (move,) = self._random.choices(list(moves), list(moves.values()))
-            move()
-            self.model.check_live_blocks()
-            if self._is_freeing and not self._driver.scheduler.has_unfinished_requests():
-                self._check_nothing_remains()
 
     def _step(self):
         for output in self._front_end.step() if self._open else ():
             if output.finished:
-                text = self._open.pop(output.request_id) + list(output.outputs[0].token_ids)
-                self._texts = [*self._texts[-3:], text[:100]]
+                self._on_finish(output)
+
+    def _on_finish(self, output):
+        text = self._open.pop(output.request_id) + list(output.outputs[0].token_ids)
+        self._texts = [*self._texts[-3:], text[:100]]
 
     def _arrive(self):
         """Most prompts go on from some part of a recent conversation."""
         if len(self._open) < 8:
             text = self._random.choice(self._texts)
             prompt = text[: self._random.choice([0, len(text), self._random.randint(0, len(text))])]
-            prompt += self._random.choices(range(30, 999), k=self._random.choice([1, 2, 9, 30]))
+            prompt += self._new_tokens()
             self.counts["requests"] += 1
             name = str(self.counts["requests"])
             self._open[name] = prompt
             self._driver.add(name, prompt, self._random.randint(1, 28), stop_token_ids=[STOP_TOKEN])
+
+    def _new_tokens(self):
+        return self._random.choices(range(30, 999), k=self._random.choice([1, 2, 9, 30]))
 
     def _abort(self):
         if names := self._abortable():

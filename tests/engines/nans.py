@@ -1,12 +1,16 @@
 """Putting a NaN into a real engine: into its cache, or into one token's embedding."""
 
 import shutil
+import string
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
 
-BAD_TOKEN = 5
+BAD_TOKEN, BAD_CHARACTER = 5, "!"
 RECOVER, ABORT = ({"KVSCRUB_ON_NAN": value} for value in ("recover", "abort"))
 
 
@@ -19,7 +23,22 @@ def with_bad_token(model):
         (name,) = [key for key in weights if "embed_tokens" in key or "word_embeddings" in key]
         weights[name][BAD_TOKEN] = torch.nan
         save_file(weights, folder / "model.safetensors")
+        if not (folder / "vocab.txt").exists():
+            _save_tokenizer(folder)
     return str(folder)
+
+
+def _save_tokenizer(folder):
+    """One character to a token, for grammars and chats."""
+    special = [f"<{number}>" for number in range(9)]
+    characters = [*string.ascii_letters, *map(chr, range(0x4E00, 0x5200))]
+    special[BAD_TOKEN] = BAD_CHARACTER
+    vocabulary = {text: token for token, text in enumerate([*special, *characters][:1024])}
+    PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(BPE(vocabulary, [])),
+        eos_token="<2>",
+        chat_template="{% for message in messages %}{{ message.content }}{% endfor %}",
+    ).save_pretrained(folder)
 
 
 def _tensors(layer):

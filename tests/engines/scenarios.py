@@ -56,7 +56,9 @@ def async_engine(model, options):
 
     prepare_vllm()
     with _allowing_asynchronous_scheduling(options):
-        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model, skip_tokenizer_init=True, **options))
+        llm = AsyncLLM.from_engine_args(
+            AsyncEngineArgs(model, **{"skip_tokenizer_init": True} | options)
+        )
     try:
         yield llm
     finally:

@@ -20,10 +20,11 @@ PATIENCE_SECONDS = 300
 def serving(model, options, environment, scratch):
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
-    flags = options | {"skip_tokenizer_init": True, "host": "127.0.0.1", "port": port}
+    flags = {"skip_tokenizer_init": True} | options | {"host": "127.0.0.1", "port": port}
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
     for name, value in flags.items():
-        command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+        if value is not False:
+            command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     log = scratch / "server.log"
     with (
         log.open("wb") as output,
@@ -37,6 +38,10 @@ def serving(model, options, environment, scratch):
 class Server:
     def __init__(self, process, port, key, log):
         self._process, self._port, self._key, self._log = process, port, key, log
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self._port}"
 
     @property
     def log(self):

@@ -35,6 +35,13 @@ class HostMemory:
         self._saved |= {key: page.clone() for key, page in pages}
         self.counts["stores"] += 1
 
+    @torch.inference_mode()
+    def damage(self):
+        """Turn all that is saved into NaN."""
+        for saved in self._saved.values():
+            for page in saved if isinstance(saved, list) else [saved]:
+                page.view(torch.uint8).fill_(0xFF)
+
     def __contains__(self, key):
         return key in self._saved
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from kvscrub import KVScrubError
-from kvscrub.plugin.settings import DraftGroups, Mode, Settings
+from kvscrub.plugin.settings import DraftGroups, Mode, OnNan, Settings
 
 ATTENTION = "KVSCRUB_ASCEND_ATTENTION"
 AUTO = {ATTENTION: "auto"}
@@ -29,6 +29,7 @@ def read(monkeypatch):
         ({"MODE": " Allocate\r", "BACKEND": "TORCH "}, Settings(Mode.ALLOCATE, "torch", AUTO)),
         ({"ASCEND_ATTENTION": " Needed "}, Settings(Mode.ALLOCATE, None, {ATTENTION: "needed"})),
         ({"DRAFT_GROUPS": "On\t"}, Settings(Mode.ALLOCATE, None, AUTO, DraftGroups.ON)),
+        ({"ON_NAN": " Recover\n"}, Settings(Mode.ALLOCATE, None, AUTO, on_nan=OnNan.RECOVER)),
         ({"MODE": "OFF", "BACKEND": "misspelt"}, Settings(Mode.OFF, None)),
     ],
 )
@@ -40,6 +41,7 @@ def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
     ("variables", "message"),
     [
         ({"MODE": "0"}, "KVSCRUB_MODE='0' is not valid; use one of allocate, free, off"),
+        ({"ON_NAN": "on"}, "KVSCRUB_ON_NAN='on' is not valid; use one of off, recover, abort"),
         ({"DRAFT_GROUPS": "1"}, "KVSCRUB_DRAFT_GROUPS='1' is not valid; use one of auto, on, off"),
         (
             {"BACKEND": "triton"},

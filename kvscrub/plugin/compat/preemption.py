@@ -28,12 +28,6 @@ def drop_output(output: ModelRunnerOutput, request_id: str) -> None:
     (probes.PROMPT_TOKEN_ID_LOGPROBS.read(output) or {}).pop(request_id, None)
 
 
-def is_running(request: Request) -> bool:
-    from vllm.v1.request import RequestStatus
-
-    return bool(request.status == RequestStatus.RUNNING)
-
-
 def has_stopped(request: Request) -> bool:
     """Whether it has finished as it should. A pooling request does so without adding a token."""
     from vllm.v1.request import RequestStatus
@@ -73,7 +67,7 @@ class Preempter:
 
     def preempt(self, scheduler: Scheduler, request: Request) -> None:
         """If vLLM has already preempted the request, only forget its outputs in flight."""
-        if is_running(request):
+        if request in scheduler.running:
             scheduler.running.remove(request)
             require(scheduler, "_preempt_request")(request, time.monotonic())
             if self._must_announce:

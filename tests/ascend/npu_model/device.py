@@ -32,6 +32,13 @@ _ALLOWED_TO_KVSCRUB = {
     aten.zero_.default,
     aten._copy_from.default,
 }
+# vllm-ascend's samplers for the 310P use these on logits too.
+_ALLOWED_ON_LOGITS = _ALLOWED_TO_KVSCRUB | {
+    aten.lt.Scalar_out,
+    aten.bitwise_not.out,
+    aten.masked_fill_.Scalar,
+    aten.any.out,
+}
 _DTYPES_OF_310P = {
     *(torch.float16, torch.float32, torch.bool),
     *(torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64),
@@ -120,8 +127,11 @@ class Device:
 
     def dispatch(self, operation, *args, **kwargs):
         """Runs every torch operation that has an argument on the device."""
-        if _is_called_by_kvscrub():
-            self._check(operation, args)
+        if (caller := _calling_module()).startswith("kvscrub."):
+            is_for_logits = caller == "kvscrub.adapters.logits"
+            self._check(
+                operation, args, _ALLOWED_ON_LOGITS if is_for_logits else _ALLOWED_TO_KVSCRUB
+            )
         if operation in _METADATA_OPERATIONS:
             return operation.redispatch(_CPU, *args, **kwargs)
         if operation is aten._copy_from.default:
@@ -132,8 +142,8 @@ class Device:
             return args[0]
         return self._run_at_once(operation, args, kwargs)
 
-    def _check(self, operation, args):
-        if operation not in _ALLOWED_TO_KVSCRUB:
+    def _check(self, operation, args, allowed):
+        if operation not in allowed:
             raise Refused(f"{operation} is not on the allow-list")
         if operation in _METADATA_OPERATIONS:
             return
@@ -201,8 +211,8 @@ def _is_on_device(value):
     return isinstance(value, torch.Tensor) and value.device.type == "npu"
 
 
-def _is_called_by_kvscrub():
+def _calling_module():
     frame = sys._getframe()
     while frame.f_globals["__name__"].startswith(("torch.", __package__)):
         frame = frame.f_back
-    return frame.f_globals["__name__"].startswith("kvscrub.")
+    return frame.f_globals["__name__"]

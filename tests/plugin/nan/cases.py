@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 import kvscrub
+from kvscrub.plugin.engine.nan.recovery import MOST_RECOMPUTATIONS
 from tests.engines import nans, scenarios
 from tests.engines.driver import driving
 from tests.engines.nans import BAD_TOKEN
@@ -22,7 +23,9 @@ SEEDED = {"temperature": 1.0, "seed": 7}
 
 def options_for(host, name, **changes):
     options = host.engine_defaults | {"enable_prefix_caching": True, "max_model_len": 128}
-    options |= {"num_gpu_blocks_override": 64} | (ALIGNED_STATE if "mamba" in name else {})
+    options |= {"num_gpu_blocks_override": 64, "max_num_seqs": 6} | (
+        ALIGNED_STATE if "mamba" in name else {}
+    )
     return options | changes
 
 
@@ -33,7 +36,6 @@ def run_cases(model, options, cases):
             kvscrub.reset(driver.llm)
             case(engine)
             expect(driver.held, set(), f"held after {case.__name__}")
-            # A drafter can run on a NaN that was never the target's, so look once steps have ended.
             expect(nans.blocks_with_nan(driver), set(), f"NaN left after {case.__name__}")
         return driver.status
 
@@ -94,10 +96,9 @@ def damaged_prefix(engine, layer=None, value=float("nan")):
     clean = engine.ask(*prompts)
     hit = engine.cached_tokens(clean[0])
     assert hit, "the prefix must hit"
-    last_that_hits = hit // engine.block_size - 1
-    nans.damage_in(
-        engine.driver, layer or engine.attention, cached[last_that_hits:][:1] or cached, value
-    )
+    # A recurrent layer keeps only the state at the end of the hit.
+    last = cached[min(hit // engine.block_size, len(cached)) - 1]
+    nans.damage_in(engine.driver, layer or engine.attention, [last], value)
     with engine.expecting(recovered=2):
         engine.expect_same(engine.ask(*prompts), clean)
     with engine.expecting():
@@ -116,18 +117,24 @@ def huge_value_in_prefix(engine):
 
 
 def damage_in_mid_decode(engine, layer=None, **options):
-    layer, prompts = layer or engine.attention, [engine.prefix[:9], BYSTANDER]
+    """It is the second request of the batch, so its rows come after the first one's drafts."""
+    layer, prompts = layer or engine.attention, [BYSTANDER, [11, 12, 11, 13, 12]]
     clean = engine.ask(*prompts, tokens=7, **options)
     with engine.expecting(recovered=1):
         names = [engine.add(prompt, 7, **options) for prompt in prompts]
-        engine.driver.step_until(lambda: engine.driver.tokens(names[0]))
-        nans.damage_in(engine.driver, layer, engine.driver.blocks_of(names[0], layer))
+        engine.driver.step_until(lambda: engine.driver.tokens(names[1]))
+        nans.damage_in(engine.driver, layer, engine.driver.blocks_of(names[1], layer))
         engine.finish()
     engine.expect_same(names, clean)
 
 
 def damage_in_mid_decode_with_seeds(engine):
     damage_in_mid_decode(engine, **SEEDED)
+
+
+def damage_in_repetitive_text(engine):
+    """With so few tokens, an n-gram drafter has drafts, and some drafts are accepted."""
+    damage_in_mid_decode(engine, allowed_token_ids=[11, 12, BYSTANDER[0]])
 
 
 def damaged_running_state(engine):
@@ -166,5 +173,87 @@ def storm(engine):
     expect(pool.get_num_free_blocks(), pool.num_gpu_blocks - 1, "free blocks")
 
 
+def bad_token_aborts(engine):
+    bad_token(engine, "aborted")
+
+
+def damaged_prefix_aborts_one_request(engine):
+    clean = engine.ask(engine.prefix)
+    first, second = nans.cached_blocks(engine.driver, engine.attention)
+    nans.damage_in(engine.driver, engine.attention, [second])
+    with engine.expecting(aborted=1):
+        expect(engine.ending(*engine.ask(engine.prefix)), ("error", []), "the first hit")
+    expect(engine.driver.cached, {first}, "cached")
+    engine.expect_same(engine.ask(engine.prefix), clean)
+
+
+def damage_under_a_grammar(engine):
+    from vllm.sampling_params import StructuredOutputsParams
+
+    grammar = StructuredOutputsParams(regex="[a-f][g-m][n-z][A-F][G-M][N-Z][a-f]{9}")
+    damage_in_mid_decode(engine, structured_outputs=grammar)
+
+
+def damaged_prefix_with_several_answers(engine):
+    from vllm.sampling_params import RequestOutputKind
+
+    def answers():
+        (name,) = engine.ask(engine.prefix, n=3, output_kind=RequestOutputKind.FINAL_ONLY, **SEEDED)
+        return [list(answer.token_ids) for answer in engine.driver.outputs[name].outputs]
+
+    clean = answers()
+    nans.damage_in(engine.driver, engine.attention, sorted(engine.driver.cached))
+    with engine.expecting(recovered=3):
+        expect(answers(), clean, "the answers")
+
+
+def damage_between_chunks_with_prompt_log_probabilities(engine):
+    """The first chunks are in the prefix cache before the request has sampled a token."""
+
+    def of_prompt(name):
+        steps = zip(engine.prefix, engine.driver.outputs[name].prompt_logprobs, strict=True)
+        return [choices[token].logprob for token, choices in steps if choices]
+
+    (clean,) = engine.ask(engine.prefix, prompt_logprobs=0)
+    for chunks in (1, 2):
+        with engine.expecting(recovered=1):
+            name = engine.add(engine.prefix, prompt_logprobs=0)
+            for _ in range(chunks):
+                engine.driver.step()
+            blocks = engine.driver.blocks_of(name, engine.attention)
+            nans.damage_in(engine.driver, engine.attention, list(blocks))
+            engine.finish()
+        engine.expect_same([name], [clean])
+        expect(of_prompt(name), pytest.approx(of_prompt(clean), abs=TOLERANCE), "of the prompt")
+
+
+def nan_in_the_null_block(engine):
+    nans.damage_in(engine.driver, engine.attention, [0])
+    damage_in_mid_decode(engine)
+
+
+def damage_before_every_token(engine):
+    with engine.expecting(recovered=MOST_RECOMPUTATIONS, failed=1):
+        name = engine.add(BYSTANDER[:2], tokens=60)
+        while not engine.driver.tokens(name) or not engine.driver.outputs[name].finished:
+            before = engine.driver.tokens(name)
+            engine.driver.step()
+            if engine.driver.tokens(name) != before:
+                blocks = engine.driver.blocks_of(name, engine.attention)
+                nans.damage_in(engine.driver, engine.attention, blocks)
+    expect(engine.ending(name)[0], "error", name)
+    engine.finish()
+
+
+def abort_during_the_recomputation(engine):
+    with engine.expecting(cancelled=1):
+        name = engine.add([BAD_TOKEN, 11])
+        engine.driver.step_until(
+            lambda: any(r.num_preemptions for r in engine.driver.scheduler.requests.values())
+        )
+        engine.driver.abort(name)
+        engine.ask(BYSTANDER, tokens=1)
+
+
 EVERY_MODEL = [damaged_prefix, damage_in_mid_decode, bad_token, storm]
-RECURRENT = [damaged_saved_state, damaged_running_state]
+WITH_SEEDS = [damage_in_mid_decode_with_seeds, damaged_prefix_with_several_answers]

@@ -1,50 +1,97 @@
 """Real engines recover from a NaN, and give the answers of a clean engine."""
 
+import re
+
 import pytest
 
-from tests.engines.nans import RECOVER
-from tests.engines.releases import FULL_GRAPHS, RUNNERS, selecting, skip_unless_served
+from tests.engines.host import HostError
+from tests.engines.nans import ABORT, RECOVER
+from tests.engines.releases import FULL_GRAPHS, RELEASE, RUNNERS, selecting, skip_unless_served
 from tests.plugin.nan import cases
+
+every_runner = pytest.mark.parametrize("runner", RUNNERS)
+CHUNKS = {"enable_chunked_prefill": True, "max_num_batched_tokens": 16}
 
 
 def run(host, name, runner, to_run, environment=RECOVER, **changes):
     skip_unless_served(name, runner)
-    options = cases.options_for(host, name, **changes)
+    options = cases.options_for(host, name, **{"async_scheduling": True} | changes)
     if host.has_gpu:
-        options |= FULL_GRAPHS | {"max_num_seqs": 8}
+        options |= FULL_GRAPHS
+    elif runner == "V2" and (0, 24) <= RELEASE <= (0, 27):
+        # Triton's interpreter cannot run those releases' random sampling.
+        to_run = [case for case in to_run if case not in cases.WITH_SEEDS]
     arguments = host.model(name), options, to_run
     return host.run(cases.run_cases, *arguments, environment=environment | selecting(runner))
 
 
 @pytest.mark.hooks
-@pytest.mark.parametrize("runner", RUNNERS)
-@pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_a_dense_model(host, runner, asynchronous):
-    more = [
-        cases.damage_in_mid_decode_with_seeds,
-        cases.bad_token_in_mid_decode,
-        cases.huge_value_in_prefix,
-    ]
-    status = run(host, "dense", runner, cases.EVERY_MODEL + more, async_scheduling=asynchronous)
+@every_runner
+def test_a_dense_model(host, runner):
+    to_run = [cases.damaged_prefix, cases.damage_in_mid_decode_with_seeds, cases.storm]
+    status = run(host, "dense", runner, to_run + [cases.bad_token] * host.has_gpu)
     assert status["on_nan"] == "recover"
     assert status["cleared_by_cause"]["nan"]["blocks"]
+    origin = r"layer model.layers.0.self_attn.attn on rank 0, in block \d+ \(tokens 16 to 31\)"
+    assert re.search(
+        rf"kvscrub: NaN in request 'request 4:-\w+': first in {origin}, which came from the "
+        r"prefix cache\. Outcome: recovered\.\n",
+        host.last_log,
+    )
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.slow
+@every_runner
+def test_what_a_request_can_ask_for(host, runner):
+    to_run = [
+        cases.damage_under_a_grammar,
+        cases.damaged_prefix_with_several_answers,
+        cases.damage_between_chunks_with_prompt_log_probabilities,
+        cases.bad_token_in_mid_decode,
+    ]
+    run(host, "dense", runner, to_run, skip_tokenizer_init=False, **CHUNKS)
+
+
+@pytest.mark.slow
+@every_runner
+def test_the_rarer_causes_with_synchronous_scheduling(cpu_host, runner):
+    to_run = [
+        cases.bad_token,
+        cases.huge_value_in_prefix,
+        cases.nan_in_the_null_block,
+        cases.damage_before_every_token,
+        cases.abort_during_the_recomputation,
+    ]
+    run(cpu_host, "dense", runner, to_run, async_scheduling=False)
+
+
+@pytest.mark.slow
+@every_runner
 def test_a_hybrid(host, runner):
-    run(host, "mamba2_hybrid", runner, cases.EVERY_MODEL + cases.RECURRENT, async_scheduling=True)
+    to_run = [cases.damaged_saved_state, cases.damaged_running_state]
+    run(host, "mamba2_hybrid", runner, to_run + cases.EVERY_MODEL * host.has_gpu)
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
-def test_a_sliding_window_with_chunked_prefill(host, runner):
-    chunks = {"enable_chunked_prefill": True, "max_num_batched_tokens": 16, "max_num_seqs": 8}
-    run(host, "windowed", runner, cases.EVERY_MODEL, async_scheduling=True, **chunks)
-
-
-@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.slow
+@every_runner
 @pytest.mark.parametrize("method", ["ngram", "eagle"])
 def test_speculation(host, runner, method):
+    if (method, runner) == ("ngram", "V2") and RELEASE < (0, 30):
+        pytest.skip("this release's V2 runner has no n-gram drafter")
     drafter = {"method": method, "num_speculative_tokens": 2}
     drafter |= {"model": host.model("eagle")} if method == "eagle" else {"prompt_lookup_max": 2}
-    changes = {"speculative_config": drafter, "async_scheduling": method == "eagle"}
-    run(host, "dense", runner, cases.EVERY_MODEL, **changes)
+    # On the CPU, V1 does not correct an asynchronous step's positions for rejected drafts.
+    asynchronous = method == "eagle" and (runner == "V2" or host.has_gpu)
+    to_run = [cases.damage_in_repetitive_text] + cases.EVERY_MODEL * host.has_gpu
+    changes = {"speculative_config": drafter, "async_scheduling": asynchronous}
+    run(host, "dense", runner, to_run, **changes)
+
+
+def test_abort_ends_a_request_at_its_first_nan(cpu_host):
+    to_run = [cases.damaged_prefix_aborts_one_request, cases.bad_token_aborts]
+    run(cpu_host, "dense", RUNNERS[-1], to_run, ABORT)
+
+
+def test_without_the_setting_a_nan_reaches_the_sampler(cpu_host):
+    with pytest.raises(HostError, match=r"All-NaN slice|outcomes: got"):
+        run(cpu_host, "dense", RUNNERS[-1], [cases.damage_in_mid_decode], environment={})

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvscrub.integration.attributes import require
-from kvscrub.plugin.compat.preemption import is_running
 from kvscrub.plugin.compat.protocols import EngineCore, KVCacheManager, Request, Scheduler
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.nan import Layer
@@ -86,7 +85,7 @@ def running_holders(scheduler: Scheduler, block_ids: set[int]) -> list[Request]:
         return []
     return [
         request
-        for request in filter(is_running, scheduler.running)
+        for request in scheduler.running
         if not all(map(block_ids.isdisjoint, manager.get_block_ids(request.request_id)))
     ]
 

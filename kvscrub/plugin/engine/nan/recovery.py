@@ -114,7 +114,8 @@ class NanRecovery:
                 later_steps = self._steps.drop_later_outputs(request.request_id)
                 steps_to_undo[request.request_id] = later_steps + had_nan
                 self._restart_or_end(request, scan, had_nan, outputs)
-            requests = running_holders(self._engine.scheduler, non_finite)
+            holders = running_holders(self._engine.scheduler, non_finite)
+            requests = [request for request in holders if request.request_id not in steps_to_undo]
         if steps_to_undo:
             call_workers(self._engine, worker_calls.undo_steps, steps_to_undo)
 

@@ -1,0 +1,104 @@
+"""`KVSCRUB_ON_NAN` in vllm-ascend's runners.
+
+Their own `sample_tokens` runs as far as the sampler. The logits are NaN for a request that holds a
+block with a NaN, as the layers would make them.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import kvscrub
+from tests.ascend.engine import ATTENTION, IS_0_23, dense
+
+pytestmark = pytest.mark.npu_model("310P", "A2")
+
+VOCABULARY = 1024
+DAMAGED_BYTE = 0xFF
+
+
+class _ReachedSampler(Exception):
+    pass
+
+
+class Sampling:
+    def __init__(self):
+        self.engine, self.sampled_rows = None, []
+
+    def prepare(self, runner):
+        sample_tokens = runner.sample_tokens
+
+        def sample_as_far_as_possible(grammar_output):
+            with pytest.MonkeyPatch.context() as patches:
+                patches.setattr(runner, "_sample" if IS_0_23 else "sampler", self._sample)
+                with pytest.raises(_ReachedSampler):
+                    sample_tokens(grammar_output)
+            return self._output
+
+        runner.sample_tokens = sample_as_far_as_possible
+        runner.model.compute_logits = lambda hidden_states: hidden_states
+
+    def sample_tokens(self, worker, grammar_output):
+        runner, self._output = worker.model_runner, worker._output
+        logits = torch.ones(len(self._output.req_ids), VOCABULARY, dtype=torch.float16)
+        cache = self.engine.blocks()[0][ATTENTION, 1]
+        for row, name in enumerate(self._output.req_ids):
+            (table,) = self.engine.scheduler.kv_cache_manager.get_block_ids(name)
+            if (cache[table] == DAMAGED_BYTE).any():
+                logits[row] = torch.nan
+        runner.execute_model_state = _state_with(runner, logits.to(runner.device))
+        return runner.sample_tokens(grammar_output)
+
+    def _sample(self, logits, *args):
+        self.sampled_rows += logits.cpu().sum(1).tolist()
+        raise _ReachedSampler
+
+
+def _state_with(runner, logits):
+    modules = (sys.modules[cls.__module__] for cls in type(runner).__mro__)
+    state_class = next(one.ExecuteModelState for one in modules if "ExecuteModelState" in vars(one))
+    rows = len(logits)
+    batch = SimpleNamespace(
+        num_reqs=rows,
+        num_draft_tokens=0,
+        logits_indices=torch.arange(rows).to(logits.device),
+        cu_num_logits_np=np.arange(rows + 1),
+    )
+    known = {"logits": logits, "hidden_states": logits, "input_batch": batch}
+    return state_class(**{name: known.get(name) for name in state_class._fields})
+
+
+def test_a_damaged_prefix_is_recomputed(start, after_allocation, device, monkeypatch):
+    from tests.ascend.npu_model.worker import WithoutLayers
+
+    sampling = Sampling()
+    after_allocation(sampling.prepare)
+    monkeypatch.setattr(WithoutLayers, "sample_tokens", lambda *args: sampling.sample_tokens(*args))
+    engine = sampling.engine = start(dense(), {"ON_NAN": "recover"}, enable_prefix_caching=True)
+    kvscrub.reset(engine.llm)
+    _, second, _ = engine.serve([300]).handed_out
+    assert set(sampling.sampled_rows) == {VOCABULARY}
+
+    # The stand-in for the layers would write over the blocks of a hit.
+    write_blocks = WithoutLayers._write_blocks
+
+    def write_then_damage_once(worker, step):
+        write_blocks(worker, step)
+        monkeypatch.setattr(WithoutLayers, "_write_blocks", write_blocks)
+        with torch.inference_mode():
+            engine.blocks()[0][ATTENTION, 1][second] = DAMAGED_BYTE
+
+    monkeypatch.setattr(WithoutLayers, "_write_blocks", write_then_damage_once)
+    engine.serve([300, 40])
+    assert set(sampling.sampled_rows) == {0, VOCABULARY}
+    assert engine.status["nan_requests"] == {
+        "recovered": 1,
+        "failed": 0,
+        "aborted": 0,
+        "cancelled": 0,
+    }
+    assert kvscrub.audit(engine.llm)["non_finite"] == []
+    assert engine.serve([300]).prefix_hits == 256

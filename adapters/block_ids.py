@@ -20,7 +20,7 @@ _BULK_CHECK_FROM = 40
 
 def pack_block_ids(block_ids: BlockIds, num_blocks: int) -> PackedIds:
     """Return the ids as 32-bit integers, or raise for the first invalid one."""
-    ids = block_ids if type(block_ids) is list else _as_sequence(block_ids)
+    ids = block_ids if isinstance(block_ids, list) else _as_sequence(block_ids)
     if len(ids) >= _BULK_CHECK_FROM and (packed := _pack_in_bulk(ids, num_blocks)):
         return packed
     for block_id in ids:

@@ -81,7 +81,7 @@ class Passes:
 
     def __init__(self, llm: Any, load: Load) -> None:
         self._llm, self._engine, self._load = llm, llm.llm_engine, load
-        self._random, self._names = random.Random(0), map(str, itertools.count())
+        self._random, self._names = random.Random(str(load)), map(str, itertools.count())
         self._stored = [self._new_prompt() for _ in range(load.requests // 2)]
         self._wait_for([self._add(prompt, load.answer_tokens) for prompt in self._stored])
         self.settle()
@@ -156,21 +156,26 @@ def cells(stock: str, ratios: list[float]) -> str:
     return f"{stock} | {share_cells(ratios)}"
 
 
-def measure(llm: Any, load: Load, seconds: float) -> Iterator[tuple[str, str]]:
-    passes = Passes(llm, load)
-    pairs = pairs_of(llm, passes, passes.half_hits, 2 * seconds)
+def measure(llm: Any, loads: list[Load], seconds: float) -> Iterator[tuple[str, str]]:
+    """Tokens per second are measured with the first load, and the first token with each."""
+    load, passes = loads[0], Passes(llm, loads[0])
+    pairs = pairs_of(llm, passes, passes.half_hits, seconds)
     speed = load.requests * load.answer_tokens / statistics.median(stock for stock, _ in pairs)
     yield "Tokens per second", cells(f"{speed:,.0f}", [stock / ours for stock, ours in pairs])
-    for name, rows in [("idle", 0), ("busy", load.rows // 2)]:
-        pairs = pairs_of(llm, passes, partial(passes.first_token, rows), seconds / 2)
-        wait = f"{statistics.median(stock for stock, _ in pairs) * 1000:.1f} ms"
-        yield f"First token, {name}", cells(wait, [ours / stock for stock, ours in pairs])
+    for load in loads:
+        passes = Passes(llm, load._replace(requests=2))
+        for name, rows, share in [("idle", 0, 0.25), ("busy", load.rows // 2, 0.5)]:
+            pairs = pairs_of(llm, passes, partial(passes.first_token, rows), seconds * share)
+            wait = f"{statistics.median(stock for stock, _ in pairs) * 1000:.1f} ms"
+            title = f"First token after {load.prompt_tokens:,} loaded, {name}"
+            yield title, cells(wait, [ours / stock for stock, ours in pairs])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--connector", default="OffloadingConnector")
-    parser.add_argument("--seconds", type=float, default=10, help="a third of the time to measure")
+    parser.add_argument("--seconds", type=float, default=14, help="to measure tokens per second")
+    parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[512, 2048])
     arguments, engine_flags = parser.parse_known_args()
     os.environ.update(local_environment({}), VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from kvscrub.bench.models import describe_model
@@ -186,13 +191,16 @@ def main() -> None:
         f"--kv-cache-memory-bytes={2 << 30}",
         "--gpu-memory-utilization=0.1",
         "--enable-prefix-caching",
+        f"--max-model-len={max(arguments.prompt_tokens) + 256}",
+        f"--hf-overrides={json.dumps({'max_position_embeddings': 1 << 16})}",
     ]
     with tempfile.TemporaryDirectory() as folder:
         job = Job(engine_flags=flags + engine_flags, interpreted=False, scratch=folder)
         describe = partial(describe_model, "dense", Path(folder))
         with running_engine(job, describe, partial(print, file=sys.stderr)) as llm:
             yield_to_transfer_threads(llm.llm_engine.engine_core.engine_core)
-            rows = list(measure(llm, LOAD, arguments.seconds))
+            loads = [LOAD._replace(prompt_tokens=tokens) for tokens in arguments.prompt_tokens]
+            rows = list(measure(llm, loads, arguments.seconds))
     print("| Connector | Measure | Stock | With kvscrub | 95% interval | Pairs |")
     print("|---|---|--:|--:|--:|--:|")
     for name, row in rows:

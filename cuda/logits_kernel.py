@@ -33,12 +33,12 @@ def replace_nan_logits(
     tile = logits + row * row_stride + offset
     values = tl.multiple_of(tile.to(tl.pointer_type(integer)), unit) + lanes
     # The product lets Triton see a mask that is the same across a vector.
-    stop = tl.minimum(row_bytes - offset, _TILE).to(tl.int32) // unit * (unit // width)
-    bits = tl.load(values, mask=lanes < stop, other=0).to(tl.int32)
+    inside = lanes < tl.minimum(row_bytes - offset, _TILE).to(tl.int32) // unit * (unit // width)
+    bits = tl.load(values, mask=inside, other=0).to(tl.int32)
 
     exponent = infinity.to(tl.int32)
     minus_infinity = (infinity.to(tl.int64) - (1 << (8 * width - 1))).to(tl.int32)
-    is_nan = ((bits & exponent) == exponent) & (bits != minus_infinity)
+    is_nan = inside & ((bits & exponent) == exponent) & (bits != minus_infinity)
     if tl.max(is_nan.to(tl.int32)) != 0:
         tl.store(values, 0, mask=is_nan)
         if flags != 0:

@@ -4,8 +4,7 @@ import inspect
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -68,17 +67,23 @@ def _hold_original(instance: object, name: str) -> Callable[[], Callable[..., An
     return lambda: MethodType(function, get_instance())
 
 
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of an instance or a module until the `with` block ends."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
+class replaced:
+    """Sets an attribute of an instance or a module until the `with` block ends.
+
+    It is a class because steps use it, and `contextlib.contextmanager` takes several times as long.
+    """
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._attributes, self._name, self._value = vars(owner), name, value
+
+    def __enter__(self) -> None:
+        attributes, name = self._attributes, self._name
+        self._before = {name: attributes[name]} if name in attributes else {}
+        attributes[name] = self._value
+
+    def __exit__(self, *error: object) -> None:
+        del self._attributes[self._name]
+        self._attributes.update(self._before)
 
 
 class Attachment(Generic[T]):

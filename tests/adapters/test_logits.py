@@ -65,6 +65,17 @@ def test_a_flag_does_not_come_back_in_a_later_call(target, guard):
         assert not flags.any()
 
 
+def test_the_launch_that_compiles_the_kernel_touches_no_memory(target):
+    """All its other arguments are 0, as its address is outside this test."""
+    if target.backend != "cuda":
+        pytest.skip("this back end has no kernel")
+    from kvscrub.cuda.logits_kernel import replace_nan_logits
+
+    memory = torch.ones(1 << 13, dtype=torch.int16, device=target.device)
+    replace_nan_logits[1, 1](memory.data_ptr(), 0, 0, 0, 0, False, False)
+    assert memory.all()
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("backend", ["cuda", "torch"])
 def test_a_graph_can_capture_the_replacement_and_flagging_does_not_wait(backend):

@@ -73,15 +73,11 @@ def cache_group_of(block_hash: bytes) -> int:
 def call_before_connector_metadata(
     connector: KVConnector, callback: Callable[[SchedulerOutput], None]
 ) -> None:
-    """Call `callback(step)` when a step's blocks are allocated, before the connector sees the step.
+    """Call `callback(scheduler_output)` when a step has its blocks, before the connector sees it.
 
     The callback that was added last runs first.
     """
-
-    def on_build(scheduler_output: SchedulerOutput) -> None:
-        callback(scheduler_output)
-
-    call_before(connector, "build_connector_meta", on_build)
+    call_before(connector, "build_connector_meta", callback)
 
 
 def call_before_free_blocks(pool: BlockPool, callback: Callable[[list[int]], None]) -> None:

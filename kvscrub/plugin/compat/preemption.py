@@ -80,9 +80,11 @@ class Preempter:
         # This makes it send the V1 runner the request's tokens again.
         (probes.LAST_STEPS_REQUESTS.read(scheduler) or set()).discard(request.request_id)
 
-    def _announce(self, step: SchedulerOutput) -> None:
+    def _announce(self, scheduler_output: SchedulerOutput) -> None:
         if self._unannounced:
-            step.preempted_req_ids = self._unannounced.union(step.preempted_req_ids or ())
+            scheduler_output.preempted_req_ids = self._unannounced.union(
+                scheduler_output.preempted_req_ids or ()
+            )
             self._unannounced.clear()
 
 

@@ -23,14 +23,14 @@ def send_new_blocks(
     def record(blocks: list[KVCacheBlock]) -> None:
         new_ids.extend([block.block_id for block in blocks])
 
-    def add_to_step(step: SchedulerOutput) -> None:
+    def add_to_step(scheduler_output: SchedulerOutput) -> None:
         if new_ids:
-            new_ids.extend(step.new_block_ids_to_zero or ())
-            step.new_block_ids_to_zero = list(dict.fromkeys(new_ids))
+            new_ids.extend(scheduler_output.new_block_ids_to_zero or ())
+            scheduler_output.new_block_ids_to_zero = list(dict.fromkeys(new_ids))
             new_ids.clear()
 
-    def edit_and_add_to_step(step: SchedulerOutput) -> None:
-        zero_list = ZeroList(step, new_ids)
+    def edit_and_add_to_step(scheduler_output: SchedulerOutput) -> None:
+        zero_list = ZeroList(scheduler_output, new_ids)
         new_ids.clear()
         for edit in editors:
             edit(zero_list)

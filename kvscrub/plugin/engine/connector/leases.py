@@ -33,7 +33,7 @@ def track_expired_leases(scheduler: Scheduler, connectors: Sequence[KVConnector]
         path = f"connector_scheduler.{probes.NIXL_NEW_LEASES.name}"
         require(connector, path)
 
-        def note_leases(step: SchedulerOutput) -> None:
+        def note_leases(scheduler_output: SchedulerOutput) -> None:
             new_leases: Mapping[str, float] = require(connector, path)
             deadlines.update(new_leases)
 

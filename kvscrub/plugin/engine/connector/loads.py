@@ -39,7 +39,7 @@ def mark_steps_with_loads(connector: KVConnector, with_groups: bool, keep_listed
         step = scheduler_output
         if not (loads or step.new_block_ids_to_zero):
             return build(step)
-        before = list(step.new_block_ids_to_zero or ())
+        before = list(step.new_block_ids_to_zero or ()) if keep_listed else []
         metadata = build(step)
         if keep_listed and (after := step.new_block_ids_to_zero or []) != before:
             step.new_block_ids_to_zero = list(dict.fromkeys(before + after))

@@ -49,10 +49,10 @@ class OffloadingFlusher(StoreFlusher):
         # It tracks a request until the last of its stores has ended.
         return bool(probes.OFFLOADING_REQUESTS.read(self._offloading))
 
-    def _report_reuse(self, step: SchedulerOutput) -> None:
-        if step.new_block_ids_to_zero or self._freed:
-            reused: set[int] = require(self._offloading, probes.OFFLOADING_REUSED_BLOCKS.name)
-            reused.update(self._take_blocks_to_clear(step))
+    def _report_reuse(self, scheduler_output: SchedulerOutput) -> None:
+        if scheduler_output.new_block_ids_to_zero or self._freed:
+            reused: set[int] = getattr(self._offloading, probes.OFFLOADING_REUSED_BLOCKS.name)
+            reused.update(self._take_blocks_to_clear(scheduler_output))
 
 
 class LMCacheFlusher(StoreFlusher):

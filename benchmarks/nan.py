@@ -1,6 +1,6 @@
 """What `KVSCRUB_ON_NAN` costs on a GPU while nothing is wrong, beside vLLM's own count of NaNs.
 
-It needs the V2 model runner. Arguments are vLLM's engine flags.
+It needs vLLM 0.34 or later. Arguments are vLLM's engine flags.
 """
 
 import argparse
@@ -45,6 +45,7 @@ def seconds_for_pass(llm: Any, rows: int, variant: str) -> float:
         (runner, "sample"),
         (runner, "sample_tokens"),
         (runner.model, "compute_logits"),
+        (runner.model_state, "compute_sample_logits"),
     ]
     greedy = SamplingParams(
         temperature=0, max_tokens=ANSWER_TOKENS, ignore_eos=True, detokenize=False

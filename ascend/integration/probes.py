@@ -30,6 +30,11 @@ STATE_COPY_EVENT: Probe[torch.Event] = Probe(
     Definition("vllm.v1.worker.gpu_model_runner:GPUModelRunner", until="0.33"),
 )
 
+# If this is renamed, kvscrub would miss a NaN in another rank's part of the logits.
+REDUCE_SAMPLE: Probe[bool] = Probe(
+    "enable_reduce_sample", Definition("vllm_ascend.ascend_config:AscendConfig", until="0.23")
+)
+
 # How the runner keeps its zeroer and its cache.
 V2_ZEROER: Probe[object] = Probe(
     "kv_block_zeroer", Definition("vllm.v1.worker.gpu.model_runner:GPUModelRunner")

@@ -2,7 +2,7 @@
 
 from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.adapters.views import CacheView
-from kvscrub.ascend.integration import layers, releases
+from kvscrub.ascend.integration import layers, probes, releases
 from kvscrub.ascend.integration.protocols import BlockZeroer
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
@@ -18,6 +18,11 @@ class AscendRunnerAdapter(RunnerAdapter):
 
     def limits(self) -> list[str]:
         return list(releases.unsafe_features(self._runner))
+
+    def reason_logits_cannot_be_checked(self) -> str | None:
+        if probes.REDUCE_SAMPLE.read(require(self._runner, "ascend_config")):
+            return "with enable_reduce_sample, each rank sees only a part of the vocabulary"
+        return None
 
     def cache_views(self) -> list[GroupViews]:
         groups = []

@@ -46,6 +46,8 @@ class Transfers:
     stores: Stores = Stores.UNKNOWN
     keeps_cache: bool = True
     """Whether it has a cache of its own, from which it can serve KV after a reset."""
+    loads_unasked: bool = False
+    """Whether it loads the tokens that it offered even if the scheduler takes none of them."""
     forbids_clearing: str | None = None
     """Why kvscrub must be disabled beside it, worded to follow the connector's name."""
 

@@ -25,6 +25,10 @@ class RunnerAdapter(ABC):
         """Describe each feature of this runner that is in use and makes clearing unsafe."""
         return []
 
+    def reason_logits_cannot_be_checked(self) -> str | None:
+        """Return why the rank that answers could miss a NaN in a request's logits, or None."""
+        return None
+
     @abstractmethod
     def cache_views(self) -> list[GroupViews]:
         """Return views that cover the bytes of every block, for each cache group in order."""

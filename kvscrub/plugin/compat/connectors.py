@@ -15,6 +15,7 @@ from kvscrub.plugin.compat.protocols import KVConnector
 from kvscrub.plugin.compat.versions import leading_numbers
 
 _ORDERED_LOADS_ONLY = Transfers(Loads.ORDERED, Stores.NEVER_FLUSHED)
+_OLD_LMCACHE_MP = replace(_ORDERED_LOADS_ONLY, loads_unasked=True)
 _NIXL = Transfers(Loads.ORDERED, Stores.LIKE_NIXL, keeps_cache=False)
 
 
@@ -40,7 +41,7 @@ def _lmcache_mp(connector: object) -> Transfers:
     with suppress(metadata.PackageNotFoundError):  # A source tree on the path has no version.
         if leading_numbers(metadata.version("lmcache")) >= (0, 5, 6):
             return Transfers(Loads.ORDERED, Stores.LIKE_LMCACHE_MP)
-    return _ORDERED_LOADS_ONLY
+    return _OLD_LMCACHE_MP
 
 
 _IN_VLLM: ConnectorTable = {
@@ -53,7 +54,7 @@ _IN_VLLM: ConnectorTable = {
     "hf3fs.hf3fs_connector.HF3FSKVConnector": _ORDERED_LOADS_ONLY,
     "hisparse.connector.HiSparseConnector": kinds.USES_FREED_BLOCKS,
     "lmcache_connector.LMCacheConnectorV1": kinds.ORDERED_WITH_CACHE,
-    "lmcache_mp_connector.LMCacheMPConnectorUpstream": _ORDERED_LOADS_ONLY,
+    "lmcache_mp_connector.LMCacheMPConnectorUpstream": _OLD_LMCACHE_MP,
     "mooncake.mooncake_connector.MooncakeConnector": kinds.ORDERED,
     "mooncake.store.connector.MooncakeStoreConnector": _mooncake_store,
     "mooncake_store.connector.MooncakeStoreConnector": _mooncake_store,
@@ -143,7 +144,7 @@ def _look_up(connector: KVConnector, table: ConnectorTable) -> Transfers:
         return of_base
     if of_base.stores in (Stores.NEVER_FLUSHED, Stores.LIKE_LMCACHE_MP):
         # LMCache's own flush misses early releases, and kvscrub cannot ask a subclass for more.
-        return Transfers(stores=Stores.NEVER_FLUSHED)
+        return Transfers(stores=Stores.NEVER_FLUSHED, loads_unasked=of_base.loads_unasked)
     return kinds.UNKNOWN
 
 

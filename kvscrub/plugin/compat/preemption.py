@@ -1,6 +1,7 @@
 """Dropping a request's output, preempting it and ending it, from outside the scheduler's loop."""
 
 import time
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -14,7 +15,7 @@ from kvscrub.plugin.compat.protocols import (
     Scheduler,
     SchedulerOutput,
 )
-from kvscrub.plugin.patching import call_after
+from kvscrub.plugin.patching import call_after, replaced
 
 
 def drop_output(output: ModelRunnerOutput, request_id: str) -> None:
@@ -44,12 +45,11 @@ def hits_in(step: SchedulerOutput) -> list[tuple[str, int]]:
     return hits
 
 
-def stop_reading_prefix_cache(request: Request) -> None:
+def without_prefix_hits(request: Request) -> AbstractContextManager[None]:
     if probes.PREFIX_HIT_LIMIT.exists_on(request):
-        setattr(request, probes.PREFIX_HIT_LIMIT.name, 0)
-    else:
-        require(request, probes.SKIP_PREFIX_CACHE.name)
-        setattr(request, probes.SKIP_PREFIX_CACHE.name, True)
+        return replaced(request, probes.PREFIX_HIT_LIMIT.name, 0)
+    require(request, probes.SKIP_PREFIX_CACHE.name)
+    return replaced(request, probes.SKIP_PREFIX_CACHE.name, True)
 
 
 class Preempter:
@@ -66,7 +66,7 @@ class Preempter:
             call_after(scheduler, "schedule", self._announce)
 
     def preempt(self, scheduler: Scheduler, request: Request) -> None:
-        """If vLLM has already preempted the request, only forget its outputs in flight."""
+        """Preempt the request if it is running. In any case, stop expecting its outputs."""
         if request in scheduler.running:
             scheduler.running.remove(request)
             require(scheduler, "_preempt_request")(request, time.monotonic())

@@ -123,6 +123,10 @@ COMPUTE_LOGITS: Probe[object] = Probe(
     "compute_logits",
     Definition("vllm.model_executor.models.interfaces_base:VllmModelForTextGeneration"),
 )
+COMPUTE_SAMPLE_LOGITS: Probe[object] = Probe(
+    "compute_sample_logits",
+    Definition("vllm.v1.worker.gpu.model_states.interface:ModelState", since="0.34"),
+)
 PROMPT_TOKEN_ID_LOGPROBS: Probe[dict[str, object]] = Probe(
     "prompt_token_id_logprobs_dict", Definition("vllm.v1.outputs:ModelRunnerOutput", since="0.31")
 )

@@ -10,7 +10,7 @@ import torch
 from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
-from kvscrub.plugin.compat.runner import is_v2
+from kvscrub.plugin.compat.runner import adapter_for, is_v2
 from kvscrub.plugin.patching import call_after, call_before, wrap
 
 R = TypeVar("R")
@@ -34,7 +34,7 @@ def reason_logits_cannot_be_checked(runner: ModelRunner) -> str | None:
         return "with batch-sharded sampling, the rank that answers sees only some of the logits"
     if probes.IS_DIFFUSION.read(require(runner, "model_config")):
         return "a diffusion model does not sample one token after another"
-    return None
+    return adapter_for(runner).reason_logits_cannot_be_checked() if samples_tokens(runner) else None
 
 
 def samples_tokens(runner: ModelRunner) -> bool:
@@ -110,3 +110,6 @@ def _call_before_v2_samples(runner: ModelRunner, callback: LogitsCallback) -> No
 
     wrap(runner, "sample", sample_checked_logits)
     call_after(require(runner, "model"), "compute_logits", on_logits)
+    # Some models' states get the logits in another way. vllm-ascend does not ask the state.
+    if probes.COMPUTE_SAMPLE_LOGITS.exists_on(model_state := require(runner, "model_state")):
+        call_after(model_state, probes.COMPUTE_SAMPLE_LOGITS.name, on_logits)

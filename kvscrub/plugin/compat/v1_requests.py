@@ -14,6 +14,7 @@ import torch
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
+from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import SchedulerOutput
 from kvscrub.plugin.patching import call_before
 
@@ -39,7 +40,10 @@ class V1Rewinder:
         call_before(runner, "_update_states", self._rewind_resumed)
 
     def undo_on_resume(self, steps_by_request: Mapping[str, int]) -> None:
-        """Undo so many of each request's last steps. Some of those may have yet to sample."""
+        """When a request resumes, restore its tokens and its seeded generator to so many steps ago.
+
+        Not now, because the last of those steps may have yet to sample.
+        """
         self._steps_to_undo.update(steps_by_request)
 
     def _save_generators(self, grammar_output: object) -> None:
@@ -56,13 +60,15 @@ class V1Rewinder:
             for request_id, num_tokens in zip(
                 cached.req_ids, cached.num_output_tokens, strict=True
             ):
-                if steps := self._steps_to_undo.pop(request_id, 0):
+                steps = self._steps_to_undo.pop(request_id, 0)
+                if steps and request_id in require(cached, probes.RESUMED_REQUESTS.name):
                     self._rewind(request_id, steps, num_tokens)
 
     def _rewind(self, request_id: str, steps: int, num_output_tokens: int) -> None:
         request = self._requests[request_id]
         del request.output_token_ids[num_output_tokens:]
-        if request.generator is not None:
+        # Under Ray's compiled graphs, only the last pipeline stage samples and saves states.
+        if request.generator is not None and request_id in self._generator_states:
             request.generator.set_state(self._generator_states.pop(request_id)[-steps])
         # The runner forgets that a request wants prompt log-probabilities once it has sent them.
         wanted: int | None = require(request, "sampling_params.prompt_logprobs")

@@ -98,12 +98,11 @@ class FreedBlocks:
     def put_back(self, block_ids: Iterable[int]) -> None:
         self._flushed.update(block_ids)
 
-    def append_to(self, listed: StepIds, block_ids: set[int]) -> StepIds:
-        """Add taken blocks to the end of a list of blocks to zero, by the cause of their clear."""
+    def append_to(self, listed: StepIds, block_ids: set[int]) -> None:
+        """Append the blocks to `listed`, those that were bad last, and record both counts."""
         after_nan = block_ids & self.after_nan
         listed += sorted(block_ids - after_nan) + sorted(after_nan)
         listed.num_freed, listed.num_after_nan = len(block_ids), len(after_nan)
-        return listed
 
     def _on_new_blocks(self, blocks: list[KVCacheBlock]) -> None:
         if self.after_nan:
@@ -143,7 +142,8 @@ def _send_with_steps(
             freed.put_back(block_ids)
         elif block_ids:
             listed = StepIds.of(step.new_block_ids_to_zero)
-            step.new_block_ids_to_zero = freed.append_to(listed, block_ids)
+            freed.append_to(listed, block_ids)
+            step.new_block_ids_to_zero = listed
         return step
 
     wrap(scheduler, "schedule", schedule_with_freed)
@@ -161,7 +161,8 @@ def _clear_when_idle(engine: EngineCore, freed: FreedBlocks, flushers: list[Stor
         # Only a step can flush the stores from a block.
         only_flushed = any(flusher.may_read_freed_blocks() for flusher in flushers)
         if block_ids := freed.take(only_flushed):
-            listed = freed.append_to(StepIds(), block_ids)
+            listed = StepIds()
+            freed.append_to(listed, block_ids)
             if not all(call_workers(weak_engine, worker_calls.clear_freed, listed)):
                 freed.put_back(block_ids)
 

@@ -81,12 +81,8 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     limits += scheduler_limits(engine)
     allows_reset = not limits
     limits += plan.reasons_to_disable() if plan else []
-    if limits and settings.on_nan is not OnNan.OFF:
-        engine.model_executor.shutdown()
-        raise InvalidValueError(
-            f"KVSCRUB_ON_NAN={settings.on_nan.value} cannot work in this engine, because kvscrub "
-            f"must not clear its blocks: {'; '.join(limits)}"
-        )
+    if settings.on_nan is not OnNan.OFF:
+        _require_nan_handling(engine, limits, plan)
     if limits:
         call_workers(engine, worker_calls.disable, limits, num_blocks, allows_reset)
         logger.warning(
@@ -111,6 +107,18 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
         if settings.on_nan is not OnNan.OFF:
             NanRecovery(engine, settings.on_nan, plan, clearer)
     _log_enabled(workers)
+
+
+def _require_nan_handling(
+    engine: EngineCore, limits: list[str], plan: ConnectorPlan | None
+) -> None:
+    """Stop start-up if kvscrub would be disabled, or could not keep a NaN from coming back."""
+    if reasons := limits + (plan.reasons_nans_cannot_be_handled() if plan else []):
+        engine.model_executor.shutdown()
+        value = _SETTINGS.get(engine).on_nan.value
+        raise InvalidValueError(
+            f"KVSCRUB_ON_NAN={value} cannot work in this engine: {'; '.join(reasons)}"
+        )
 
 
 def _create_clearer(

@@ -42,8 +42,14 @@ def _make_output_or_error(
     )
     if stop_reason != NAN_ERROR or output is None or new_token_ids:
         return output
-    if pooling_output is not None:
-        return _as_pooling_error(output, is_async=require(state, "queue") is not None)
+    is_pooling, is_async = pooling_output is not None, require(state, "queue") is not None
+    # A pooling output has no finish reason, and before 0.33 none ends a session of streamed input.
+    if is_async and (is_pooling or require(state, "streaming_input")):
+        # An `AsyncLLM` raises an exception that it is given in place of an output.
+        return NanOutputError(NAN_ERROR)
+    if is_pooling:
+        _put_error_in(output)
+        return output
     for completion in require(output, "outputs"):
         if not completion.token_ids:
             completion.token_ids = _NoTokens()
@@ -60,18 +66,14 @@ class _NoTokens(list[int]):
         return True
 
 
-def _as_pooling_error(output: object, is_async: bool) -> object:
-    """A pooling output has no finish reason. An `AsyncLLM` raises what it is given in its place."""
+def _put_error_in(pooling_request_output: object) -> None:
     from vllm import outputs
 
-    if probes.POOLING_ERROR.exists_on(output) and not is_async:
-        error = require(outputs, "RequestError")(code="nan", message=NAN_ERROR)
-        setattr(output, probes.POOLING_ERROR.name, error)
-    elif not is_async:
-        vars(output)["outputs"] = _MissingPoolingOutput()
+    members = vars(pooling_request_output)
+    if probes.POOLING_ERROR.exists_on(pooling_request_output):
+        members["error"] = require(outputs, "RequestError")(code="nan", message=NAN_ERROR)
     else:
-        return NanOutputError(NAN_ERROR)
-    return output
+        members["outputs"] = _MissingPoolingOutput()
 
 
 class _MissingPoolingOutput:

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 
-from kvscrub.adapters.errors import InvalidValueError
 from kvscrub.adapters.logits import LogitsGuard, RowFlags
 from kvscrub.adapters.selection import backend_for
 from kvscrub.integration.attributes import require
@@ -31,9 +30,9 @@ def guard_logits(state: WorkerState, runner: ModelRunner) -> None:
     Call this before vLLM's warm-up, which captures a draft model's logits in CUDA graphs.
     """
     if reason := sampling.reason_logits_cannot_be_checked(runner):
-        raise InvalidValueError(
-            f"KVSCRUB_ON_NAN={state.settings.on_nan.value} cannot work in this engine: {reason}"
-        )
+        # With this setting, the engine stops start-up for any limit.
+        state.limits.append(reason)
+        return
     if not is_v2(runner) and not require(runner, "is_pooling_model"):
         state.rewinder = V1Rewinder(runner)
     if sampling.samples_tokens(runner):

@@ -71,6 +71,15 @@ def _state_with(runner, logits):
     return state_class(**{name: known.get(name) for name in state_class._fields})
 
 
+@pytest.mark.skipif(not IS_0_23, reason="this release has no such feature")
+def test_logits_that_stay_split_over_the_ranks_stop_start_up(start, after_allocation, monkeypatch):
+    after_allocation(
+        lambda runner: monkeypatch.setattr(runner.ascend_config, "enable_reduce_sample", True)
+    )
+    with pytest.raises(kvscrub.KVScrubError, match=r"cannot work .* enable_reduce_sample"):
+        start(dense(), {"ON_NAN": "abort"})
+
+
 def test_a_damaged_prefix_is_recomputed(start, after_allocation, device, monkeypatch):
     from tests.ascend.npu_model.worker import WithoutLayers
 

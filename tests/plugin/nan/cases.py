@@ -4,6 +4,7 @@ One engine goes through all the cases of a test, because an engine is slow to st
 first asks its questions of the sound engine, and judges by those answers.
 """
 
+import time
 from collections import Counter
 from contextlib import contextmanager
 
@@ -56,6 +57,10 @@ class Engine:
     def add(self, prompt, tokens=3, **options):
         name = next(self._names)
         self.driver.add(name, prompt, tokens, logprobs=0, **options)
+        # A thread compiles a grammar, and until then the engine's steps do nothing.
+        for request in self.driver.scheduler.requests.values():
+            while request.use_structured_output and not request.structured_output_request.grammar:
+                time.sleep(0.01)
         return name
 
     def ask(self, *prompts, **options):
@@ -187,6 +192,48 @@ def damaged_prefix_aborts_one_request(engine):
     engine.expect_same(engine.ask(engine.prefix), clean)
 
 
+def nan_in_the_logits_alone_aborts(engine):
+    engine.ask(engine.prefix, tokens=1)
+    cached, head = engine.driver.cached, engine.driver.worker.model_runner.model.logits_processor
+    hook = head.register_forward_hook(lambda module, inputs, logits: logits * float("nan"))
+    with hook, engine.expecting(aborted=1):
+        engine.ask(engine.prefix)
+    expect(engine.driver.cached, cached, "cached")
+
+
+def nan_while_a_session_waits_for_input(engine):
+    """It is in the step that an asynchronous scheduler runs after the turn's last token."""
+    from vllm.v1.request import Request
+
+    core, tokens = engine.driver.core, []
+
+    def add_turn(prompt, length, **options):
+        sampling, hasher = scenarios.greedy(length, **options), core.request_block_hasher
+        core.add_request(
+            Request("session", prompt, sampling, None, block_hasher=hasher, resumable=True)
+        )
+
+    def run(steps):
+        for _ in range(steps):
+            outputs, has_run = core.step_fn()
+            core.post_step(has_run)
+            for each in (outputs or {}).values():
+                tokens.extend(token for output in each.outputs for token in output.new_token_ids)
+
+    first, clean = map(engine.driver.tokens, engine.ask([11, 12, 13], [11, 12, 13, 14], tokens=2))
+    with engine.expecting(recovered=1):
+        add_turn([11, 12, 13], 9, stop_token_ids=first[:1])
+        run(1)
+        nans.damage_in(
+            engine.driver, engine.attention, engine.driver.blocks_of("session", engine.attention)
+        )
+        run(3)
+        add_turn([14], 2)
+        run(10)
+    expect(tokens, first[:1] + clean, "the session's tokens")
+    core.abort_requests(["session"])
+
+
 def damage_under_a_grammar(engine):
     from vllm.sampling_params import StructuredOutputsParams
 
@@ -256,4 +303,8 @@ def abort_during_the_recomputation(engine):
 
 
 EVERY_MODEL = [damaged_prefix, damage_in_mid_decode, bad_token, storm]
-WITH_SEEDS = [damage_in_mid_decode_with_seeds, damaged_prefix_with_several_answers]
+NOT_GREEDY = [
+    damage_in_mid_decode_with_seeds,
+    damage_under_a_grammar,
+    damaged_prefix_with_several_answers,
+]

@@ -43,6 +43,20 @@ def nan_in_the_store(engine, memory):
     expect(hits, [0, 2 * engine.block_size], "loaded tokens")
 
 
+def bad_token_after_a_stored_prefix(engine, memory):
+    engine.ask(engine.prefix, tokens=1)
+    with engine.expecting(failed=1):
+        engine.ask([*engine.prefix, BAD_TOKEN, 12])
+    drop_local_cache(engine, memory)
+    expect(engine.cached_tokens(*engine.ask(engine.prefix, tokens=1)), 32, "loaded tokens")
+
+
+def test_a_bad_request_does_not_stop_the_loads_of_its_sound_prefix(cpu_host):
+    options = options_for(cpu_host, "dense", kv_transfer_config=connector_config(OFFLOADING))
+    arguments = cpu_host.model("dense"), options, bad_token_after_a_stored_prefix
+    cpu_host.run(run, *arguments, environment=RECOVER)
+
+
 @pytest.mark.parametrize(
     ("connector", "setting"),
     [

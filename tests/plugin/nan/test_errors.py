@@ -71,6 +71,32 @@ def test_an_async_llm_raises_for_a_nan_embedding(cpu_host):
     assert result == (NAN_ERROR, True)
 
 
+def stream_input_with_a_bad_token(model, options):
+    from vllm.engine.protocol import StreamingInput
+    from vllm.sampling_params import RequestOutputKind
+
+    async def chunks():
+        for prompt in (BAD, SOUND):
+            yield StreamingInput(prompt=prompt)
+
+    async def read(llm):
+        sampling = scenarios.greedy(1, output_kind=RequestOutputKind.DELTA)
+        return [output async for output in llm.generate(chunks(), sampling, "session")]
+
+    async def run():
+        with scenarios.async_engine(nans.with_bad_token(model), options) as llm:
+            (error,) = await asyncio.gather(asyncio.wait_for(read(llm), 60), return_exceptions=True)
+            return str(error.__cause__), llm.output_processor.has_unfinished_requests()
+
+    return asyncio.run(run())
+
+
+def test_it_ends_a_session_of_streamed_input(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    result = cpu_host.run(stream_input_with_a_bad_token, *arguments, environment=RECOVER | FORKED)
+    assert result == (NAN_ERROR, False)
+
+
 @pytest.mark.slow
 def test_the_openai_client_raises_streamed_or_not(cpu_host, cpu_environment, tmp_path):
     model = cpu_host.run(nans.with_bad_token, cpu_host.model("dense"))

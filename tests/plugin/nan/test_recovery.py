@@ -6,7 +6,14 @@ import pytest
 
 from tests.engines.host import HostError
 from tests.engines.nans import ABORT, RECOVER
-from tests.engines.releases import FULL_GRAPHS, RELEASE, RUNNERS, selecting, skip_unless_served
+from tests.engines.releases import (
+    FULL_GRAPHS,
+    RELEASE,
+    RUNNERS,
+    needs_0_35,
+    selecting,
+    skip_unless_served,
+)
 from tests.plugin.nan import cases
 
 every_runner = pytest.mark.parametrize("runner", RUNNERS)
@@ -18,9 +25,9 @@ def run(host, name, runner, to_run, environment=RECOVER, **changes):
     options = cases.options_for(host, name, **{"async_scheduling": True} | changes)
     if host.has_gpu:
         options |= FULL_GRAPHS
-    elif runner == "V2" and (0, 24) <= RELEASE <= (0, 27):
-        # Triton's interpreter cannot run those releases' random sampling.
-        to_run = [case for case in to_run if case not in cases.WITH_SEEDS]
+    elif runner == "V2" and RELEASE < (0, 28):
+        # Those releases' V2 runner needs a GPU for random sampling and for grammars.
+        to_run = [case for case in to_run if case not in cases.NOT_GREEDY]
     arguments = host.model(name), options, to_run
     return host.run(cases.run_cases, *arguments, environment=environment | selecting(runner))
 
@@ -29,7 +36,12 @@ def run(host, name, runner, to_run, environment=RECOVER, **changes):
 @every_runner
 def test_a_dense_model(host, runner):
     to_run = [cases.damaged_prefix, cases.damage_in_mid_decode_with_seeds, cases.storm]
-    status = run(host, "dense", runner, to_run + [cases.bad_token] * host.has_gpu)
+    status = run(
+        host,
+        "dense",
+        runner,
+        to_run + [cases.bad_token, cases.damaged_prefix_with_several_answers] * host.has_gpu,
+    )
     assert status["on_nan"] == "recover"
     assert status["cleared_by_cause"]["nan"]["blocks"]
     origin = r"layer model.layers.0.self_attn.attn on rank 0, in block \d+ \(tokens 16 to 31\)"
@@ -45,7 +57,6 @@ def test_a_dense_model(host, runner):
 def test_what_a_request_can_ask_for(host, runner):
     to_run = [
         cases.damage_under_a_grammar,
-        cases.damaged_prefix_with_several_answers,
         cases.damage_between_chunks_with_prompt_log_probabilities,
         cases.bad_token_in_mid_decode,
     ]
@@ -58,6 +69,7 @@ def test_the_rarer_causes_with_synchronous_scheduling(cpu_host, runner):
     to_run = [
         cases.bad_token,
         cases.huge_value_in_prefix,
+        cases.damaged_prefix_with_several_answers,
         cases.nan_in_the_null_block,
         cases.damage_before_every_token,
         cases.abort_during_the_recomputation,
@@ -87,8 +99,17 @@ def test_speculation(host, runner, method):
     run(host, "dense", runner, to_run, **changes)
 
 
+@needs_0_35
+def test_a_session_of_streamed_input(cpu_host):
+    run(cpu_host, "dense", "V2", [cases.nan_while_a_session_waits_for_input])
+
+
 def test_abort_ends_a_request_at_its_first_nan(cpu_host):
-    to_run = [cases.damaged_prefix_aborts_one_request, cases.bad_token_aborts]
+    to_run = [
+        cases.damaged_prefix_aborts_one_request,
+        cases.bad_token_aborts,
+        cases.nan_in_the_logits_alone_aborts,
+    ]
     run(cpu_host, "dense", RUNNERS[-1], to_run, ABORT)
 
 

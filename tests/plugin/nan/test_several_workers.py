@@ -5,7 +5,7 @@ import pytest
 import kvscrub
 from tests.engines import nans, scenarios
 from tests.engines.processes import FORKED
-from tests.engines.releases import RUNNERS, selecting
+from tests.engines.releases import RELEASE, RUNNERS, selecting
 
 PROMPT = scenarios.random_prompt(1, 35)
 LAYER = "model.layers.1.self_attn.attn"
@@ -24,6 +24,8 @@ def answer_around_damage(model, options):
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
 def test_a_nan_on_the_second_rank_is_found_and_cured(cpu_host, kind, runner):
+    if (kind, runner) == ("pipeline", "V2") and RELEASE < (0, 34):
+        pytest.skip("this release's V2 runner needs a GPU for a pipeline")
     options = cpu_host.engine_defaults | {
         f"{kind}_parallel_size": 2,
         "enable_prefix_caching": True,

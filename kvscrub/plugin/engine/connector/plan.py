@@ -43,6 +43,13 @@ class ConnectorPlan:
             if its.forbids_clearing
         ]
 
+    def reasons_nans_cannot_be_handled(self) -> list[str]:
+        return [
+            f"the KV connector {type(member).__name__} cannot be kept from loading a bad block"
+            for member, its in self._known
+            if its.loads_unasked
+        ]
+
     def status(self, engine: EngineCore) -> ConnectorStatus:
         details = {"connector": _describe(self.connector)}
         if self._is_free_mode and (waiting := list(self._what_waits_in_free_mode(engine))):

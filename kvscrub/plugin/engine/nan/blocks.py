@@ -36,10 +36,10 @@ class RequestScan:
         return min(self.non_finite, key=lambda b: (b.end, self.non_finite[b]), default=None)
 
     def bad_block_ids(self, from_token: int) -> set[int]:
-        """Return the non-finite blocks, and those that reach past `from_token`.
+        """Return the blocks to evict: the non-finite ones, and those that reach past `from_token`.
 
-        A block that the request does not hold is kept if a complete search found it finite, since
-        it may be the sound copy that other requests share.
+        A finite block that the request does not hold stays cached, since it may be the sound copy
+        that other requests share, unless some layer could not be searched.
         """
         return {
             block.block_id
@@ -78,15 +78,20 @@ def scan_requests(engine: EngineCore, requests: Sequence[Request]) -> list[Reque
     ]
 
 
-def running_holders(scheduler: Scheduler, block_ids: set[int]) -> list[Request]:
-    """Return the running requests that hold any of these blocks."""
+def running_holders(scheduler: Scheduler, scans: Sequence[RequestScan]) -> list[Request]:
+    """Return the running requests that hold a non-finite block from any of these scans.
+
+    Pooling requests are left to meet the NaN, because V1 keeps their partial results on preemption.
+    """
     manager = scheduler.kv_cache_manager
+    block_ids = {block.block_id for scan in scans for block in scan.non_finite}
     if not any(manager.block_pool.blocks[block_id].ref_cnt for block_id in block_ids):
         return []
     return [
         request
         for request in scheduler.running
-        if not all(map(block_ids.isdisjoint, manager.get_block_ids(request.request_id)))
+        if request.pooling_params is None
+        and not all(map(block_ids.isdisjoint, manager.get_block_ids(request.request_id)))
     ]
 
 

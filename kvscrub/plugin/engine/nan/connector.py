@@ -8,7 +8,7 @@ from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import Request, Scheduler
 from kvscrub.plugin.engine.connector.plan import ConnectorPlan
-from kvscrub.plugin.patching import Attachment, call_before, wrap
+from kvscrub.plugin.patching import Attachment, call_after, call_before, wrap
 from kvscrub.plugin.workarounds.evicted_stores import discard_stores_of_evicted_blocks
 
 MOST_BAD_HASHES = 65_536
@@ -32,10 +32,11 @@ class ConnectorFilter:
         ]
         wrap(plan.connector, "get_num_new_matched_tokens", self._match_unless_bad)
         call_before(plan.connector, "update_state_after_alloc", _note_loaded_tokens)
+        call_after(plan.connector, "reset_cache", self._forget_if_emptied)
         discard_stores_of_evicted_blocks(plan.connector, pool)
 
     def refuse_loads(self, request: Request, from_token: int) -> None:
-        """Load nothing more for this request, and for no request its tokens from this one on."""
+        """Refuse all its loads, and any other load that has its blocks from `from_token` on."""
         _MUST_NOT_LOAD.set(request, True)
         if self._has_store:
             for block_hash in request.block_hashes[from_token // self._hash_block_size :]:
@@ -66,6 +67,10 @@ class ConnectorFilter:
         ):
             return 0, False
         return num_tokens, is_async
+
+    def _forget_if_emptied(self, was_emptied: bool | None) -> None:
+        if was_emptied:
+            self._bad_hashes.clear()
 
     def _has_bad_hash(self, request: Request, start: int, end: int) -> bool:
         size = self._hash_block_size

@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import cast
 
 from kvscrub.plugin.compat import preemption
@@ -50,10 +51,15 @@ class _Event:
     """The request's length at the NaN."""
     hit_tokens: int
     """How many of its tokens it had not computed itself then."""
-    skips_cache: bool = False
-    """Whether it is being recomputed from its first token."""
+    num_nans: int = 0
+    """It stays 0 for a request that only held another one's bad block."""
     suspects: CachedBlocks | None = None
     """Finite blocks that may have caused the NaN. They did if the recomputation has none."""
+    until_closed: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def skips_prefix_cache(self) -> bool:
+        return self.suspects is not None
 
 
 class NanRecovery:
@@ -95,54 +101,59 @@ class NanRecovery:
         scheduler_output: SchedulerOutput,
         model_runner_output: ModelRunnerOutput,
     ) -> _Outputs:
-        request_ids = self._steps.filter_output(scheduler_output, model_runner_output)
+        request_ids = self._steps.finish_step(scheduler_output, model_runner_output)
         outputs = update(scheduler_output, model_runner_output)
         if request_ids or self._events:
             self._close_ended_events()
             known = (self._requests[name] for name in request_ids if name in self._requests)
-            self._handle_nans([request for request in known if not request.is_finished()], outputs)
+            if with_nan := [request for request in known if not request.is_finished()]:
+                self._handle_nans(with_nan, outputs)
             self._reporter.send_counts(self._engine)
         return outputs
 
     def _handle_nans(self, with_nan: list[Request], outputs: _Outputs) -> None:
         """Restart or end these requests, then restart the others that hold their NaN blocks."""
-        requests, steps_to_undo = with_nan, {}
-        while requests:
-            had_nan, non_finite = requests is with_nan, set[int]()
-            for request, scan in zip(requests, scan_requests(self._engine, requests), strict=True):
-                non_finite.update(block.block_id for block in scan.non_finite)
-                later_steps = self._steps.drop_later_outputs(request.request_id)
-                steps_to_undo[request.request_id] = later_steps + had_nan
-                self._restart_or_end(request, scan, had_nan, outputs)
-            holders = running_holders(self._engine.scheduler, non_finite)
-            requests = [request for request in holders if request.request_id not in steps_to_undo]
-        if steps_to_undo:
-            call_workers(self._engine, worker_calls.undo_steps, steps_to_undo)
+        steps_to_undo: dict[str, int] = {}
+        scans = scan_requests(self._engine, with_nan)
+        for request, scan in zip(with_nan, scans, strict=True):
+            steps_to_undo[request.request_id] = 1 + self._steps.drop_later_outputs(request)
+            self._restart_or_end(request, scan, outputs)
+        # A holder has computed NaN blocks of its own, which yet other requests can hold.
+        while holders := running_holders(self._engine.scheduler, scans):
+            scans = scan_requests(self._engine, holders)
+            for request, scan in zip(holders, scans, strict=True):
+                steps_to_undo[request.request_id] = self._steps.drop_later_outputs(request)
+                self._evict_and_preempt(self._event_of(request, scan), scan)
+        call_workers(self._engine, worker_calls.undo_steps, steps_to_undo)
 
-    def _restart_or_end(
-        self, request: Request, scan: RequestScan, had_nan: bool, outputs: _Outputs
-    ) -> None:
-        """`had_nan` is False for a request that only holds a bad block. That never ends it."""
-        hit_tokens = _HIT_TOKENS.get(request)
-        failure = self._reason_to_end(request) if had_nan else None
-        event = self._events.get(request.request_id) or self._open_event(request, scan)
-        self._evict_from_first_bad_block(event, scan)
-        self._preempter.preempt(self._engine.scheduler, request)
+    def _restart_or_end(self, request: Request, scan: RequestScan, outputs: _Outputs) -> None:
+        """Evict the bad blocks of a request that had a NaN, and end it or have it recomputed."""
+        scheduler, failure = self._engine.scheduler, self._reason_to_end(request)
+        event = self._event_of(request, scan)
+        self._evict_and_preempt(event, scan)
         if failure:
             if self._connector:
                 self._connector.refuse_stores(request)
-            preemption.finish_with_error(self._engine.scheduler, request, NAN_ERROR, outputs)
+            preemption.finish_with_error(scheduler, request, NAN_ERROR, outputs)
             self._close_event(event, failure)
-        elif had_nan:
-            recomputations = _RECOMPUTATIONS.get_or(request, 0)
-            _RECOMPUTATIONS.set(request, recomputations + 1)
-            block = scan.first_bad_block
-            if block is None or block.end > hit_tokens or event.suspects is not None:
-                # No shared block explains the NaN, but a huge finite value in one could.
-                event.skips_cache = True
-                preemption.stop_reading_prefix_cache(request)
-            block_ids = [block.block_id for block in scan.blocks] if event.skips_cache else []
-            event.suspects = CachedBlocks(self._manager, block_ids)
+        elif request.num_computed_tokens:
+            # It waits for streamed input or a load, and cannot be preempted. It keeps its blocks,
+            # so it will have a NaN again when it runs.
+            del self._events[request.request_id]
+        else:
+            self._plan_recomputation(event, scan)
+
+    def _plan_recomputation(self, event: _Event, scan: RequestScan) -> None:
+        """Let the request hit the prefix cache again only if a block from there explains its NaN.
+
+        Otherwise a huge finite value in such a block could be the cause, which no search finds.
+        """
+        request, block = event.request, scan.first_bad_block
+        _RECOMPUTATIONS.set(request, _RECOMPUTATIONS.get_or(request, 0) + 1)
+        event.num_nans += 1
+        if event.num_nans > 1 or block is None or block.end > _HIT_TOKENS.get(request):
+            event.suspects = CachedBlocks(self._manager, [one.block_id for one in scan.blocks])
+            event.until_closed.enter_context(preemption.without_prefix_hits(request))
 
     def _reason_to_end(self, request: Request) -> Outcome | None:
         """Return the outcome with which a request that has just had a NaN ends, if it does."""
@@ -150,34 +161,43 @@ class NanRecovery:
             return Outcome.ABORTED
         event = self._events.get(request.request_id)
         computed_all_itself = not _HIT_TOKENS.get(request)
-        came_back = event is not None and (event.skips_cache or computed_all_itself)
+        came_back = event is not None and (event.skips_prefix_cache or computed_all_itself)
         # Some pooling tasks cannot be repeated, and those never read the prefix cache.
         cannot_repeat = request.pooling_params is not None and computed_all_itself
         if came_back or cannot_repeat or _RECOMPUTATIONS.get_or(request, 0) >= MOST_RECOMPUTATIONS:
             return Outcome.FAILED
         return None
 
-    def _evict_from_first_bad_block(self, event: _Event, scan: RequestScan) -> None:
+    def _evict_and_preempt(self, event: _Event, scan: RequestScan) -> None:
+        """Evict the request's blocks from its first bad one on."""
         if block := scan.first_bad_block:
             from_token = block.start
+        elif scan.is_complete or self._on_nan is OnNan.RECOVER:
+            # The shared blocks are finite, or the recomputation will show whether they are not.
+            from_token = event.hit_tokens
         else:
-            # With `recover`, the recomputation will show whether the shared blocks are to blame.
-            from_token = event.hit_tokens if self._on_nan is OnNan.RECOVER else 0
+            from_token = 0
         self._evict(scan.bad_block_ids(from_token))
-        if self._connector:
+        # In one prefill, a NaN can spread back through masked attention to the tokens before it.
+        # That says nothing of the copies that the connector has.
+        if self._connector and not event.skips_prefix_cache:
             self._connector.refuse_loads(event.request, from_token)
+        self._preempter.preempt(self._engine.scheduler, event.request)
 
     def _evict(self, block_ids: set[int]) -> None:
         if block_ids and self._clearer:
             self._clearer.clear_after_nan(self._engine, block_ids)
         self._manager.block_pool.evict_blocks(block_ids)
 
-    def _open_event(self, request: Request, scan: RequestScan) -> _Event:
-        hit_tokens = _HIT_TOKENS.get(request)
-        origin = describe_origin(scan, hit_tokens, LOADED_TOKENS.get_or(request, 0))
-        event = _Event(request, origin, request.num_tokens, hit_tokens)
-        self._events[request.request_id] = event
-        return event
+    def _event_of(self, request: Request, scan: RequestScan) -> _Event:
+        """Return the request's open event, or open one."""
+        if request.request_id not in self._events:
+            hit_tokens = _HIT_TOKENS.get(request)
+            origin = describe_origin(scan, hit_tokens, LOADED_TOKENS.get_or(request, 0))
+            self._events[request.request_id] = _Event(
+                request, origin, request.num_tokens, hit_tokens
+            )
+        return self._events[request.request_id]
 
     def _close_ended_events(self) -> None:
         for event in list(self._events.values()):
@@ -193,4 +213,5 @@ class NanRecovery:
 
     def _close_event(self, event: _Event, outcome: Outcome) -> None:
         del self._events[event.request.request_id]
+        event.until_closed.close()
         self._reporter.report(event.request.request_id, event.origin, outcome)

@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 from kvscrub.plugin.compat.preemption import drop_output
-from kvscrub.plugin.compat.protocols import ModelRunnerOutput, SchedulerOutput
+from kvscrub.plugin.compat.protocols import ModelRunnerOutput, Request, SchedulerOutput
 
 
 class StepsInFlight:
@@ -17,17 +17,20 @@ class StepsInFlight:
     def add(self, step: SchedulerOutput) -> None:
         self._steps.append((step, set()))
 
-    def drop_later_outputs(self, request_id: str) -> int:
-        """Have the request's outputs dropped when they arrive. Return how many there will be."""
-        its_steps = [
-            to_drop for step, to_drop in self._steps if request_id in step.num_scheduled_tokens
-        ]
-        for to_drop in its_steps:
-            to_drop.add(request_id)
-        return len(its_steps)
+    def drop_later_outputs(self, request: Request) -> int:
+        """Have the request's outputs dropped when they arrive. Return how many more that drops."""
+        count, request_id = 0, request.request_id
+        for step, to_drop in self._steps:
+            if request_id in step.num_scheduled_tokens and request_id not in to_drop:
+                to_drop.add(request_id)
+                count += 1
+        return count
 
-    def filter_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> list[str]:
-        """Drop what must not be delivered. Return the requests with a new NaN."""
+    def finish_step(self, step: SchedulerOutput, output: ModelRunnerOutput) -> list[str]:
+        """Remove from a step's output the tokens with or after a NaN. Call this once for each step.
+
+        Returns the requests whose NaN is new.
+        """
         oldest, to_drop = self._steps.popleft()
         while oldest is not step:
             # With fault tolerance, the engine goes on after a step that gave no output.

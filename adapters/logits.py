@@ -1,13 +1,6 @@
 """Finding and replacing the logits that a sampler cannot use."""
 
-from typing import TypeAlias
-
-import numpy as np
-import numpy.typing as npt
 import torch
-
-RowFlags: TypeAlias = npt.NDArray[np.bool_]
-"""One flag on the host for each row. Read it only when the device has run the call that gave it."""
 
 
 class LogitsGuard:
@@ -24,9 +17,12 @@ class LogitsGuard:
         """A CUDA graph can capture this."""
         self._replace(logits)
 
-    def replace_and_flag_nans(self, logits: torch.Tensor) -> RowFlags:
-        """Also flag the rows that had a NaN. The flags last for the next 63 calls."""
-        return self._replace(logits).any(-1).to("cpu", non_blocking=True).numpy()
+    def replace_and_flag_nans(self, logits: torch.Tensor) -> memoryview:
+        """Also return one flag on the host for each row, which is set if the row had a NaN.
+
+        Read the flags after the device has run this call, and before 64 more calls.
+        """
+        return self._replace(logits).any(-1).to("cpu", non_blocking=True).numpy().data
 
     def _replace(self, logits: torch.Tensor) -> torch.Tensor:
         is_nan = ~(logits < torch.inf)

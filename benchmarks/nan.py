@@ -1,10 +1,9 @@
 """What `KVSCRUB_ON_NAN` costs on a GPU while nothing is wrong, beside vLLM's own count of NaNs.
 
-It needs vLLM 0.34 or later. Arguments are vLLM's engine flags.
+It needs the V2 model runner. Arguments are vLLM's engine flags.
 """
 
 import argparse
-import inspect
 import os
 import statistics
 import sys
@@ -15,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 from pairs import run_rounds, share_cells
@@ -39,23 +39,22 @@ def seconds_for_pass(llm: Any, rows: int, variant: str) -> float:
     engine = llm.llm_engine
     core = engine.engine_core.engine_core
     runner = core.model_executor.driver_worker.worker.model_runner
-    hooks = [
-        (core.scheduler, "schedule"),
-        (core.scheduler, "update_from_output"),
-        (runner, "sample"),
-        (runner, "sample_tokens"),
-        (runner.model, "compute_logits"),
-        (runner.model_state, "compute_sample_logits"),
+    model = runner.model
+    recovery = core.scheduler.schedule.__self__
+    originals = [
+        (core.scheduler, "schedule", recovery._schedule),
+        (core.scheduler, "update_from_output", recovery._update),
+        (runner, "sample_tokens", MethodType(type(runner).sample_tokens, runner)),
+        (model, "compute_logits", MethodType(type(model).compute_logits, model)),
     ]
     greedy = SamplingParams(
         temperature=0, max_tokens=ANSWER_TOKENS, ignore_eos=True, detokenize=False
     )
     with ExitStack() as changes:
         changes.enter_context(replaced(runner.sampler, "compute_nans", variant == VLLMS))
-        # The setting adds the outermost wrapper of each of these. The zeroing stays on.
-        for owner, name in hooks if variant != OURS else ():
-            wrapped = inspect.getclosurevars(vars(owner)[name]).nonlocals["get_original"]()
-            changes.enter_context(replaced(owner, name, wrapped))
+        # The zeroing of new blocks stays on in every variant.
+        for owner, name, original in originals if variant != OURS else ():
+            changes.enter_context(replaced(owner, name, original))
         for row in range(rows):
             engine.add_request(str(row), {"prompt_token_ids": [9 + row] * PROMPT_TOKENS}, greedy)
         # Leave out the prefill, so that the check's share is as large as it can be.

@@ -3,13 +3,14 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
-from kvscrub.adapters.logits import LogitsGuard, RowFlags
+from kvscrub.adapters.logits import LogitsGuard
 from kvscrub.adapters.non_finite import NON_FINITE_BITS
 from kvscrub.cuda.kernels import INTERPRETED
-from kvscrub.cuda.launcher import compile_kernel, gpu_index, stream_finder
+from kvscrub.cuda.launcher import Grid, Launch, compile_kernel, gpu_index, stream_finder
 from kvscrub.cuda.logits_kernel import replace_nan_logits
 from kvscrub.cuda.tiles import TILE_BYTES, VECTOR_BYTES
 
@@ -19,6 +20,16 @@ _INFINITY_BITS = {
     dtype: NON_FINITE_BITS[dtype].pattern
     for dtype in (torch.bfloat16, torch.float16, torch.float32)
 }
+
+
+class _Plan(NamedTuple):
+    """A launch for logits of one shape and layout."""
+
+    launch: Launch
+    grid: Grid
+    arguments: tuple[int, ...]
+    """Those after the addresses of the logits and the flags."""
+    no_flags: bytes
 
 
 class CudaLogitsGuard(LogitsGuard):
@@ -32,42 +43,57 @@ class CudaLogitsGuard(LogitsGuard):
         self._current_stream = stream_finder(index)
         with torch.cuda.device(index):
             self._slots = _flag_slots()
-            self._launches = {
+            launches = {
                 variant: compile_kernel(replace_nan_logits, *variant)
                 for variant in itertools.product([False, True], repeat=2)
             }
+        self._plan = functools.cache(functools.partial(_plan_launch, launches))
 
     def replace_nans(self, logits: torch.Tensor) -> None:
-        if not self._try_launch(logits, flags_address=0):
+        address = logits.data_ptr()
+        if plan := self._plan(logits.shape, logits.stride(), logits.dtype, address % VECTOR_BYTES):
+            plan.launch(plan.grid, self._current_stream(), (address, 0, *plan.arguments))
+        else:
             super().replace_nans(logits)
 
-    def replace_and_flag_nans(self, logits: torch.Tensor) -> RowFlags:
-        slot, address = next(self._slots)
-        flags = slot[: logits.shape[0]]
-        flags.fill(False)
-        return flags if self._try_launch(logits, address) else super().replace_and_flag_nans(logits)
+    def replace_and_flag_nans(self, logits: torch.Tensor) -> memoryview:
+        address = logits.data_ptr()
+        plan = self._plan(logits.shape, logits.stride(), logits.dtype, address % VECTOR_BYTES)
+        if plan is None:
+            return super().replace_and_flag_nans(logits)
+        launch, grid, arguments, no_flags = plan
+        slot, slot_address = next(self._slots)
+        flags = slot[: grid[0]]
+        flags[:] = no_flags
+        launch(grid, self._current_stream(), (address, slot_address, *arguments))
+        return flags
 
-    def _try_launch(self, logits: torch.Tensor, flags_address: int) -> bool:
-        shape, strides, infinity = logits.shape, logits.stride(), _INFINITY_BITS.get(logits.dtype)
-        if infinity is None or strides[1:] != (1,) or not 0 < shape[0] <= _ROWS_IN_SLOT:
-            return False
-        address, width = logits.data_ptr(), logits.itemsize
-        row_stride, row_bytes = strides[0] * width, shape[1] * width
-        is_ragged = (address | row_stride | row_bytes) % VECTOR_BYTES != 0
-        self._launches[width == 4, is_ragged](
-            (shape[0], -(-row_bytes // TILE_BYTES), 1),
-            self._current_stream(),
-            (address, row_stride, row_bytes, infinity, flags_address),
-        )
-        return True
+
+def _plan_launch(
+    launches: dict[tuple[bool, ...], Launch],
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    misalignment: int,
+) -> _Plan | None:
+    if dtype not in _INFINITY_BITS or strides[1:] != (1,) or not 0 < shape[0] <= _ROWS_IN_SLOT:
+        return None
+    row_stride, row_bytes = strides[0] * dtype.itemsize, shape[1] * dtype.itemsize
+    is_ragged = (misalignment | row_stride | row_bytes) % VECTOR_BYTES != 0
+    return _Plan(
+        launches[dtype.itemsize == 4, is_ragged],
+        grid=(shape[0], -(-row_bytes // TILE_BYTES), 1),
+        arguments=(row_stride, row_bytes, _INFINITY_BITS[dtype]),
+        no_flags=bytes(shape[0]),
+    )
 
 
 @functools.cache
-def _flag_slots() -> Iterator[tuple[RowFlags, int]]:
+def _flag_slots() -> Iterator[tuple[memoryview, int]]:
     """Cycle through pinned arrays, which the kernel writes directly, with their addresses.
 
     They are never freed, because torch cannot know that a queued kernel may write to them.
     """
     shape = _SLOTS, _ROWS_IN_SLOT
-    memory = torch.zeros(shape, dtype=torch.bool, device="cpu", pin_memory=not INTERPRETED)
-    return itertools.cycle([(row.numpy(), row.data_ptr()) for row in memory])
+    memory = torch.zeros(shape, dtype=torch.uint8, device="cpu", pin_memory=not INTERPRETED)
+    return itertools.cycle([(row.numpy().data, row.data_ptr()) for row in memory])

@@ -12,10 +12,10 @@ _VECTOR = tl.constexpr(tiles.VECTOR_BYTES)
 @kernel
 def replace_nan_logits(
     logits: tl.int64,
+    flags: tl.int64,
     row_stride: tl.int64,
     row_bytes: tl.int64,
     infinity: tl.int64,
-    flags: tl.int64,
     WIDE: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> None:

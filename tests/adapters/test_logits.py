@@ -45,7 +45,7 @@ def test_just_the_nans_are_replaced_and_their_rows_flagged(
     flags, flags_afterwards = (guard.replace_and_flag_nans(logits) for _ in range(2))
     torch.testing.assert_close(padded.cpu(), expected, rtol=0, atol=0, equal_nan=True)
     assert flags.tolist() == [False, True, True, False, True]
-    assert not flags_afterwards.any()
+    assert not any(flags_afterwards)
 
 
 def test_transposed_logits_and_none_at_all(target, guard):
@@ -62,7 +62,7 @@ def test_a_flag_does_not_come_back_in_a_later_call(target, guard):
         logits.cpu()
         flags = guard.replace_and_flag_nans(logits)
         logits.cpu()
-        assert not flags.any()
+        assert not any(flags)
 
 
 def test_the_launch_that_compiles_the_kernel_touches_no_memory(target):
@@ -95,4 +95,4 @@ def test_a_graph_can_capture_the_replacement_and_flagging_does_not_wait(backend)
     flags = guard.replace_and_flag_nans(logits)
     assert not torch.cuda.current_stream().query()
     torch.cuda.synchronize()
-    assert flags.nonzero()[0].tolist() == [127]
+    assert flags.tolist() == [False] * 127 + [True]

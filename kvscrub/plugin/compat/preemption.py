@@ -36,6 +36,11 @@ def has_stopped(request: Request) -> bool:
     return bool(request.status == RequestStatus.FINISHED_STOPPED)
 
 
+def may_resume_as_cached(scheduler: Scheduler) -> bool:
+    """Whether a step can resume a request without listing it as new, as it does for V1."""
+    return probes.LAST_STEPS_REQUESTS.exists_on(scheduler)
+
+
 def hits_in(step: SchedulerOutput) -> list[tuple[str, int]]:
     """For each request that the step admits or resumes, give its cached or loaded tokens."""
     hits = [(new.req_id, new.num_computed_tokens) for new in step.scheduled_new_reqs]

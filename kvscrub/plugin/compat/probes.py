@@ -114,6 +114,7 @@ IS_DIFFUSION: Probe[bool] = Probe(
 ADAPTIVE_VERIFICATION: Probe[object] = Probe(
     "adaptive_verification", Definition(_V2_RUNNER, since="0.28")
 )
+PCP_MANAGER: Probe[object] = Probe("pcp_manager", Definition(_V2_RUNNER, since="0.26"))
 DRAFT_MODEL: Probe[object] = Probe(
     "model",
     Definition(f"{_V2_DRAFTERS}.speculator:DraftModelSpeculator"),

@@ -1,9 +1,9 @@
 """Where the V1 and V2 model runners compute logits and sample from them."""
 
 import itertools
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from contextlib import ExitStack
+from typing import Protocol, TypeAlias
 
 import torch
 
@@ -11,16 +11,17 @@ from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.runner import adapter_for, is_v2
-from kvscrub.plugin.patching import call_after, call_before, wrap
-
-R = TypeVar("R")
+from kvscrub.plugin.patching import call_after, replaced
 
 RowOffsets: TypeAlias = Sequence[int] | torch.Tensor | None
 """The first row of each request's logits, then the number of rows. None if each has one row.
 
-A tensor is on the host, and is filled by the time that the step's tokens are.
+Requests are in the order of the output's `req_ids`. A tensor is on the host, and is filled
+by the time that the step's tokens are.
 """
-LogitsCallback: TypeAlias = Callable[[torch.Tensor, RowOffsets], None]
+Check: TypeAlias = Callable[[torch.Tensor], memoryview]
+Report: TypeAlias = Callable[[object, memoryview, RowOffsets], None]
+_SampleTokens: TypeAlias = Callable[[object], object]
 
 
 class _V2InputBatch(Protocol):
@@ -44,14 +45,6 @@ def samples_tokens(runner: ModelRunner) -> bool:
     return get_pp_group().is_last_rank and not require(runner, "is_pooling_model")
 
 
-def call_before_sampling(runner: ModelRunner, callback: LogitsCallback) -> None:
-    """In each step, call `callback(logits, row_offsets)` before a grammar or sampler sees them.
-
-    Requests are in the order of the `req_ids` of the step's output.
-    """
-    (_call_before_v2_samples if is_v2(runner) else _call_before_v1_samples)(runner, callback)
-
-
 def call_on_draft_logits(runner: ModelRunner, callback: Callable[[torch.Tensor], None]) -> None:
     """Call `callback(logits)` on a draft model's logits. A CUDA graph may capture the call."""
 
@@ -66,50 +59,94 @@ def call_on_draft_logits(runner: ModelRunner, callback: Callable[[torch.Tensor],
         call_after(model, probes.COMPUTE_LOGITS.name, on_result)
 
 
-def _call_before_v1_samples(runner: ModelRunner, callback: LogitsCallback) -> None:
+# The rest runs in every step, where each Python call costs a small model 0.05% of its speed. So
+# these hooks do not go through `patching.wrap`. They keep the runner alive until `hooks` is closed.
+
+
+def check_logits(runner: ModelRunner, check: Check, report: Report, hooks: ExitStack) -> None:
+    """In each step, call `check(logits)` before a grammar or a sampler sees the logits.
+
+    Then call `report(output, flags, row_offsets)` with its result and that of `sample_tokens`.
+    """
     require(runner, "execute_model_state")
-    weak_runner = weakref.proxy(runner)
-
-    def on_sample_tokens(grammar_output: object) -> None:
-        if (state := weak_runner.execute_model_state) is not None:
-            drafts, offsets = state.spec_decode_metadata, None
-            if drafts is not None:
-                offsets = [0, *itertools.accumulate(1 + n for n in drafts.num_draft_tokens)]
-            callback(state.logits, offsets)
-
-    call_before(runner, "sample_tokens", on_sample_tokens)
+    wrapper = (
+        _v2_sample_tokens(runner, check, report, hooks)
+        if is_v2(runner)
+        else _v1_sample_tokens(runner, check, report)
+    )
+    hooks.enter_context(replaced(runner, "sample_tokens", wrapper))
 
 
-def _call_before_v2_samples(runner: ModelRunner, callback: LogitsCallback) -> None:
-    """V2 computes the logits inside `sample`. Other calls of `compute_logits` are for prompts."""
-    splits_rows_on_device = probes.ADAPTIVE_VERIFICATION.read(runner) is not None
-    awaiting_logits: list[_V2InputBatch] = []
+def _v1_sample_tokens(runner: ModelRunner, check: Check, report: Report) -> _SampleTokens:
+    sample_tokens: _SampleTokens = require(runner, "sample_tokens")
+    members = vars(runner)
 
-    def sample_checked_logits(
-        sample: Callable[[torch.Tensor, _V2InputBatch, object], R],
-        hidden_states: torch.Tensor,
-        input_batch: _V2InputBatch,
-        grammar_output: object,
-    ) -> R:
-        awaiting_logits[:] = [input_batch]
-        result = sample(hidden_states, input_batch, grammar_output)
-        if awaiting_logits:
-            raise MissingHookError("call of the model's compute_logits in GPUModelRunner.sample")
-        return result
+    def check_then_sample(grammar_output: object) -> object:
+        if (state := members["execute_model_state"]) is None:
+            return sample_tokens(grammar_output)
+        drafts, offsets = state.spec_decode_metadata, None
+        if drafts is not None:
+            offsets = [0, *itertools.accumulate(1 + count for count in drafts.num_draft_tokens)]
+        flags = check(state.logits)
+        output = sample_tokens(grammar_output)
+        report(output, flags, offsets)
+        return output
 
-    def on_logits(logits: torch.Tensor) -> None:
-        if not awaiting_logits:
-            return
-        batch, offsets = awaiting_logits.pop(), None
-        end = batch.num_reqs + 1
-        if splits_rows_on_device:
-            offsets = batch.cu_num_logits[:end].to("cpu", non_blocking=True, copy=True)
-        elif logits.shape[0] != batch.num_reqs:
-            offsets = torch.tensor(batch.cu_num_logits_np[:end], device="cpu")
-        callback(logits, offsets)
+    return check_then_sample
 
-    wrap(runner, "sample", sample_checked_logits)
-    call_after(require(runner, "model"), "compute_logits", on_logits)
-    # Some models' states get the logits in another way. vllm-ascend does not ask the state.
-    if probes.COMPUTE_SAMPLE_LOGITS.exists_on(model_state := require(runner, "model_state")):
-        call_after(model_state, probes.COMPUTE_SAMPLE_LOGITS.name, on_logits)
+
+def _v2_sample_tokens(
+    runner: ModelRunner, check: Check, report: Report, hooks: ExitStack
+) -> _SampleTokens:
+    """V2 computes the logits inside `sample_tokens`. Any that it computes later are a prompt's."""
+    sample_tokens: _SampleTokens = require(runner, "sample_tokens")
+    members = vars(runner)
+    awaits_logits, flags = False, memoryview(b"")
+
+    def check_result_of(owner: object, method: str) -> None:
+        compute: Callable[..., torch.Tensor] = require(owner, method)
+
+        def compute_then_check(*args: object, **kwargs: object) -> torch.Tensor:
+            nonlocal awaits_logits, flags
+            logits = compute(*args, **kwargs)
+            if awaits_logits:
+                awaits_logits, flags = False, check(logits)
+            return logits
+
+        hooks.enter_context(replaced(owner, method, compute_then_check))
+
+    def sample_checked_logits(grammar_output: object) -> object:
+        nonlocal awaits_logits
+        if (state := members["execute_model_state"]) is None:
+            return sample_tokens(grammar_output)
+        has_drafts = state.input_batch.num_draft_tokens
+        offsets = _v2_row_offsets(runner, state.input_batch) if has_drafts or has_pcp else None
+        awaits_logits = True
+        output = sample_tokens(grammar_output)
+        if awaits_logits:
+            raise MissingHookError("call of compute_logits in GPUModelRunner.sample_tokens")
+        report(output, flags, offsets)
+        return output
+
+    has_pcp = probes.PCP_MANAGER.read(runner) is not None
+    check_result_of(require(runner, "model"), "compute_logits")
+    if _has_own_way_to_logits(model_state := require(runner, "model_state")):
+        check_result_of(model_state, probes.COMPUTE_SAMPLE_LOGITS.name)
+    return sample_checked_logits
+
+
+def _has_own_way_to_logits(model_state: object) -> bool:
+    """Whether its class overrides the method that otherwise calls the model's `compute_logits`."""
+    name = probes.COMPUTE_SAMPLE_LOGITS.name
+    return sum(name in vars(cls) for cls in type(model_state).__mro__) > 1
+
+
+def _v2_row_offsets(runner: ModelRunner, batch: _V2InputBatch) -> RowOffsets:
+    if (prefill_context := probes.PCP_MANAGER.read(runner)) is not None:
+        # With prefill context parallelism, the runner samples for all ranks' parts of the batch.
+        batch = require(prefill_context, "_global_batch")
+    end = batch.num_reqs + 1
+    if probes.ADAPTIVE_VERIFICATION.read(runner) is not None:
+        # Only the device knows how many of its drafts each request verifies.
+        return batch.cu_num_logits[:end].to("cpu", non_blocking=True, copy=True)
+    return list(batch.cu_num_logits_np[:end])

@@ -1,12 +1,14 @@
 """A worker's half of `KVSCRUB_ON_NAN`: checking logits, and searching blocks for the NaN."""
 
+import weakref
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import compress, count
+from typing import Protocol, cast
 
 import torch
 
-from kvscrub.adapters.logits import LogitsGuard, RowFlags
 from kvscrub.adapters.selection import backend_for
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
@@ -16,12 +18,17 @@ from kvscrub.plugin.compat.runner import is_v2
 from kvscrub.plugin.compat.v1_requests import V1Rewinder
 from kvscrub.plugin.compat.worker import allow_late_compilation
 from kvscrub.plugin.messages.nan import Layer, NanScan, Outcome
-from kvscrub.plugin.patching import call_after
 from kvscrub.plugin.worker.audit import find_non_finite_by_layer
 from kvscrub.plugin.worker.cache_access import require_zeroer, synchronized
 from kvscrub.plugin.worker.state import STATE, WorkerState
 
 _NULL_BLOCK = 0
+
+
+class _PendingOutput(Protocol):
+    """vLLM's `AsyncModelRunnerOutput`."""
+
+    def get_output(self) -> ModelRunnerOutput: ...
 
 
 def guard_logits(state: WorkerState, runner: ModelRunner) -> None:
@@ -38,39 +45,42 @@ def guard_logits(state: WorkerState, runner: ModelRunner) -> None:
     if sampling.samples_tokens(runner):
         backend = backend_for(runner.device, state.settings.backend)
         guard = backend.load_logits_guard()(runner.device)
-        _report_nan_rows(runner, guard)
+        sampling.check_logits(runner, guard.replace_and_flag_nans, _create_report(), state.hooks)
         # A NaN in the drafter's probabilities would make the rejection sampler pick any token.
         sampling.call_on_draft_logits(runner, guard.replace_nans)
 
 
-def _report_nan_rows(runner: ModelRunner, guard: LogitsGuard) -> None:
-    from vllm.v1.outputs import AsyncModelRunnerOutput
+def _create_report() -> sampling.Report:
+    from vllm.v1.outputs import ModelRunnerOutput as FinishedOutput
 
-    checked: list[tuple[RowFlags, sampling.RowOffsets]] = []
-
-    def check(logits: torch.Tensor, offsets: sampling.RowOffsets) -> None:
-        checked[:] = [(guard.replace_and_flag_nans(logits), offsets)]
-
-    def report(output: ModelRunnerOutput) -> None:
-        if not checked:
-            return
-        # The flags were queued before the tokens, so waiting for those is enough.
-        if isinstance(output, AsyncModelRunnerOutput):
-            call_after(output, "get_output", partial(_name_flagged_requests, *checked.pop()))
+    def report(output: object, flags: memoryview, offsets: sampling.RowOffsets) -> None:
+        if isinstance(output, FinishedOutput):
+            _name_flagged_requests(cast(ModelRunnerOutput, output), flags, offsets)
         else:
-            _name_flagged_requests(*checked.pop(), output)
+            # The flags were queued before the tokens, so the wait for those is enough.
+            get_pending = cast("Callable[[], _PendingOutput]", weakref.ref(output))
+            vars(output)["get_output"] = partial(_get_output, get_pending, flags, offsets)
 
-    sampling.call_before_sampling(runner, check)
-    call_after(runner, "sample_tokens", report)
+    return report
+
+
+def _get_output(
+    get_pending: Callable[[], _PendingOutput], flags: memoryview, offsets: sampling.RowOffsets
+) -> ModelRunnerOutput:
+    pending = get_pending()
+    output = type(pending).get_output(pending)
+    if 1 in flags.tobytes():
+        _name_flagged_requests(output, flags, offsets)
+    return output
 
 
 def _name_flagged_requests(
-    flags: RowFlags, offsets: sampling.RowOffsets, output: ModelRunnerOutput
+    output: ModelRunnerOutput, flags: memoryview, offsets: sampling.RowOffsets
 ) -> None:
     """Give each a count of 1 in `num_nans_in_logits`. vLLM's own count finds none any more."""
-    if 1 not in flags.tobytes():
+    indices = list(compress(count(), flags))
+    if not indices:
         return
-    indices = flags.nonzero()[0].tolist()
     if offsets is not None:
         first_rows = list(map(int, offsets))
         indices = [bisect_right(first_rows, row) - 1 for row in indices]

@@ -1,6 +1,7 @@
 """What kvscrub keeps for one worker, from start-up to shutdown."""
 
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from kvscrub.integration.zeroer import Cleared, RunnerZeroer
@@ -33,6 +34,8 @@ class WorkerState:
     cleared_by_reset: Cleared = field(default_factory=lambda: Cleared(blocks=0, bytes=0))
     nan_requests: Counter[Outcome] = field(default_factory=Counter)
     rewinder: V1Rewinder | None = None
+    hooks: ExitStack = field(default_factory=ExitStack)
+    """Closing it removes the hooks that would keep the runner and its model in memory."""
 
     def close_zeroer(self) -> None:
         if self.zeroer is not None:

@@ -130,8 +130,9 @@ def start(model, options):
 def test_an_engine_in_which_kvscrub_is_disabled_refuses_to_start(cpu_host):
     connector = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
     options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
-    with pytest.raises(HostError, match=r"ON_NAN=recover cannot work .* DecodeBenchConnector"):
-        cpu_host.run(start, cpu_host.model("dense"), options, environment=RECOVER)
+    with pytest.raises(HostError):
+        cpu_host.run(start, cpu_host.model("dense"), options, environment=RECOVER | FORKED)
+    assert "ON_NAN=recover cannot work in this engine: the KV connector Decode" in cpu_host.last_log
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ def run(host, name, runner, to_run, environment=RECOVER, **changes):
     options = cases.options_for(host, name, **{"async_scheduling": True} | changes)
     if host.has_gpu:
         options |= FULL_GRAPHS
-    elif runner == "V2" and RELEASE < (0, 28):
+    elif runner == "V2" and RELEASE < (0, 31):
         # Those releases' V2 runner needs a GPU for random sampling and for grammars.
         to_run = [case for case in to_run if case not in cases.NOT_GREEDY]
     arguments = host.model(name), options, to_run
@@ -88,7 +88,7 @@ def test_a_hybrid(host, runner):
 @every_runner
 @pytest.mark.parametrize("method", ["ngram", "eagle"])
 def test_speculation(host, runner, method):
-    if (method, runner) == ("ngram", "V2") and RELEASE < (0, 30):
+    if (method, runner) == ("ngram", "V2") and RELEASE < (0, 32):
         pytest.skip("this release's V2 runner has no n-gram drafter")
     drafter = {"method": method, "num_speculative_tokens": 2}
     drafter |= {"model": host.model("eagle")} if method == "eagle" else {"prompt_lookup_max": 2}

@@ -24,8 +24,8 @@ def answer_around_damage(model, options):
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
 def test_a_nan_on_the_second_rank_is_found_and_cured(cpu_host, kind, runner):
-    if (kind, runner) == ("pipeline", "V2") and RELEASE < (0, 34):
-        pytest.skip("this release's V2 runner needs a GPU for a pipeline")
+    if kind == "pipeline" and (RELEASE < (0, 33) if runner == "V2" else RELEASE > (0, 26)):
+        pytest.skip("this release's runner needs a GPU for a pipeline")
     options = cpu_host.engine_defaults | {
         f"{kind}_parallel_size": 2,
         "enable_prefix_caching": True,

@@ -89,16 +89,16 @@ def test_the_same_beside_a_connector(cpu_host, pytestconfig, connector, name, as
 
 
 def later_outputs_delivered(patches):
-    finish_step = StepsInFlight.finish_step
+    remove_nans = StepsInFlight.remove_nans
 
     def keep_the_tokens(steps, step, output):
         tokens = list(output.sampled_token_ids)
-        with_new_nan = finish_step(steps, step, output)
+        with_new_nan = remove_nans(steps, step, output)
         if not with_new_nan:
             output.sampled_token_ids = tokens
         return with_new_nan
 
-    patches.setattr(StepsInFlight, "finish_step", keep_the_tokens)
+    patches.setattr(StepsInFlight, "remove_nans", keep_the_tokens)
 
 
 def no_second_attempt(patches):

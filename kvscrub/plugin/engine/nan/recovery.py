@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import cast
 
+from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import preemption
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
@@ -28,7 +29,7 @@ from kvscrub.plugin.engine.nan.steps import StepsInFlight
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.nan import NAN_ERROR, Outcome
 from kvscrub.plugin.messages.rpc import call_workers
-from kvscrub.plugin.patching import Attachment, call_after, wrap
+from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.settings import OnNan
 
 MOST_RECOMPUTATIONS = 16
@@ -39,6 +40,7 @@ _HIT_TOKENS: Attachment[int] = Attachment("hit_tokens")
 _RECOMPUTATIONS: Attachment[int] = Attachment("recomputations")
 
 _Outputs = dict[int, EngineCoreOutputs]
+_Update = Callable[[SchedulerOutput, ModelRunnerOutput], _Outputs]
 
 
 @dataclass
@@ -79,33 +81,45 @@ class NanRecovery:
         self._on_nan = on_nan
         self._clearer = clearer
         self._events: dict[str, _Event] = {}
-        self._steps = StepsInFlight()
+        self._in_flight = StepsInFlight()
         self._preempter = preemption.Preempter(scheduler)
         self._connector = ConnectorFilter(scheduler, plan) if plan else None
         self._reporter = Reporter()
-        call_after(scheduler, "schedule", self._note_step)
-        wrap(scheduler, "update_from_output", self._update_without_nans)
+        # In a step with no NaN, each Python call costs a small model 0.05% of its speed. So these
+        # do not go through `patching.wrap`, and call nothing of kvscrub's in such a step.
+        self._schedule: Callable[..., SchedulerOutput] = require(scheduler, "schedule")
+        self._update: _Update = require(scheduler, "update_from_output")
+        self._resumes_as_cached = preemption.may_resume_as_cached(scheduler)
+        vars(scheduler).update(
+            schedule=self._schedule_and_note, update_from_output=self._update_without_nans
+        )
 
     @property
     def _engine(self) -> EngineCore:
         return cast(EngineCore, self._get_engine())
 
-    def _note_step(self, step: SchedulerOutput) -> None:
-        self._steps.add(step)
-        for request_id, hit_tokens in preemption.hits_in(step):
-            _HIT_TOKENS.set(self._requests[request_id], hit_tokens)
+    def _schedule_and_note(self, *args: object, **kwargs: object) -> SchedulerOutput:
+        step = self._schedule(*args, **kwargs)
+        self._in_flight.steps.append(step)
+        if step.scheduled_new_reqs or self._resumes_as_cached:
+            for request_id, hit_tokens in preemption.hits_in(step):
+                _HIT_TOKENS.set(self._requests[request_id], hit_tokens)
+        return step
 
     def _update_without_nans(
-        self,
-        update: Callable[[SchedulerOutput, ModelRunnerOutput], _Outputs],
-        scheduler_output: SchedulerOutput,
-        model_runner_output: ModelRunnerOutput,
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> _Outputs:
-        request_ids = self._steps.finish_step(scheduler_output, model_runner_output)
-        outputs = update(scheduler_output, model_runner_output)
+        step, output, in_flight = scheduler_output, model_runner_output, self._in_flight
+        while (oldest := in_flight.steps.popleft()) is not step:
+            # With fault tolerance, the engine goes on after a step that gave no output.
+            in_flight.to_drop.pop(id(oldest), None)
+        request_ids = None
+        if in_flight.to_drop or output.num_nans_in_logits or output.pooler_output:
+            request_ids = in_flight.remove_nans(step, output)
+        outputs = self._update(step, output)
         if request_ids or self._events:
             self._close_ended_events()
-            known = (self._requests[name] for name in request_ids if name in self._requests)
+            known = (self._requests[name] for name in request_ids or () if name in self._requests)
             if with_nan := [request for request in known if not request.is_finished()]:
                 self._handle_nans(with_nan, outputs)
             self._reporter.send_counts(self._engine)
@@ -116,13 +130,13 @@ class NanRecovery:
         steps_to_undo: dict[str, int] = {}
         scans = scan_requests(self._engine, with_nan)
         for request, scan in zip(with_nan, scans, strict=True):
-            steps_to_undo[request.request_id] = 1 + self._steps.drop_later_outputs(request)
+            steps_to_undo[request.request_id] = 1 + self._in_flight.drop_later_outputs(request)
             self._restart_or_end(request, scan, outputs)
         # A holder has computed NaN blocks of its own, which yet other requests can hold.
         while holders := running_holders(self._engine.scheduler, scans):
             scans = scan_requests(self._engine, holders)
             for request, scan in zip(holders, scans, strict=True):
-                steps_to_undo[request.request_id] = self._steps.drop_later_outputs(request)
+                steps_to_undo[request.request_id] = self._in_flight.drop_later_outputs(request)
                 self._evict_and_preempt(self._event_of(request, scan), scan)
         call_workers(self._engine, worker_calls.undo_steps, steps_to_undo)
 

@@ -11,32 +11,27 @@ class StepsInFlight:
     """The steps that are scheduled, and whose outputs the scheduler has not seen yet."""
 
     def __init__(self) -> None:
-        self._steps: deque[tuple[SchedulerOutput, set[str]]] = deque()
-        """Oldest first, each with the requests whose part of its output must be dropped."""
-
-    def add(self, step: SchedulerOutput) -> None:
-        self._steps.append((step, set()))
+        self.steps: deque[SchedulerOutput] = deque()
+        """Oldest first. Its owner adds and removes them."""
+        self.to_drop: dict[int, set[str]] = {}
+        """By the `id` of a step, the requests whose part of its output must be dropped."""
 
     def drop_later_outputs(self, request: Request) -> int:
         """Have the request's outputs dropped when they arrive. Return how many more that drops."""
         count, request_id = 0, request.request_id
-        for step, to_drop in self._steps:
-            if request_id in step.num_scheduled_tokens and request_id not in to_drop:
+        for step in self.steps:
+            if request_id in step.num_scheduled_tokens:
+                to_drop = self.to_drop.setdefault(id(step), set())
+                count += request_id not in to_drop
                 to_drop.add(request_id)
-                count += 1
         return count
 
-    def finish_step(self, step: SchedulerOutput, output: ModelRunnerOutput) -> list[str]:
-        """Remove from a step's output the tokens with or after a NaN. Call this once for each step.
+    def remove_nans(self, step: SchedulerOutput, output: ModelRunnerOutput) -> list[str]:
+        """Remove from a step's output the tokens with or after a NaN.
 
         Returns the requests whose NaN is new.
         """
-        oldest, to_drop = self._steps.popleft()
-        while oldest is not step:
-            # With fault tolerance, the engine goes on after a step that gave no output.
-            oldest, to_drop = self._steps.popleft()
-        if not (to_drop or output.num_nans_in_logits or output.pooler_output):
-            return []
+        to_drop = self.to_drop.pop(id(step), set())
         with_new_nan = [name for name in _requests_with_nan(output) if name not in to_drop]
         for request_id in (*to_drop, *with_new_nan):
             drop_output(output, request_id)

@@ -40,10 +40,10 @@ def seconds_for_pass(llm: Any, rows: int, variant: str) -> float:
     core = engine.engine_core.engine_core
     runner = core.model_executor.driver_worker.worker.model_runner
     model = runner.model
-    recovery = core.scheduler.schedule.__self__
+    step_filter = core.scheduler.schedule.__self__
     originals = [
-        (core.scheduler, "schedule", recovery._schedule),
-        (core.scheduler, "update_from_output", recovery._update),
+        (core.scheduler, "schedule", step_filter._schedule),
+        (core.scheduler, "update_from_output", step_filter._update),
         (runner, "sample_tokens", MethodType(type(runner).sample_tokens, runner)),
         (model, "compute_logits", MethodType(type(model).compute_logits, model)),
     ]

@@ -59,8 +59,8 @@ def call_on_draft_logits(runner: ModelRunner, callback: Callable[[torch.Tensor],
         call_after(model, probes.COMPUTE_LOGITS.name, on_result)
 
 
-# The rest runs in every step, where each Python call costs a small model 0.05% of its speed. So
-# these hooks do not go through `patching.wrap`. They keep the runner alive until `hooks` is closed.
+# The rest runs in every step, where each Python call shows in a small model's speed. So these
+# hooks do not go through `patching.wrap`. They keep the runner alive until `hooks` is closed.
 
 
 def check_logits(runner: ModelRunner, check: Check, report: Report, hooks: ExitStack) -> None:

@@ -7,7 +7,7 @@ NaN came back, and in the end no block is held. `--steps` makes the runs longer.
 import pytest
 
 from kvscrub.plugin.engine.nan import recovery
-from kvscrub.plugin.engine.nan.steps import StepsInFlight
+from kvscrub.plugin.engine.nan.steps import StepFilter
 from kvscrub.plugin.workarounds import draft_groups
 from tests.engines import connector_machine, nan_machine
 from tests.engines.driver import driving
@@ -89,7 +89,7 @@ def test_the_same_beside_a_connector(cpu_host, pytestconfig, connector, name, as
 
 
 def later_outputs_delivered(patches):
-    remove_nans = StepsInFlight.remove_nans
+    remove_nans = StepFilter._remove_nans
 
     def keep_the_tokens(steps, step, output):
         tokens = list(output.sampled_token_ids)
@@ -98,7 +98,7 @@ def later_outputs_delivered(patches):
             output.sampled_token_ids = tokens
         return with_new_nan
 
-    patches.setattr(StepsInFlight, "remove_nans", keep_the_tokens)
+    patches.setattr(StepFilter, "_remove_nans", keep_the_tokens)
 
 
 def no_second_attempt(patches):

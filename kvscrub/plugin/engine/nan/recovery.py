@@ -1,19 +1,14 @@
 """Recomputes a request whose output was NaN, or ends it with an error."""
 
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import cast
 
-from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import preemption
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
-    EngineCoreOutputs,
-    ModelRunnerOutput,
     Request,
-    SchedulerOutput,
 )
 from kvscrub.plugin.engine.connector.plan import ConnectorPlan
 from kvscrub.plugin.engine.free_mode import FreedBlockClearer
@@ -25,7 +20,7 @@ from kvscrub.plugin.engine.nan.blocks import (
 )
 from kvscrub.plugin.engine.nan.connector import LOADED_TOKENS, ConnectorFilter
 from kvscrub.plugin.engine.nan.report import Reporter, describe_origin
-from kvscrub.plugin.engine.nan.steps import StepsInFlight
+from kvscrub.plugin.engine.nan.steps import HIT_TOKENS, OutputsByClient, StepFilter
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.nan import NAN_ERROR, Outcome
 from kvscrub.plugin.messages.rpc import call_workers
@@ -35,12 +30,7 @@ from kvscrub.plugin.settings import OnNan
 MOST_RECOMPUTATIONS = 16
 """For one request's own NaNs. Without a limit, it could be recomputed for every token."""
 
-_HIT_TOKENS: Attachment[int] = Attachment("hit_tokens")
-"""Kept on a request: the tokens that were cached or loaded when it was last admitted."""
 _RECOMPUTATIONS: Attachment[int] = Attachment("recomputations")
-
-_Outputs = dict[int, EngineCoreOutputs]
-_Update = Callable[[SchedulerOutput, ModelRunnerOutput], _Outputs]
 
 
 @dataclass
@@ -76,71 +66,43 @@ class NanRecovery:
     ) -> None:
         scheduler = engine.scheduler
         self._get_engine = weakref.ref(engine)
-        self._requests = scheduler.requests
         self._manager = scheduler.kv_cache_manager
         self._on_nan = on_nan
         self._clearer = clearer
         self._events: dict[str, _Event] = {}
-        self._in_flight = StepsInFlight()
         self._preempter = preemption.Preempter(scheduler)
         self._connector = ConnectorFilter(scheduler, plan) if plan else None
         self._reporter = Reporter()
-        # In a step with no NaN, each Python call costs a small model 0.05% of its speed. So these
-        # do not go through `patching.wrap`, and call nothing of kvscrub's in such a step.
-        self._schedule: Callable[..., SchedulerOutput] = require(scheduler, "schedule")
-        self._update: _Update = require(scheduler, "update_from_output")
-        self._resumes_as_cached = preemption.may_resume_as_cached(scheduler)
-        vars(scheduler).update(
-            schedule=self._schedule_and_note, update_from_output=self._update_without_nans
-        )
+        self._steps = StepFilter(scheduler, self._after_step, self._events)
 
     @property
     def _engine(self) -> EngineCore:
         return cast(EngineCore, self._get_engine())
 
-    def _schedule_and_note(self, *args: object, **kwargs: object) -> SchedulerOutput:
-        step = self._schedule(*args, **kwargs)
-        self._in_flight.steps.append(step)
-        if step.scheduled_new_reqs or self._resumes_as_cached:
-            for request_id, hit_tokens in preemption.hits_in(step):
-                _HIT_TOKENS.set(self._requests[request_id], hit_tokens)
-        return step
+    def _after_step(self, with_nan: list[Request], outputs: OutputsByClient) -> None:
+        self._close_ended_events()
+        if with_nan:
+            self._handle_nans(with_nan, outputs)
+        self._reporter.send_counts(self._engine)
 
-    def _update_without_nans(
-        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
-    ) -> _Outputs:
-        step, output, in_flight = scheduler_output, model_runner_output, self._in_flight
-        while (oldest := in_flight.steps.popleft()) is not step:
-            # With fault tolerance, the engine goes on after a step that gave no output.
-            in_flight.to_drop.pop(id(oldest), None)
-        request_ids = None
-        if in_flight.to_drop or output.num_nans_in_logits or output.pooler_output:
-            request_ids = in_flight.remove_nans(step, output)
-        outputs = self._update(step, output)
-        if request_ids or self._events:
-            self._close_ended_events()
-            known = (self._requests[name] for name in request_ids or () if name in self._requests)
-            if with_nan := [request for request in known if not request.is_finished()]:
-                self._handle_nans(with_nan, outputs)
-            self._reporter.send_counts(self._engine)
-        return outputs
-
-    def _handle_nans(self, with_nan: list[Request], outputs: _Outputs) -> None:
+    def _handle_nans(self, with_nan: list[Request], outputs: OutputsByClient) -> None:
         """Restart or end these requests, then restart the others that hold their NaN blocks."""
         steps_to_undo: dict[str, int] = {}
         scans = scan_requests(self._engine, with_nan)
         for request, scan in zip(with_nan, scans, strict=True):
-            steps_to_undo[request.request_id] = 1 + self._in_flight.drop_later_outputs(request)
+            steps_to_undo[request.request_id] = 1 + self._steps.drop_later_outputs(request)
             self._restart_or_end(request, scan, outputs)
         # A holder has computed NaN blocks of its own, which yet other requests can hold.
         while holders := running_holders(self._engine.scheduler, scans):
             scans = scan_requests(self._engine, holders)
             for request, scan in zip(holders, scans, strict=True):
-                steps_to_undo[request.request_id] = self._in_flight.drop_later_outputs(request)
+                steps_to_undo[request.request_id] = self._steps.drop_later_outputs(request)
                 self._evict_and_preempt(self._event_of(request, scan), scan)
         call_workers(self._engine, worker_calls.undo_steps, steps_to_undo)
 
-    def _restart_or_end(self, request: Request, scan: RequestScan, outputs: _Outputs) -> None:
+    def _restart_or_end(
+        self, request: Request, scan: RequestScan, outputs: OutputsByClient
+    ) -> None:
         """Evict the bad blocks of a request that had a NaN, and end it or have it recomputed."""
         scheduler, failure = self._engine.scheduler, self._reason_to_end(request)
         event = self._event_of(request, scan)
@@ -165,7 +127,7 @@ class NanRecovery:
         request, block = event.request, scan.first_bad_block
         _RECOMPUTATIONS.set(request, _RECOMPUTATIONS.get_or(request, 0) + 1)
         event.num_nans += 1
-        if event.num_nans > 1 or block is None or block.end > _HIT_TOKENS.get(request):
+        if event.num_nans > 1 or block is None or block.end > HIT_TOKENS.get(request):
             event.suspects = CachedBlocks(self._manager, [one.block_id for one in scan.blocks])
             event.until_closed.enter_context(preemption.without_prefix_hits(request))
 
@@ -174,7 +136,7 @@ class NanRecovery:
         if self._on_nan is OnNan.ABORT:
             return Outcome.ABORTED
         event = self._events.get(request.request_id)
-        computed_all_itself = not _HIT_TOKENS.get(request)
+        computed_all_itself = not HIT_TOKENS.get(request)
         came_back = event is not None and (event.skips_prefix_cache or computed_all_itself)
         # Some pooling tasks cannot be repeated, and those never read the prefix cache.
         cannot_repeat = request.pooling_params is not None and computed_all_itself
@@ -206,7 +168,7 @@ class NanRecovery:
     def _event_of(self, request: Request, scan: RequestScan) -> _Event:
         """Return the request's open event, or open one."""
         if request.request_id not in self._events:
-            hit_tokens = _HIT_TOKENS.get(request)
+            hit_tokens = HIT_TOKENS.get(request)
             origin = describe_origin(scan, hit_tokens, LOADED_TOKENS.get_or(request, 0))
             self._events[request.request_id] = _Event(
                 request, origin, request.num_tokens, hit_tokens

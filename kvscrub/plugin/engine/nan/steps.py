@@ -1,40 +1,95 @@
-"""The outputs that must not reach a client: those with a NaN, and those computed after one."""
+"""Keeps from the scheduler the outputs with a NaN, and those that were computed after one."""
 
 import math
 from collections import deque
+from collections.abc import Callable, Sized
+from typing import TypeAlias
 
-from kvscrub.plugin.compat.preemption import drop_output
-from kvscrub.plugin.compat.protocols import ModelRunnerOutput, Request, SchedulerOutput
+from kvscrub.integration.attributes import require
+from kvscrub.plugin.compat import preemption
+from kvscrub.plugin.compat.protocols import (
+    EngineCoreOutputs,
+    ModelRunnerOutput,
+    Request,
+    Scheduler,
+    SchedulerOutput,
+)
+from kvscrub.plugin.patching import Attachment
+
+HIT_TOKENS: Attachment[int] = Attachment("hit_tokens")
+"""Kept on a request: the tokens that were cached or loaded when it was last admitted."""
+
+OutputsByClient: TypeAlias = dict[int, EngineCoreOutputs]
 
 
-class StepsInFlight:
-    """The steps that are scheduled, and whose outputs the scheduler has not seen yet."""
+class StepFilter:
+    """Hooks the scheduler, and calls `after_step(requests_with_nan, outputs)` after its update.
 
-    def __init__(self) -> None:
-        self.steps: deque[SchedulerOutput] = deque()
-        """Oldest first. Its owner adds and removes them."""
-        self.to_drop: dict[int, set[str]] = {}
-        """By the `id` of a step, the requests whose part of its output must be dropped."""
+    It does so for a step with a new NaN, and for every step while `open_events` is not empty.
+    In any other step it makes no Python call, since each one shows in a small model's speed. For
+    the same reason the hooks do not go through `patching.wrap`.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        after_step: Callable[[list[Request], OutputsByClient], None],
+        open_events: Sized,
+    ) -> None:
+        self._after_step = after_step
+        self._open_events = open_events
+        self._requests = scheduler.requests
+        self._may_resume_as_cached = preemption.may_resume_as_cached(scheduler)
+        self._in_flight: deque[SchedulerOutput] = deque()
+        self._to_drop: dict[int, set[str]] = {}
+        """By the `id` of a step in flight, the requests whose part of its output is dropped."""
+        self._schedule: Callable[..., SchedulerOutput] = require(scheduler, "schedule")
+        self._update: Callable[[SchedulerOutput, ModelRunnerOutput], OutputsByClient] = require(
+            scheduler, "update_from_output"
+        )
+        vars(scheduler).update(
+            schedule=self._schedule_and_note, update_from_output=self._update_without_nans
+        )
 
     def drop_later_outputs(self, request: Request) -> int:
         """Have the request's outputs dropped when they arrive. Return how many more that drops."""
         count, request_id = 0, request.request_id
-        for step in self.steps:
+        for step in self._in_flight:
             if request_id in step.num_scheduled_tokens:
-                to_drop = self.to_drop.setdefault(id(step), set())
+                to_drop = self._to_drop.setdefault(id(step), set())
                 count += request_id not in to_drop
                 to_drop.add(request_id)
         return count
 
-    def remove_nans(self, step: SchedulerOutput, output: ModelRunnerOutput) -> list[str]:
-        """Remove from a step's output the tokens with or after a NaN.
+    def _schedule_and_note(self, *args: object, **kwargs: object) -> SchedulerOutput:
+        step = self._schedule(*args, **kwargs)
+        self._in_flight.append(step)
+        if step.scheduled_new_reqs or self._may_resume_as_cached:
+            for request_id, hit_tokens in preemption.hits_in(step):
+                HIT_TOKENS.set(self._requests[request_id], hit_tokens)
+        return step
 
-        Returns the requests whose NaN is new.
-        """
-        to_drop = self.to_drop.pop(id(step), set())
+    def _update_without_nans(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> OutputsByClient:
+        step, output, with_nan = scheduler_output, model_runner_output, []
+        while (oldest := self._in_flight.popleft()) is not step:
+            # With fault tolerance, the engine goes on after a step that gave no output.
+            self._to_drop.pop(id(oldest), None)
+        if self._to_drop or output.num_nans_in_logits or output.pooler_output:
+            with_nan = self._remove_nans(step, output)
+        outputs = self._update(step, output)
+        if with_nan or self._open_events:
+            known = (self._requests[name] for name in with_nan if name in self._requests)
+            self._after_step([request for request in known if not request.is_finished()], outputs)
+        return outputs
+
+    def _remove_nans(self, step: SchedulerOutput, output: ModelRunnerOutput) -> list[str]:
+        """Remove the tokens with or after a NaN. Return the requests whose NaN is new."""
+        to_drop = self._to_drop.pop(id(step), set())
         with_new_nan = [name for name in _requests_with_nan(output) if name not in to_drop]
         for request_id in (*to_drop, *with_new_nan):
-            drop_output(output, request_id)
+            preemption.drop_output(output, request_id)
             (output.num_nans_in_logits or {}).pop(request_id, None)
         return with_new_nan
 

@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -76,34 +77,33 @@ def yield_to_transfer_threads(core: Any) -> None:
     core.post_step = post_step_and_sleep
 
 
+class Timing(NamedTuple):
+    seconds: float
+    first_tokens: list[float]
+    """For each request that hit, the seconds from when it was sent."""
+
+
 class Passes:
-    """Each pass returns its seconds. A stored prompt can hit only in the connector."""
+    """A stored prompt can hit only in the connector."""
 
     def __init__(self, llm: Any, load: Load) -> None:
-        self._llm, self._engine, self._load = llm, llm.llm_engine, load
+        self._engine, self._load = llm.llm_engine, load
         self._random, self._names = random.Random(str(load)), map(str, itertools.count())
         self._stored = [self._new_prompt() for _ in range(load.requests // 2)]
-        self._wait_for([self._add(prompt, load.answer_tokens) for prompt in self._stored])
+        self._run(self._stored, load.answer_tokens, expected_hits=0)
         self.settle()
 
-    def half_hits(self) -> float:
+    def half_hits(self) -> Timing:
         prompts = [prompt for hit in self._stored for prompt in (hit, self._new_prompt())]
-        start = time.perf_counter()
-        hits = self._wait_for([self._add(prompt, self._load.answer_tokens) for prompt in prompts])
-        seconds = time.perf_counter() - start
-        assert hits == len(self._stored), f"{hits} of {len(prompts)} prompts hit"
-        return seconds
+        return self._run(prompts, self._load.answer_tokens, expected_hits=len(self._stored))
 
-    def first_token(self, busy_rows: int) -> float:
+    def one_hit(self, busy_rows: int) -> Timing:
         others = [self._add(self._new_prompt()[:8], 200) for _ in range(busy_rows)]
         for _ in range(3 if others else 0):
             self._engine.step()
-        start = time.perf_counter()
-        hits = self._wait_for([self._add(self._stored[0], 1)])
-        seconds = time.perf_counter() - start
-        assert hits == 1, "the prompt did not hit"
+        timing = self._run(self._stored[:1], 1, expected_hits=1)
         self._engine.abort_request(others)
-        return seconds
+        return timing
 
     def settle(self) -> None:
         """Let the stores end, and empty the local prefix cache."""
@@ -126,56 +126,69 @@ class Passes:
         self._engine.add_request(name, {"prompt_token_ids": prompt}, greedy)
         return name
 
-    def _wait_for(self, names: list[str]) -> int:
-        """Return how many of these requests had a hit."""
-        waiting, hits = set(names), 0
-        while waiting:
+    def _run(self, prompts: list[Prompt], tokens: int, expected_hits: int) -> Timing:
+        """Send each prompt when a row is free, as `vllm bench serve --max-concurrency` does."""
+        unsent = deque(prompts)
+        sent_at: dict[str, float] = {}
+        first_tokens: dict[str, float] = {}
+        start = time.perf_counter()
+        while unsent or sent_at:
+            while unsent and len(sent_at) < self._load.rows:
+                now = time.perf_counter()
+                sent_at[self._add(unsent.popleft(), tokens)] = now
             for output in self._engine.step():
-                if output.finished and output.request_id in waiting:
-                    waiting.remove(output.request_id)
-                    hits += bool(output.num_cached_tokens)
-        return hits
+                if (name := output.request_id) in sent_at:
+                    if output.num_cached_tokens:
+                        first_tokens.setdefault(name, time.perf_counter() - sent_at[name])
+                    if output.finished:
+                        del sent_at[name]
+        assert len(first_tokens) == expected_hits, f"{len(first_tokens)} prompts hit"
+        return Timing(time.perf_counter() - start, list(first_tokens.values()))
 
 
-def pairs_of(llm: Any, passes: Passes, run: Callable[[], float], seconds: float) -> list[Any]:
-    """Return the seconds without and with kvscrub, for each pair of passes."""
+Pairs = list[tuple[Timing, Timing]]
 
-    def run_pass(has_hooks: bool) -> float:
+
+def pairs_of(llm: Any, passes: Passes, run: Callable[[], Timing], seconds: float) -> Pairs:
+    """Return the timings without and with kvscrub, for each pair of passes."""
+
+    def run_pass(has_hooks: bool) -> Timing:
         before = kvscrub.status(llm)[0]["blocks_cleared"]
         with nullcontext() if has_hooks else without_hooks(llm):
-            seconds = run()
+            timing = run()
             passes.settle()
         assert (kvscrub.status(llm)[0]["blocks_cleared"] > before) == has_hooks
-        return seconds
+        return timing
 
     variants = {"stock": partial(run_pass, False), "ours": partial(run_pass, True)}
     return [(one["stock"], one["ours"]) for one in run_rounds(variants, seconds)]
 
 
-def cells(stock: str, ratios: list[float]) -> str:
-    return f"{stock} | {share_cells(ratios)}"
+def speed_cells(pairs: Pairs, tokens: int) -> str:
+    speed = tokens / statistics.median(stock.seconds for stock, _ in pairs)
+    return f"{speed:,.0f} | {share_cells([stock.seconds / ours.seconds for stock, ours in pairs])}"
 
 
-def measure(llm: Any, loads: list[Load], seconds: float) -> Iterator[tuple[str, str]]:
-    """Tokens per second are measured with the first load, and the first token with each."""
-    load, passes = loads[0], Passes(llm, loads[0])
+def first_token_cells(pairs: Pairs) -> str:
+    waits = [[statistics.mean(timing.first_tokens) for timing in pair] for pair in pairs]
+    wait_ms = statistics.median(stock for stock, _ in waits) * 1000
+    return f"{wait_ms:.1f} ms | {share_cells([ours / stock for stock, ours in waits])}"
+
+
+def measure(llm: Any, seconds: float) -> Iterator[tuple[str, str]]:
+    passes = Passes(llm, LOAD)
     pairs = pairs_of(llm, passes, passes.half_hits, seconds)
-    speed = load.requests * load.answer_tokens / statistics.median(stock for stock, _ in pairs)
-    yield "Tokens per second", cells(f"{speed:,.0f}", [stock / ours for stock, ours in pairs])
-    for load in loads:
-        passes = Passes(llm, load._replace(requests=2))
-        for name, rows, share in [("idle", 0, 0.25), ("busy", load.rows // 2, 0.5)]:
-            pairs = pairs_of(llm, passes, partial(passes.first_token, rows), seconds * share)
-            wait = f"{statistics.median(stock for stock, _ in pairs) * 1000:.1f} ms"
-            title = f"First token after {load.prompt_tokens:,} loaded, {name}"
-            yield title, cells(wait, [ours / stock for stock, ours in pairs])
+    yield "Half hits: tokens per second", speed_cells(pairs, LOAD.requests * LOAD.answer_tokens)
+    yield "Half hits: first token of a hit", first_token_cells(pairs)
+    for name, rows, share in [("idle", 0, 0.15), ("busy", LOAD.rows // 2, 0.3)]:
+        pairs = pairs_of(llm, passes, partial(passes.one_hit, rows), seconds * share)
+        yield f"One hit, {name} engine: first token", first_token_cells(pairs)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--connector", default="OffloadingConnector")
-    parser.add_argument("--seconds", type=float, default=14, help="to measure tokens per second")
-    parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[512, 2048])
+    parser.add_argument("--seconds", type=float, default=25, help="for the load of half hits")
     arguments, engine_flags = parser.parse_known_args()
     os.environ.update(local_environment({}), VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from kvscrub.bench.models import describe_model
@@ -191,16 +204,14 @@ def main() -> None:
         f"--kv-cache-memory-bytes={2 << 30}",
         "--gpu-memory-utilization=0.1",
         "--enable-prefix-caching",
-        f"--max-model-len={max(arguments.prompt_tokens) + 256}",
-        f"--hf-overrides={json.dumps({'max_position_embeddings': 1 << 16})}",
+        f"--max-model-len={LOAD.prompt_tokens + 256}",
     ]
     with tempfile.TemporaryDirectory() as folder:
         job = Job(engine_flags=flags + engine_flags, interpreted=False, scratch=folder)
         describe = partial(describe_model, "dense", Path(folder))
         with running_engine(job, describe, partial(print, file=sys.stderr)) as llm:
             yield_to_transfer_threads(llm.llm_engine.engine_core.engine_core)
-            loads = [LOAD._replace(prompt_tokens=tokens) for tokens in arguments.prompt_tokens]
-            rows = list(measure(llm, loads, arguments.seconds))
+            rows = list(measure(llm, arguments.seconds))
     print("| Connector | Measure | Stock | With kvscrub | 95% interval | Pairs |")
     print("|---|---|--:|--:|--:|--:|")
     for name, row in rows:

@@ -8,15 +8,16 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from scipy.stats import bootstrap
 
+T = TypeVar("T")
 
-def run_rounds(
-    variants: Mapping[str, Callable[[], float]], seconds: float
-) -> list[dict[str, float]]:
+
+def run_rounds(variants: Mapping[str, Callable[[], T]], seconds: float) -> list[dict[str, T]]:
     """Return what each variant gave in each round, but for a first round that warms up."""
-    rounds: list[dict[str, float]] = []
+    rounds: list[dict[str, T]] = []
     deadline = float("inf")
     while len(rounds) < 4 or time.monotonic() < deadline:
         order = random.sample(list(variants), len(variants))

@@ -15,11 +15,13 @@ import pytest
 
 import kvscrub
 from kvscrub.integration.connectors import Stores
+from kvscrub.plugin.compat import connectors
 from kvscrub.plugin.compat.connectors import transfers_of
 from tests.conftest import SMALL_ENGINE
 from tests.engines import scenarios
 from tests.engines.driver import driving
-from tests.engines.host import Host, process_group
+from tests.engines.host import Host, HostError, process_group
+from tests.engines.nans import RECOVER
 from tests.engines.offloading import connector_config
 
 PACKAGES = Path(sys.prefix, "lmcache")
@@ -185,3 +187,17 @@ def test_a_step_that_clears_what_a_window_released_flushes_the_stores(host, serv
     steps = host.run(flushes_around_a_window, *arguments)
     assert steps.count((True, True)) == 1
     assert (True, False) not in steps
+
+
+def start_as_an_older_release(model, options):
+    with (
+        mock.patch.object(connectors, "leading_numbers", return_value=(0, 5, 5)),
+        scenarios.engine(model, options),
+    ):
+        pass
+
+
+def test_nan_recovery_refuses_an_older_servers_connector(host, server_connector):
+    arguments = host.model("dense"), options_with(server_connector)
+    with pytest.raises(HostError, match="LMCacheMPConnector cannot be kept from loading"):
+        host.run(start_as_an_older_release, *arguments, environment=RECOVER)

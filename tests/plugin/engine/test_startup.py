@@ -9,6 +9,7 @@ import pytest
 import kvscrub
 from tests.engines import scenarios
 from tests.engines.host import HostError
+from tests.engines.nans import RECOVER
 from tests.engines.releases import RUNNERS, selecting
 
 OFF = {"KVSCRUB_MODE": "off"}
@@ -51,7 +52,8 @@ def test_shutdown_frees_the_cache_as_before(host, runner):
     _, stock_keeps_it = host.run(*arguments, environment=selecting(runner) | OFF)
     if stock_keeps_it:
         pytest.skip("this runner keeps its cache until the LLM is collected")
-    assert host.run(*arguments, environment=selecting(runner)) == (True, False)
+    # With this setting, kvscrub holds all that it holds without it, and more.
+    assert host.run(*arguments, environment=selecting(runner) | RECOVER) == (True, False)
 
 
 def start_without(model, options, owner, attribute):

@@ -142,22 +142,54 @@ def damage_in_repetitive_text(engine):
     damage_in_mid_decode(engine, allowed_token_ids=[11, 12, BYSTANDER[0]])
 
 
+def damage_in_the_drafters_cache(engine):
+    """The target's logits stay finite, so nothing is recomputed."""
+    drafter = max(engine.driver.layers)
+    clean = engine.ask(BYSTANDER, tokens=6)
+    with engine.expecting():
+        name = engine.add(BYSTANDER, tokens=6)
+        engine.driver.step_until(lambda: engine.driver.tokens(name))
+        nans.damage_in(engine.driver, drafter, engine.driver.blocks_of(name, drafter))
+        engine.finish()
+    engine.expect_same([name], clean)
+    kvscrub.reset(engine.driver.llm)
+
+
+def damaged_hit_that_the_window_has_left(engine):
+    """By the time that the request has logits, only the prefix cache has the damaged block."""
+    longer = engine.prefix + scenarios.random_prompt(3, 3 * engine.block_size)
+    clean = engine.ask(longer, engine.prefix, tokens=1)
+    kvscrub.reset(engine.driver.llm)
+    engine.ask(engine.prefix, tokens=1)
+    cached = nans.cached_blocks(engine.driver, engine.attention)
+    nans.damage_in(engine.driver, engine.attention, cached)
+    with engine.expecting(recovered=1):
+        engine.expect_same(engine.ask(longer, tokens=1), clean[:1])
+    with engine.expecting():
+        engine.expect_same(engine.ask(engine.prefix, tokens=1), clean[1:])
+
+
 def damaged_running_state(engine):
     damage_in_mid_decode(engine, engine.driver.layer_named("mixer"))
 
 
-def bad_token(engine, outcome="failed"):
+def bad_token(engine, outcome="failed", blocks_after=1):
     """It follows a sound prefix, which must stay cached however often it is sent."""
     engine.ask(engine.prefix, tokens=1)
     clean = engine.ask(engine.prefix, BYSTANDER)
     hit = engine.cached_tokens(clean[0])
-    bad_prompt = [*engine.prefix, BAD_TOKEN, *[12] * engine.block_size]
+    bad_prompt = [*engine.prefix, BAD_TOKEN, *[12] * blocks_after * engine.block_size]
     for _ in range(2):
         with engine.expecting(**{outcome: 1}):
             bad, bystander = engine.ask(bad_prompt, BYSTANDER)
         expect(engine.ending(bad), ("error", []), bad)
         engine.expect_same([bystander], clean[1:])
     expect(engine.cached_tokens(*engine.ask(engine.prefix, tokens=1)), hit, "the sound hit")
+
+
+def bad_token_at_the_end(engine):
+    """For a cache of integers, in which a NaN from an earlier token can become a number."""
+    bad_token(engine, blocks_after=0)
 
 
 def bad_token_in_mid_decode(engine):

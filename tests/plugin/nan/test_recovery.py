@@ -85,6 +85,17 @@ def test_a_hybrid(host, runner):
 
 
 @pytest.mark.slow
+def test_a_sliding_window(cpu_host):
+    run(cpu_host, "windowed", RUNNERS[-1], [cases.damaged_hit_that_the_window_has_left], **CHUNKS)
+
+
+@pytest.mark.slow
+@needs_0_35
+def test_a_cache_that_cannot_be_searched_keeps_the_sound_prefix_too(cpu_host):
+    run(cpu_host, "dense", "V2", [cases.bad_token_at_the_end], kv_cache_dtype="int8_per_token_head")
+
+
+@pytest.mark.slow
 @every_runner
 @pytest.mark.parametrize("method", ["ngram", "eagle"])
 def test_speculation(host, runner, method):
@@ -95,6 +106,7 @@ def test_speculation(host, runner, method):
     # On the CPU, V1 does not correct an asynchronous step's positions for rejected drafts.
     asynchronous = method == "eagle" and (runner == "V2" or host.has_gpu)
     to_run = [cases.damage_in_repetitive_text] + cases.EVERY_MODEL * host.has_gpu
+    to_run += [cases.damage_in_the_drafters_cache] * (method == "eagle")
     changes = {"speculative_config": drafter, "async_scheduling": asynchronous}
     run(host, "dense", runner, to_run, **changes)
 

@@ -86,7 +86,10 @@ class TestEveryKindOfCache:
                 "allocate": {"blocks": cleared, "bytes": cleared * size},
                 "free": {"blocks": 0, "bytes": 0},
                 "reset": {"blocks": 0, "bytes": 0},
+                "nan": {"blocks": 0, "bytes": 0},
             },
+            "on_nan": "off",
+            "nan_requests": {"recovered": 0, "failed": 0, "aborted": 0, "cancelled": 0},
         }
         assert (log.count("kvscrub: "), log.count("kvscrub is")) == (1, 0)
         assert f"kvscrub: back end cuda, mode allocate, {size} bytes per block." in log

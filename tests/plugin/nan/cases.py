@@ -9,6 +9,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 import kvscrub
 from kvscrub.plugin.engine.nan.recovery import MOST_RECOMPUTATIONS
@@ -155,8 +156,18 @@ def damage_in_the_drafters_cache(engine):
     kvscrub.reset(engine.driver.llm)
 
 
+def nan_in_the_drafters_logits(engine):
+    """A greedy draft would hide it, and vLLM's sampled drafts do not run under the interpreter."""
+    runner = engine.driver.worker.model_runner
+    model = (getattr(runner, "speculator", None) or runner.drafter).model
+    hidden = torch.full((2, model.config.hidden_size), torch.nan, dtype=runner.dtype)
+    with torch.inference_mode():
+        logits = model.compute_logits(hidden.to(runner.device))
+    expect(logits.isnan().sum().item(), 0, "NaNs in the drafter's logits")
+
+
 def damaged_hit_that_the_window_has_left(engine):
-    """By the time that the request has logits, only the prefix cache has the damaged block."""
+    """Older releases free the first block for the next step, before this step's NaN is known."""
     longer = engine.prefix + scenarios.random_prompt(3, 3 * engine.block_size)
     clean = engine.ask(longer, engine.prefix, tokens=1)
     kvscrub.reset(engine.driver.llm)

@@ -87,6 +87,7 @@ def test_a_hybrid(host, runner):
 @pytest.mark.slow
 def test_a_sliding_window(cpu_host):
     run(cpu_host, "windowed", RUNNERS[-1], [cases.damaged_hit_that_the_window_has_left], **CHUNKS)
+    assert "(tokens 0 to 15), which came from the prefix cache" in cpu_host.last_log
 
 
 @pytest.mark.slow
@@ -106,7 +107,8 @@ def test_speculation(host, runner, method):
     # On the CPU, V1 does not correct an asynchronous step's positions for rejected drafts.
     asynchronous = method == "eagle" and (runner == "V2" or host.has_gpu)
     to_run = [cases.damage_in_repetitive_text] + cases.EVERY_MODEL * host.has_gpu
-    to_run += [cases.damage_in_the_drafters_cache] * (method == "eagle")
+    if method == "eagle":
+        to_run += [cases.damage_in_the_drafters_cache, cases.nan_in_the_drafters_logits]
     changes = {"speculative_config": drafter, "async_scheduling": asynchronous}
     run(host, "dense", runner, to_run, **changes)
 

@@ -39,7 +39,10 @@ def cpu_environment(engine_environment, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cpu_host(cpu_environment, tmp_path_factory):
-    with Host.running(cpu_environment, tmp_path_factory.mktemp("cpu"), SMALL_ENGINE) as host:
+    # vLLM compiles a few helpers even for an eager engine. That is slow with a cold cache, and
+    # starts Inductor's thread pool, on which a worker forked later would wait for ever.
+    environment = cpu_environment | {"TORCHDYNAMO_DISABLE": "1"}
+    with Host.running(environment, tmp_path_factory.mktemp("cpu"), SMALL_ENGINE) as host:
         yield host
 
 

@@ -16,7 +16,7 @@ from kvscrub.plugin.engine.nan.recovery import MOST_RECOMPUTATIONS
 from tests.engines import nans, scenarios
 from tests.engines.driver import driving
 from tests.engines.nans import BAD_TOKEN
-from tests.engines.releases import ALIGNED_STATE
+from tests.engines.releases import ALIGNED_STATE, RELEASE
 
 TOLERANCE = 0.01
 BYSTANDER = scenarios.random_prompt(2, 6)
@@ -94,7 +94,7 @@ class Engine:
         expect(Counter(self.driver.status["nan_requests"]) - before, outcomes, "outcomes")
 
 
-def damaged_prefix(engine, layer=None, value=float("nan")):
+def damaged_prefix(engine, layer=None, value=float("nan"), recovered=2):
     """Two requests share it, and a third in the same batch does not."""
     prompts = [engine.prefix, [*engine.prefix, 11], BYSTANDER]
     engine.ask(engine.prefix, tokens=1)
@@ -105,7 +105,7 @@ def damaged_prefix(engine, layer=None, value=float("nan")):
     # A recurrent layer keeps only the state at the end of the hit.
     last = cached[min(hit // engine.block_size, len(cached)) - 1]
     nans.damage_in(engine.driver, layer or engine.attention, [last], value)
-    with engine.expecting(recovered=2):
+    with engine.expecting(recovered=recovered):
         engine.expect_same(engine.ask(*prompts), clean)
     with engine.expecting():
         again = engine.ask(engine.prefix)
@@ -114,7 +114,9 @@ def damaged_prefix(engine, layer=None, value=float("nan")):
 
 
 def damaged_saved_state(engine):
-    damaged_prefix(engine, engine.driver.layer_named("mixer"))
+    # vLLM 0.32 admits two hits on one state in separate steps, so the second never gets it.
+    recovered = 1 if RELEASE == (0, 32) else 2
+    damaged_prefix(engine, engine.driver.layer_named("mixer"), recovered=recovered)
 
 
 def huge_value_in_prefix(engine):

@@ -73,6 +73,9 @@ class Server:
         return self.json("POST", "/v1/completions", body)["choices"][0]
 
     def is_listening(self):
+        # Until the server has bound the port, something else can be listening there.
+        if "Application startup complete" not in self.log:
+            return False
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", self._port)) == 0
 

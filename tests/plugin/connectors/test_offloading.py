@@ -27,7 +27,12 @@ def stall_before_each_step(driver):
 
     def stall_then_execute(step):
         torch.cuda._sleep(STALL_CYCLES)
-        return execute_model(step)
+        output = execute_model(step)
+        if not step.total_num_scheduled_tokens:
+            # Such a step waits for nothing, and the driver would run out of steps during a stall.
+            # The load is already submitted, so this wait does not order it after the clear.
+            torch.cuda.current_stream().synchronize()
+        return output
 
     driver.worker.execute_model = stall_then_execute
 

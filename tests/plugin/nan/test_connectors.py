@@ -4,9 +4,10 @@ import pytest
 
 from tests.engines import nans
 from tests.engines.driver import driving
+from tests.engines.nan_engine import Engine, expect, options_for
 from tests.engines.nans import ABORT, BAD_TOKEN, RECOVER
 from tests.engines.offloading import OFFLOADING, SIMPLE, connector_config, offload_to_host_memory
-from tests.plugin.nan.cases import BYSTANDER, Engine, expect, options_for
+from tests.plugin.nan.cases import BYSTANDER
 
 
 def run(model, options, case):

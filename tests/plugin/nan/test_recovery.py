@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.engines.host import HostError
+from tests.engines.nan_engine import options_for, run_cases
 from tests.engines.nans import ABORT, RECOVER
 from tests.engines.releases import (
     FULL_GRAPHS,
@@ -22,14 +23,14 @@ CHUNKS = {"enable_chunked_prefill": True, "max_num_batched_tokens": 16}
 
 def run(host, name, runner, to_run, environment=RECOVER, **changes):
     skip_unless_served(name, runner)
-    options = cases.options_for(host, name, **{"async_scheduling": True} | changes)
+    options = options_for(host, name, **{"async_scheduling": True} | changes)
     if host.has_gpu:
         options |= FULL_GRAPHS
     elif runner == "V2" and RELEASE < (0, 31):
         # Those releases' V2 runner needs a GPU for random sampling and for grammars.
         to_run = [case for case in to_run if case not in cases.NOT_GREEDY]
     arguments = host.model(name), options, to_run
-    return host.run(cases.run_cases, *arguments, environment=environment | selecting(runner))
+    return host.run(run_cases, *arguments, environment=environment | selecting(runner))
 
 
 @pytest.mark.hooks

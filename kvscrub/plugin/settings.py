@@ -1,6 +1,8 @@
 """The plugin's settings, which come from the environment."""
 
+import difflib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -10,7 +12,21 @@ from kvscrub.adapters.errors import InvalidValueError
 
 Choice = TypeVar("Choice", bound=Enum)
 
+ADMIN_KEY = "KVSCRUB_ADMIN_KEY"
 ORDERED_CONNECTORS = "KVSCRUB_ORDERED_CONNECTORS"
+STRICT = "KVSCRUB_STRICT"
+_BACKEND = "KVSCRUB_BACKEND"
+_DRAFT_GROUPS = "KVSCRUB_DRAFT_GROUPS"
+_MODE = "KVSCRUB_MODE"
+_ON_NAN = "KVSCRUB_ON_NAN"
+_NAMES = (ADMIN_KEY, _BACKEND, _DRAFT_GROUPS, _MODE, _ON_NAN, ORDERED_CONNECTORS, STRICT)
+
+_ON, _OFF = ("on", "1", "true", "yes"), ("off", "0", "false", "no")
+_PREFIX = re.compile(r"\s*KV[_-]?SCRUB[_-]?", re.IGNORECASE)
+# Kubernetes gives every pod these for each service named kvscrub or kvscrub-something.
+_KUBERNETES_SERVICE = re.compile(
+    r"KVSCRUB(_\w+)?_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_\w+)?)?)"
+)
 
 
 class Mode(Enum):
@@ -41,26 +57,49 @@ class Settings:
     ordered_connectors: tuple[str, ...] = ()
     """The dotted class names of the KV connectors that the operator vouches for."""
     on_nan: OnNan = OnNan.OFF
+    strict: bool = False
 
     @classmethod
     def from_environment(cls) -> "Settings":
-        mode = _read_choice("KVSCRUB_MODE", Mode.ALLOCATE)
+        mode, strict = _read_choice(_MODE, Mode.ALLOCATE), _read(STRICT, _ON + _OFF) in _ON
         if mode is Mode.OFF:
-            return cls(mode)
+            return cls(mode, strict=strict)
         # Import late, so that `off` works even where the back ends cannot be imported.
         from kvscrub.adapters.selection import backend_names
-        from kvscrub.integration.selection import all_integrations
 
-        vendor_settings = {
-            variable: _read(variable, valid) or valid[0]
-            for vendor in all_integrations()
-            for variable, valid in vendor.settings.items()
-        }
-        backend = _read("KVSCRUB_BACKEND", backend_names())
-        draft_groups = _read_choice("KVSCRUB_DRAFT_GROUPS", DraftGroups.AUTO)
-        ordered_connectors = _read_class_names(ORDERED_CONNECTORS)
-        on_nan = _read_choice("KVSCRUB_ON_NAN", OnNan.OFF)
-        return cls(mode, backend, vendor_settings, draft_groups, ordered_connectors, on_nan)
+        return cls(
+            mode,
+            backend=_read(_BACKEND, backend_names()),
+            vendor={name: _read(name, valid) or valid[0] for name, valid in _vendor_choices()},
+            draft_groups=_read_choice(_DRAFT_GROUPS, DraftGroups.AUTO),
+            ordered_connectors=_read_class_names(ORDERED_CONNECTORS),
+            on_nan=_read_choice(_ON_NAN, OnNan.OFF),
+            strict=strict,
+        )
+
+
+def read_admin_key() -> bytes:
+    """Empty if it is not set. It stays out of `Settings`, which is sent to every worker."""
+    return os.fsencode(os.environ.get(ADMIN_KEY, "").strip())
+
+
+def describe_misspelt_names() -> list[str]:
+    """Name each variable that only looks like a setting. Omit its value, which may be a key."""
+    known = [*_NAMES, *(name for name, _ in _vendor_choices())]
+    by_suffix = {_PREFIX.sub("", name, count=1): name for name in known}
+    descriptions = []
+    for name in sorted(os.environ.keys() - known):
+        if (prefix := _PREFIX.match(name)) and not _KUBERNETES_SERVICE.fullmatch(name):
+            (nearest,) = difflib.get_close_matches(name[prefix.end() :].upper(), by_suffix, 1, 0)
+            descriptions.append(f"{name!r} is not a setting (the nearest is {by_suffix[nearest]})")
+    return descriptions
+
+
+def _vendor_choices() -> list[tuple[str, tuple[str, ...]]]:
+    """Return each vendor's own variables, with their valid values."""
+    from kvscrub.integration.selection import all_integrations
+
+    return [choice for vendor in all_integrations() for choice in vendor.settings.items()]
 
 
 def _read_class_names(variable: str) -> tuple[str, ...]:

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from kvscrub import KVScrubError
-from kvscrub.plugin.settings import DraftGroups, Mode, OnNan, Settings
+from kvscrub.plugin.settings import DraftGroups, Mode, OnNan, Settings, describe_misspelt_names
 
 ATTENTION = "KVSCRUB_ASCEND_ATTENTION"
 AUTO = {ATTENTION: "auto"}
@@ -30,6 +30,9 @@ def read(monkeypatch):
         ({"ASCEND_ATTENTION": " Needed "}, Settings(Mode.ALLOCATE, None, {ATTENTION: "needed"})),
         ({"DRAFT_GROUPS": "On\t"}, Settings(Mode.ALLOCATE, None, AUTO, DraftGroups.ON)),
         ({"ON_NAN": " Recover\n"}, Settings(Mode.ALLOCATE, None, AUTO, on_nan=OnNan.RECOVER)),
+        ({"STRICT": " Yes\r"}, Settings(Mode.ALLOCATE, None, AUTO, strict=True)),
+        ({"STRICT": "1", "MODE": "off"}, Settings(Mode.OFF, strict=True)),
+        ({"STRICT": "False"}, Settings(Mode.ALLOCATE, None, AUTO)),
         ({"MODE": "OFF", "BACKEND": "misspelt"}, Settings(Mode.OFF, None)),
     ],
 )
@@ -42,6 +45,7 @@ def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
     [
         ({"MODE": "0"}, "KVSCRUB_MODE='0' is not valid; use one of allocate, free, off"),
         ({"ON_NAN": "on"}, "KVSCRUB_ON_NAN='on' is not valid; use one of off, recover, abort"),
+        ({"STRICT": "always"}, "KVSCRUB_STRICT='always' is not valid; use one of on, 1, true, yes"),
         ({"DRAFT_GROUPS": "1"}, "KVSCRUB_DRAFT_GROUPS='1' is not valid; use one of auto, on, off"),
         (
             {"BACKEND": "triton"},
@@ -72,3 +76,30 @@ def test_connectors_are_dotted_names_that_keep_their_case(read, typed, names):
 def test_anything_else_among_the_connectors_is_refused_with_an_example(read, typed):
     with pytest.raises(KVScrubError, match=r"ORDERED_CONNECTORS has .* such as my_package\."):
         read(ORDERED_CONNECTORS=f"fine.Connector,{typed}")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("KVSCRUB_MOD", "KVSCRUB_MODE"),
+        ("kvscrub_strict", "KVSCRUB_STRICT"),
+        ("KV_SCRUB_ON_NAN", "KVSCRUB_ON_NAN"),
+        ("KVSCRUB_ADMINKEY", "KVSCRUB_ADMIN_KEY"),
+        ("KVSCRUB_MODE ", "KVSCRUB_MODE"),
+        ("KVSCRUB_ATTENTION", ATTENTION),
+    ],
+)
+def test_a_misspelt_name_is_given_with_the_nearest_one_and_no_value(
+    read, monkeypatch, typed, meant
+):
+    read(MODE="free", ADMIN_KEY="secret", ASCEND_ATTENTION="all")
+    monkeypatch.setenv(typed, "secret")
+    assert describe_misspelt_names() == [f"{typed!r} is not a setting (the nearest is {meant})"]
+
+
+@pytest.mark.parametrize("service", ["", "CANARY_"])
+def test_the_variables_of_a_kubernetes_service_are_not_misspelt(read, service):
+    ports = ["PORT", "PORT_80_TCP", "PORT_80_TCP_ADDR", "PORT_53_UDP_PROTO", "PORT_80_TCP_PORT"]
+    names = ["SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP_API", *ports]
+    read(**{service + name: "80" for name in names})
+    assert describe_misspelt_names() == []

@@ -20,15 +20,13 @@ from kvscrub.plugin.engine.limits import scheduler_limits
 from kvscrub.plugin.engine.nan.recovery import NanRecovery
 from kvscrub.plugin.engine.new_blocks import send_new_blocks
 from kvscrub.plugin.engine.pause import track_pauses
+from kvscrub.plugin.engine.state import SETTINGS
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.messages.status import WorkerStatus
-from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.settings import Mode, OnNan, Settings
 from kvscrub.plugin.workarounds.early_frees import prevent_early_frees
-
-_SETTINGS: Attachment[Settings] = Attachment("settings")
 
 
 class UnprotectedWorkerError(KVScrubError, RuntimeError):
@@ -41,7 +39,7 @@ def configure_workers(engine: EngineCore, executor: Executor) -> None:
     This runs when the workers have loaded the model, before they allocate the cache.
     """
     settings = Settings.from_environment()
-    _SETTINGS.set(engine, settings)
+    SETTINGS.set(engine, settings)
     if settings.mode is Mode.OFF:
         return
     version = metadata.version("kvscrub")
@@ -62,7 +60,7 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     This runs when the cache has its final size, before the first request is scheduled.
     """
     track_pauses(engine)
-    settings = _SETTINGS.get(engine)
+    settings = SETTINGS.get(engine)
     if settings.mode is Mode.OFF:
         return
     num_blocks: int = require(scheduler, "kv_cache_manager.block_pool.num_gpu_blocks")
@@ -115,7 +113,7 @@ def _require_nan_handling(
     """Stop start-up if kvscrub would be disabled, or could not keep a NaN from coming back."""
     if reasons := limits + (plan.reasons_nans_cannot_be_handled() if plan else []):
         engine.model_executor.shutdown()
-        value = _SETTINGS.get(engine).on_nan.value
+        value = SETTINGS.get(engine).on_nan.value
         raise InvalidValueError(
             f"KVSCRUB_ON_NAN={value} cannot work in this engine: {'; '.join(reasons)}"
         )

@@ -8,6 +8,17 @@ loses its type on the way to the caller.
 from kvscrub.plugin.messages.audit import Audit
 from kvscrub.plugin.messages.reset import ResetReport
 from kvscrub.plugin.messages.rpc import EngineCall
+from kvscrub.plugin.messages.status import WorkerStatus
+
+
+@EngineCall
+def status() -> list[WorkerStatus]:
+    """Return each worker's status, after the steps in flight."""
+
+
+@EngineCall
+def recent_status() -> list[WorkerStatus]:
+    """Return each worker's last known status, without waiting for a step."""
 
 
 @EngineCall

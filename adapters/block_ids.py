@@ -11,7 +11,8 @@ import torch
 
 from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
 
-BlockIds: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tensor
+IdArray: TypeAlias = npt.NDArray[np.integer[Any]]
+BlockIds: TypeAlias = Sequence[int] | IdArray | torch.Tensor
 PackedIds: TypeAlias = "array[int]"
 
 # Below this length a Python loop costs less than the fixed price of NumPy's calls.

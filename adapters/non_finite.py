@@ -1,11 +1,11 @@
 """Finding the blocks that hold a NaN or an infinity, by their bits."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from kvscrub.adapters.block_ids import IdArray
 from kvscrub.adapters.views import ResolvedView
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -33,25 +33,24 @@ NON_FINITE_BITS = {
 }
 
 
-def find_non_finite(
-    view: ResolvedView, block_ids: Sequence[int], on_host: bool = False
-) -> list[int]:
+def find_non_finite(view: ResolvedView, block_ids: IdArray, on_host: bool = False) -> IdArray:
     """Those of the sorted `block_ids` in which the view has a value that is not finite."""
     tensor, rows = view.tensor, view.rows_per_block
     mask, pattern = NON_FINITE_BITS[tensor.dtype]
     block_bytes = tensor.nbytes // tensor.shape[view.block_dim] * rows
     blocks_per_piece = max(1, _MAX_PIECE_BYTES // block_bytes)
 
-    found: list[int] = []
+    # Searching for a Python int would convert an array of any other dtype, once for each piece.
+    ids = np.asarray(block_ids, dtype=np.int64)
+    found = np.zeros(len(ids), dtype=np.bool_)
     start = 0
-    while start < len(block_ids):
-        first = block_ids[start]
-        stop = bisect_left(block_ids, first + blocks_per_piece, start)
-        count = block_ids[stop - 1] + 1 - first
+    while start < len(ids):
+        first = int(ids[start])
+        stop = int(ids.searchsorted(first + blocks_per_piece))
+        count = int(ids[stop - 1]) + 1 - first
         piece = tensor.narrow(view.block_dim, first * rows, count * rows)
         bits = (piece.cpu() if on_host else piece).view(_INTEGERS[tensor.itemsize])
         hits = (bits & mask == pattern).movedim(view.block_dim, 0).reshape(count, -1)
-        flags = hits.any(1).tolist()
-        found += [block_id for block_id in block_ids[start:stop] if flags[block_id - first]]
+        found[start:stop] = hits.any(1).cpu().numpy()[ids[start:stop] - first]
         start = stop
-    return found
+    return ids[found]

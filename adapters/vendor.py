@@ -1,11 +1,12 @@
 """What a vendor's folder tells the selection about its back ends."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from kvscrub.adapters import non_finite
+from kvscrub.adapters.block_ids import IdArray
 from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.logits import LogitsGuard
 from kvscrub.adapters.stale_rows import StaleRows
@@ -22,7 +23,7 @@ class Backend:
     """Imports the zeroer's class, and with it the vendor's libraries."""
     plan_stale_clear: Callable[[Layout], Callable[[StaleRows], None] | None] = lambda layout: None
     """For a back end that can read the mask on the device. The result must hold no tensor."""
-    find_non_finite: Callable[[ResolvedView, Sequence[int]], list[int]] = non_finite.find_non_finite
+    find_non_finite: Callable[[ResolvedView, IdArray], IdArray] = non_finite.find_non_finite
     """Returns those of the sorted ids in which a view of floats holds a NaN or an infinity."""
     load_logits_guard: Callable[[], type[LogitsGuard]] = lambda: LogitsGuard
 

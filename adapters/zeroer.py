@@ -5,6 +5,8 @@ import weakref
 from abc import ABC, abstractmethod
 from typing import NoReturn
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from kvscrub.adapters.block_ids import BlockIds, PackedIds, pack_block_ids
@@ -89,9 +91,8 @@ class KVBlockZeroer(ABC):
 
     def dirty_block_ids(self) -> list[int]:
         """The sorted ids of the blocks that hold a non-zero byte. Waits for the device."""
-        if self._layout is None or self._is_capturing():
-            self._refuse("dirty_block_ids")
-        return self._flag_dirty_blocks().nonzero().flatten().tolist()
+        block_ids: list[int] = np.flatnonzero(dirty_flags(self)).tolist()
+        return block_ids
 
     def warmup(self) -> None:
         """Compile everything that later calls need. Changes no byte."""
@@ -139,6 +140,13 @@ class KVBlockZeroer(ABC):
     @abstractmethod
     def _release(self) -> None:
         """Drop the back end's own references to the caches, and its tables."""
+
+
+def dirty_flags(zeroer: KVBlockZeroer) -> npt.NDArray[np.bool_]:
+    """`dirty_block_ids` as one flag for each block, which takes no Python work per block."""
+    if zeroer._layout is None or zeroer._is_capturing():
+        zeroer._refuse("dirty_block_ids")
+    return zeroer._flag_dirty_blocks().cpu().numpy().astype(np.bool_, copy=False)
 
 
 @torch.library.custom_op("kvscrub::clear_stale_states", mutates_args=["caches"])

@@ -1,10 +1,9 @@
 """The scan for NaN and infinity: one launch for a view, with one flag per block as its scratch."""
 
-from array import array
-from collections.abc import Sequence
-
+import numpy as np
 import torch
 
+from kvscrub.adapters.block_ids import IdArray
 from kvscrub.adapters.non_finite import NON_FINITE_BITS
 from kvscrub.adapters.ranges import ranges_of
 from kvscrub.adapters.transfer import ids_to_device
@@ -14,13 +13,14 @@ from kvscrub.cuda.launcher import gpu_index, grid_for_blocks
 from kvscrub.cuda.tiles import cut_into_tiles
 
 
-def find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
-    if not block_ids:
-        return []
+def find_non_finite(view: ResolvedView, block_ids: IdArray) -> IdArray:
+    host_ids = np.array(block_ids, dtype=np.int32)
+    if not len(host_ids):
+        return host_ids.astype(np.int64)
     tensor = view.tensor
     tiles = cut_into_tiles(ranges_of(view))
     table = torch.from_numpy(tiles.table).to(tensor.device)
-    ids = ids_to_device(array("I", block_ids), tensor.device)
+    ids = ids_to_device(host_ids, tensor.device)
     flags = torch.zeros(len(ids), dtype=torch.int8, device=tensor.device)
     with torch.cuda.device(gpu_index(tensor.device)):
         flag_non_finite_blocks[grid_for_blocks(len(table), len(ids))](
@@ -32,4 +32,4 @@ def find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
             WIDTH=tensor.itemsize,
             RAGGED=tiles.ragged,
         )
-    return [block_id for block_id, flag in zip(block_ids, flags.tolist(), strict=True) if flag]
+    return host_ids[flags.cpu().numpy().view(np.bool_)].astype(np.int64)

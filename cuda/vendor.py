@@ -1,10 +1,11 @@
 """NVIDIA's record for the selection."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
 
+from kvscrub.adapters.block_ids import IdArray
 from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.logits import LogitsGuard
 from kvscrub.adapters.stale_rows import StaleRows
@@ -45,7 +46,7 @@ def _plan_stale_clear(layout: Layout) -> Callable[[StaleRows], None]:
     return plan_stale_clear(layout)
 
 
-def _find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
+def _find_non_finite(view: ResolvedView, block_ids: IdArray) -> IdArray:
     from kvscrub.cuda.non_finite import find_non_finite
 
     return find_non_finite(view, block_ids)

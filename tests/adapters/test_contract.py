@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kvscrub
+from kvscrub.adapters.zeroer import dirty_flags
 from tests.adapters.layouts import ARENA_BYTES, BLOCKS, LAYOUTS
 
 every_layout = pytest.mark.parametrize("make_views", LAYOUTS.values(), ids=LAYOUTS)
@@ -55,6 +56,7 @@ def test_negative_zero_nan_and_infinity_are_dirty_and_become_zero_bits(target):
     cache = torch.tensor([[-0.0], [0.0], [torch.nan], [torch.inf]], device=target.device)
     zeroer = target.zeroer(cache, 4)
     assert zeroer.dirty_block_ids() == [0, 2, 3]
+    np.testing.assert_array_equal(dirty_flags(zeroer), [True, False, True, True], strict=True)
     zeroer.zero_block_ids([0, 2, 3])
     assert cache.view(torch.int32).tolist() == [[0]] * 4
 

@@ -1,5 +1,6 @@
 """Every back end's scan agrees with torch's `isfinite`, and reads only the blocks' own bytes."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,10 +13,12 @@ BLOCKS = 6
 NAN_BYTE = 0xFF
 
 
-def scan(target, view, num_blocks, block_ids):
+def scan(target, view, num_blocks, block_ids, dtype=np.int64):
     (resolved,) = resolve_views(view, num_blocks)
     find = backend_for(resolved.tensor.device, target.backend).find_non_finite
-    return find(resolved, list(block_ids))
+    found = find(resolved, np.array(block_ids, dtype=dtype))
+    assert found.dtype == np.int64
+    return found.tolist()
 
 
 @pytest.mark.parametrize("dtype", non_finite.NON_FINITE_BITS, ids=str)
@@ -30,6 +33,13 @@ def test_the_edges_of_each_format(target, dtype):
     expected = (~values.float().isfinite()).nonzero().flatten().tolist()
     assert 0 < len(expected) < len(values)
     assert scan(target, values.to(target.device), len(values), range(len(values))) == expected
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32])
+def test_ids_may_have_any_integer_dtype(target, dtype):
+    values = torch.ones(256, 4)
+    values[[0, 7, 255], 2] = torch.nan
+    assert scan(target, values.to(target.device), 256, [0, 1, 255], dtype) == [0, 255]
 
 
 SHAPES = {
@@ -70,5 +80,6 @@ def test_on_a_gpu_it_needs_no_memory_like_the_caches():
     (view,) = resolve_views(cache, blocks)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    assert backend_for(cache.device, "cuda").find_non_finite(view, range(blocks)) == [blocks - 1]
+    found = backend_for(cache.device, "cuda").find_non_finite(view, np.arange(blocks))
+    assert found.tolist() == [blocks - 1]
     assert torch.cuda.max_memory_allocated() - before < 8 * blocks

@@ -86,7 +86,12 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     _add_bench_options(bench)
-    info = commands.add_parser("info", help="show the platform, the versions and the back end")
+    info = commands.add_parser(
+        "info",
+        help="show the platform, the versions and the back end",
+        epilog="With KVSCRUB_STRICT=on, the exit status is 1 if the plugin would not run or would "
+        "stop start-up.",
+    )
     for command in (check, bench, info):
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from kvscrub.adapters.errors import KVScrubError
+from kvscrub.installation import version_of
 
 _EXIT_FAILED = 2
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
@@ -63,6 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvscrub", description="Keeps stale cache bytes from vLLM's requests."
     )
+    version = version_of("kvscrub") or "(not installed)"
+    parser.add_argument("--version", action="version", version=f"kvscrub {version}")
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser(
         "check",

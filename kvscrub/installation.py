@@ -3,9 +3,11 @@
 import os
 import platform
 from importlib import metadata
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
-import torch
+# torch takes seconds to import, and every command imports this module for kvscrub's version.
+if TYPE_CHECKING:
+    import torch
 
 _DISTRIBUTIONS = ("kvscrub", "vllm", "torch", "triton", "vllm-ascend", "torch-npu")
 
@@ -17,6 +19,8 @@ class Machine(TypedDict):
 
 
 def describe_machine() -> Machine:
+    import torch
+
     device = default_device()
     get_name = getattr(torch.get_device_module(device), "get_device_name", None)
     return Machine(
@@ -37,8 +41,10 @@ def version_of(distribution: str) -> str | None:
         return None
 
 
-def default_device() -> torch.device:
+def default_device() -> "torch.device":
     """The accelerator that vLLM would run on, or else the CPU."""
+    import torch
+
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 

@@ -39,6 +39,10 @@ def _run(options: argparse.Namespace, engine_arguments: list[str]) -> int:
         from kvscrub.info import run_info
 
         return run_info(as_json=options.json)
+    if options.command == "status":
+        from kvscrub.server_status.command import run_status
+
+        return run_status(options.url, as_json=options.json)
     if options.end_to_end:
         from kvscrub.bench.throughput import run_throughput
 
@@ -57,6 +61,9 @@ def _misuse(options: argparse.Namespace, engine_arguments: list[str]) -> str | N
         return f"without --end-to-end, bench does not take: {typed}"
     elif options.command == "info" and engine_arguments:
         return f"unrecognized arguments: {' '.join(engine_arguments)}"
+    elif options.command == "status" and engine_arguments:
+        # The arguments are not repeated, because one could be a key or hold a password.
+        return "status takes only one URL and --json; put the server's API key in VLLM_API_KEY"
     return None
 
 
@@ -95,7 +102,16 @@ def _parser() -> argparse.ArgumentParser:
         epilog="With KVSCRUB_STRICT=on, the exit status is 1 if the plugin would not run or would "
         "stop start-up.",
     )
-    for command in (check, bench, info):
+    status = commands.add_parser(
+        "status",
+        help="show whether a running server is protected",
+        description="Reads a vLLM server's kvscrub status route, or else its metrics. If the "
+        "server has an API key, put it in VLLM_API_KEY.",
+        epilog="Exit status: 0 if every worker is protected, 1 if one is not or the server shows "
+        "no sign of kvscrub, 2 if the server cannot be asked.",
+    )
+    status.add_argument("url", metavar="URL", help="the server, such as localhost:8000")
+    for command in (check, bench, info, status):
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 

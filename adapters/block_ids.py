@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from kvscrub.adapters.bounds import require_memory
 from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
 
 IdArray: TypeAlias = npt.NDArray[np.integer[Any]]
@@ -38,8 +39,10 @@ def _as_sequence(block_ids: object) -> Sequence[Any]:
             "block ids must be a list, tuple, range, NumPy array or CPU tensor, "
             f"not {type(block_ids).__name__}"
         )
-    if isinstance(block_ids, torch.Tensor) and block_ids.device.type != "cpu":
-        raise InvalidValueError(f"block ids must be on the CPU, not on {block_ids.device}")
+    if isinstance(block_ids, torch.Tensor):
+        if not block_ids.is_cpu:
+            raise InvalidValueError(f"block ids must be on the CPU, not on {block_ids.device}")
+        require_memory("the tensor of block ids", block_ids)
     if block_ids.ndim != 1:
         raise InvalidValueError(
             f"block ids must have one dimension, not shape {tuple(block_ids.shape)}"

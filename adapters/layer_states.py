@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from kvscrub.adapters.bounds import require_dense
 from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
 from kvscrub.adapters.layout import plan_layout
 from kvscrub.adapters.selection import backend_for, create_zeroer
-from kvscrub.adapters.stale_rows import StaleRows, check_rows, read_stale_ids
+from kvscrub.adapters.stale_rows import StaleRows, check_rows, read_stale_ids, require_readable
 
 # Far above any model's count of recurrent layers. Past it, the plans are dropped and remade.
 _MAX_PLANS = 4096
@@ -70,6 +71,7 @@ def _with_slots(states: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
                 f"states[{position}] must be a tensor or None, not {type(state).__name__}"
             )
         if state is not None and state.numel():
+            require_dense(f"states[{position}]", state)
             tensors.append(state)
             if not state.ndim or len(state) != len(tensors[0]):
                 raise InvalidValueError(
@@ -80,7 +82,8 @@ def _with_slots(states: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
 
 
 def _clear(rows: StaleRows, states: list[torch.Tensor], backend: str | None) -> None:
-    key = backend, *((s.device, s.data_ptr(), s.dtype, s.shape, s.stride()) for s in states)
+    require_readable(rows)
+    key = backend, *map(_placement, states)
     if (plan := _plans.get(key)) is None:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
@@ -89,6 +92,12 @@ def _clear(rows: StaleRows, states: list[torch.Tensor], backend: str | None) -> 
         plan.clear_on_device(rows)
     elif ids := read_stale_ids(rows, len(states[0])):
         create_zeroer(states, len(states[0]), plan.backend).zero_block_ids(ids.tolist())
+
+
+def _placement(state: torch.Tensor) -> Hashable:
+    """All that a plan depends on. A smaller storage can have the address of an earlier one."""
+    room = state.untyped_storage().nbytes(), state.storage_offset()
+    return state.device, state.data_ptr(), state.dtype, state.shape, state.stride(), room
 
 
 def _make_plan(states: list[torch.Tensor], backend: str | None) -> _Plan:

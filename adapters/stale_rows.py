@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from kvscrub.adapters.block_ids import PackedIds
+from kvscrub.adapters.bounds import require_memory
 from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
 
 
@@ -40,6 +41,12 @@ def check_rows(
             f"indices, not shape {tuple(has_initial_states.shape)}"
         )
     return StaleRows(has_initial_states, indices)
+
+
+def require_readable(rows: StaleRows) -> None:
+    """Apart from `check_rows`, because `torch.compile` traces that, and cannot see a storage."""
+    require_memory("has_initial_states", rows.has_state)
+    require_memory("indices", rows.indices)
 
 
 def read_stale_ids(rows: StaleRows, num_blocks: int) -> PackedIds:

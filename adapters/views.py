@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from kvscrub.adapters.bounds import require_dense, require_memory
 from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError, UnsafeLayoutError
 
 
@@ -82,8 +83,8 @@ def _walk(node: object, name: str, parents: tuple[int, ...]) -> Iterator[tuple[s
 
 def _resolve(name: str, view: CacheView, num_blocks: int) -> ResolvedView:
     tensor = view.tensor
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    if not is_dense or not tensor.untyped_storage().data_ptr():
+    require_dense(name, tensor)
+    if not tensor.untyped_storage().data_ptr():
         raise InvalidValueError(f"{name} must be a dense tensor with memory behind it")
 
     block_dim = require_integer(f"block_dim of {name}", view.block_dim)
@@ -108,4 +109,8 @@ def _resolve(name: str, view: CacheView, num_blocks: int) -> ResolvedView:
                 f"{name} has {rows} rows along dimension {block_dim}, so its {num_blocks} blocks "
                 f"cannot have {rows_per_block} rows each"
             )
+    # Spare rows are never touched, so they need no memory.
+    shape = list(tensor.shape)
+    shape[block_dim] = num_blocks * rows_per_block
+    require_memory(name, tensor, shape)
     return ResolvedView(name, tensor, block_dim, rows_per_block)

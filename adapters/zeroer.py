@@ -12,7 +12,7 @@ import torch
 from kvscrub.adapters.block_ids import BlockIds, PackedIds, pack_block_ids
 from kvscrub.adapters.errors import InvalidValueError
 from kvscrub.adapters.layout import Layout, plan_layout
-from kvscrub.adapters.stale_rows import StaleRows, check_rows, read_stale_ids
+from kvscrub.adapters.stale_rows import StaleRows, check_rows, read_stale_ids, require_readable
 from kvscrub.adapters.views import CacheView
 
 # Compiled code can pass an operator a number, but no object.
@@ -82,6 +82,7 @@ class KVBlockZeroer(ABC):
             tensors = [view.tensor for view in layout.views]
             torch.ops.kvscrub.clear_stale_states(*rows, tensors, self._handle)
         else:
+            require_readable(rows)
             self._zero_stale_blocks(rows)
 
     def clear_all(self) -> None:
@@ -153,10 +154,11 @@ def dirty_flags(zeroer: KVBlockZeroer) -> npt.NDArray[np.bool_]:
 def _clear_from_compiled_code(
     has_state: torch.Tensor, indices: torch.Tensor, caches: list[torch.Tensor], handle: int
 ) -> None:
-    zeroer = _zeroers_by_handle[handle]
+    zeroer, rows = _zeroers_by_handle[handle], StaleRows(has_state, indices)
+    require_readable(rows)
     pairs = list(zip(caches, zeroer._require_open().views, strict=True))
     if any(cache.data_ptr() != view.tensor.data_ptr() for cache, view in pairs):
         # A compiler may pass copies, which it then writes back over the originals.
         copies = [CacheView(cache, view.block_dim, view.rows_per_block) for cache, view in pairs]
         zeroer = type(zeroer)(zeroer.backend, plan_layout(copies, zeroer.num_blocks))
-    zeroer._zero_stale_blocks(StaleRows(has_state, indices))
+    zeroer._zero_stale_blocks(rows)

@@ -49,8 +49,10 @@ def plan_layout(caches: Caches, num_blocks: int, name: str = "caches") -> Layout
     num_blocks = require_integer("num_blocks", num_blocks)
     if not 1 <= num_blocks <= MAX_BLOCKS:
         raise InvalidValueError(f"num_blocks must be from 1 to {MAX_BLOCKS:,}, not {num_blocks}")
+    return plan_views(resolve_views(caches, num_blocks, name), num_blocks)
 
-    views = resolve_views(caches, num_blocks, name)
+
+def plan_views(views: list[ResolvedView], num_blocks: int) -> Layout:
     if (count := sum(map(count_ranges, views))) > MAX_RANGES_PER_BLOCK:
         raise UnsafeLayoutError(
             f"a block is scattered over {count:,} byte ranges, most of them in "

@@ -41,7 +41,7 @@ class ResolvedView:
 def resolve_views(caches: Caches, num_blocks: int, name: str = "caches") -> list[ResolvedView]:
     """List the views in `caches` that hold any bytes. They all lie on one device."""
     views = [
-        _resolve(path, view, num_blocks)
+        resolve_view(path, view, num_blocks)
         for path, view in _walk(caches, name, ())
         if view.tensor.numel()
     ]
@@ -81,7 +81,7 @@ def _walk(node: object, name: str, parents: tuple[int, ...]) -> Iterator[tuple[s
         )
 
 
-def _resolve(name: str, view: CacheView, num_blocks: int) -> ResolvedView:
+def resolve_view(name: str, view: CacheView, num_blocks: int) -> ResolvedView:
     tensor = view.tensor
     require_dense(name, tensor)
     if not tensor.untyped_storage().data_ptr():

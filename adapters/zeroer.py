@@ -1,6 +1,7 @@
 """The interface that every back end implements."""
 
 import itertools
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from typing import NoReturn
@@ -12,6 +13,7 @@ import torch
 from kvscrub.adapters.block_ids import BlockIds, PackedIds, pack_block_ids
 from kvscrub.adapters.errors import InvalidValueError
 from kvscrub.adapters.layout import Layout, plan_layout
+from kvscrub.adapters.moves import Placement
 from kvscrub.adapters.stale_rows import StaleRows, check_rows, read_stale_ids, require_readable
 from kvscrub.adapters.views import CacheView
 
@@ -20,6 +22,7 @@ _handles = itertools.count()
 _zeroers_by_handle: "weakref.WeakValueDictionary[int, KVBlockZeroer]" = (
     weakref.WeakValueDictionary()
 )
+_rebuild_lock = threading.Lock()
 
 
 class KVBlockZeroer(ABC):
@@ -27,14 +30,19 @@ class KVBlockZeroer(ABC):
 
     A clear stores zero bits in exactly the bytes that the views give those blocks. Work is
     queued on the current stream of the caches' device, in or out of inference mode.
+
+    If a tensor's memory moves, the next call runs the constructor again, for the new addresses.
     """
+
+    _writes_through_views = False
+    """Set by a back end that uses the caller's tensors in each call, and not only their memory."""
 
     def __init__(self, backend: str, layout: Layout) -> None:
         self._backend = backend
         self._num_blocks = layout.num_blocks
         self._bytes_per_block = layout.bytes_per_block
-        # Holding the layout keeps the tensors alive, and so their addresses valid.
         self._layout: Layout | None = layout
+        self._placement = Placement(layout)
         device_module = getattr(torch, layout.device.type, None)
         self._is_capturing = getattr(device_module, "is_current_stream_capturing", bool)
         self._handle = next(_handles)
@@ -60,6 +68,7 @@ class KVBlockZeroer(ABC):
         if self._layout is None or self._is_capturing():
             self._refuse("zero_block_ids")
         if ids := pack_block_ids(block_ids, self._num_blocks):
+            self._follow_moves(self._writes_through_views)
             self._zero_blocks(ids)
 
     def clear_stale_states(
@@ -83,11 +92,13 @@ class KVBlockZeroer(ABC):
             torch.ops.kvscrub.clear_stale_states(*rows, tensors, self._handle)
         else:
             require_readable(rows)
+            self._follow_moves(self._writes_through_views)
             self._zero_stale_blocks(rows)
 
     def clear_all(self) -> None:
         """Clear every block."""
         self._require_open()
+        self._follow_moves(every_view=True)
         self._zero_all_blocks()
 
     def dirty_block_ids(self) -> list[int]:
@@ -98,6 +109,7 @@ class KVBlockZeroer(ABC):
     def warmup(self) -> None:
         """Compile everything that later calls need. Changes no byte."""
         self._require_open()
+        self._follow_moves(every_view=True)
         self._compile()
 
     def close(self) -> None:
@@ -105,11 +117,33 @@ class KVBlockZeroer(ABC):
         if self._layout is not None:
             self._release()
             self._layout = None
+            del self._placement
 
     def _require_open(self) -> Layout:
         if self._layout is None:
             raise InvalidValueError("this zeroer is closed")
         return self._layout
+
+    def _follow_moves(self, every_view: bool) -> None:
+        placement = self._placement
+        if placement.views_changed() if every_view else placement.storages_changed():
+            with _rebuild_lock:
+                if self._placement is placement:
+                    self._rebuild(placement.plan_again())
+
+    def _rebuild(self, layout: Layout) -> None:
+        """Take over the state of a new zeroer, so that a failure leaves this one as it was."""
+        if self._is_capturing():
+            raise InvalidValueError(
+                "a cache has moved since its zeroer was made, and the zeroer cannot follow it "
+                "under graph capture; call warmup before the capture"
+            )
+        state = vars(type(self)(self._backend, layout)) | {"_handle": self._handle}
+        placement = state.pop("_placement")
+        self._release()
+        vars(self).update(state)
+        # Last, so that until now other threads see the move and wait for the lock.
+        self._placement = placement
 
     def _refuse(self, method: str) -> NoReturn:
         self._require_open()
@@ -147,6 +181,7 @@ def dirty_flags(zeroer: KVBlockZeroer) -> npt.NDArray[np.bool_]:
     """`dirty_block_ids` as one flag for each block, which takes no Python work per block."""
     if zeroer._layout is None or zeroer._is_capturing():
         zeroer._refuse("dirty_block_ids")
+    zeroer._follow_moves(every_view=True)
     return zeroer._flag_dirty_blocks().cpu().numpy().astype(np.bool_, copy=False)
 
 
@@ -156,9 +191,11 @@ def _clear_from_compiled_code(
 ) -> None:
     zeroer, rows = _zeroers_by_handle[handle], StaleRows(has_state, indices)
     require_readable(rows)
-    pairs = list(zip(caches, zeroer._require_open().views, strict=True))
-    if any(cache.data_ptr() != view.tensor.data_ptr() for cache, view in pairs):
+    views = zeroer._require_open().views
+    zeroer._follow_moves(zeroer._writes_through_views)
+    if [cache.data_ptr() for cache in caches] != zeroer._placement.addresses:
         # A compiler may pass copies, which it then writes back over the originals.
+        pairs = zip(caches, views, strict=True)
         copies = [CacheView(cache, view.block_dim, view.rows_per_block) for cache, view in pairs]
         zeroer = type(zeroer)(zeroer.backend, plan_layout(copies, zeroer.num_blocks))
     zeroer._zero_stale_blocks(rows)

@@ -29,6 +29,7 @@ class DirectZeroer(KVBlockZeroer):
         super().__init__(backend, layout)
         self._tiled = _distinct(view for view in layout.views if tiled.is_tiled(view.tensor))
         self._windows = list(_plain_windows(layout))
+        self._writes_through_views = bool(self._tiled)
 
     @property
     def slow_write_reason(self) -> str | None:

@@ -159,3 +159,20 @@ def test_tensors_and_ids_on_the_wrong_device_are_refused():
         create_zeroer([ones(4, 8), torch.ones(4, 8)], 4)
     with pytest.raises(ValueError, match="block ids must be on the CPU"):
         create_zeroer(ones(4, 8), 4).zero_block_ids(torch.tensor([1], device="cuda"))
+
+
+def test_a_move_is_refused_under_capture_and_followed_after_it():
+    cache = ones(4, 64)
+    zeroer = create_zeroer(cache, 4)
+    zeroer.warmup()
+    cache.data = ones(4, 64)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        cache.add_(0)
+        with pytest.raises(KVScrubError, match="call warmup before the capture"):
+            zeroer.clear_all()
+    zeroer.warmup()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        zeroer.clear_all()
+    graph.replay()
+    assert zeroed_rows(cache) == [0, 1, 2, 3]

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 
 from kvscrub.adapters.bounds import require_memory
-from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
+from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError, describe
 
 IdArray: TypeAlias = npt.NDArray[np.integer[Any]]
 BlockIds: TypeAlias = Sequence[int] | IdArray | torch.Tensor
@@ -75,6 +75,6 @@ def _check(block_id: Any, num_blocks: int) -> None:
         value = None
     is_flag = isinstance(block_id, bool | np.bool_) or getattr(block_id, "dtype", 0) is torch.bool
     if value is None or is_flag:
-        raise InvalidTypeError(f"block ids must be integers, not {block_id!r}")
+        raise InvalidTypeError(f"block ids must be integers, not {describe(block_id)}")
     if not 0 <= value < num_blocks:
-        raise InvalidValueError(f"block id {value} is outside 0 to {num_blocks - 1}")
+        raise InvalidValueError(f"block id {describe(value)} is outside 0 to {num_blocks - 1}")

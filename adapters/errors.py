@@ -1,5 +1,11 @@
 """Every error that kvscrub raises on purpose."""
 
+import reprlib
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel = 2
+_SHORT.maxstring = _SHORT.maxother = 200
+
 
 class KVScrubError(Exception):
     """Base of kvscrub's errors. A call that raises one has written nothing."""
@@ -19,3 +25,12 @@ class UnsafeLayoutError(InvalidValueError):
 
 class UnsupportedDeviceError(InvalidValueError):
     """No back end is known to be right for the device."""
+
+
+def describe(value: object) -> str:
+    """A `repr` for messages, which stays short and quick however large or deep the value is."""
+    try:
+        return _SHORT.repr(value)
+    except ValueError:
+        # Python refuses to print an integer of more than 4,300 digits.
+        return f"<{type(value).__name__} too large to print>"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from kvscrub.adapters.aliasing import SharedByte, find_shared_byte
-from kvscrub.adapters.errors import InvalidValueError, UnsafeLayoutError
+from kvscrub.adapters.errors import InvalidValueError, UnsafeLayoutError, describe
 from kvscrub.adapters.ranges import Ranges, concatenate, count_ranges, merge, ranges_of
 from kvscrub.adapters.views import Caches, ResolvedView, require_integer, resolve_views
 
@@ -48,7 +48,9 @@ class Layout:
 def plan_layout(caches: Caches, num_blocks: int, name: str = "caches") -> Layout:
     num_blocks = require_integer("num_blocks", num_blocks)
     if not 1 <= num_blocks <= MAX_BLOCKS:
-        raise InvalidValueError(f"num_blocks must be from 1 to {MAX_BLOCKS:,}, not {num_blocks}")
+        raise InvalidValueError(
+            f"num_blocks must be from 1 to {MAX_BLOCKS:,}, not {describe(num_blocks)}"
+        )
     return plan_views(resolve_views(caches, num_blocks, name), num_blocks)
 
 
@@ -61,7 +63,7 @@ def plan_views(views: list[ResolvedView], num_blocks: int) -> Layout:
 
     layout = Layout(num_blocks, tuple(views), _merge_into_regions(views))
     if views and (shared := find_shared_byte(layout.ranges, num_blocks)):
-        raise UnsafeLayoutError(_describe(shared, views))
+        raise UnsafeLayoutError(_explain(shared, views))
     return layout
 
 
@@ -80,7 +82,7 @@ def _merge_into_regions(views: list[ResolvedView]) -> tuple[Region, ...]:
     )
 
 
-def _describe(shared: SharedByte, views: list[ResolvedView]) -> str:
+def _explain(shared: SharedByte, views: list[ResolvedView]) -> str:
     def holds_byte(view: ResolvedView, block_id: int) -> bool:
         ranges = ranges_of(view)
         offsets = shared.address - (ranges.starts + block_id * ranges.strides)

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import torch
 
-from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
+from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError, describe
 from kvscrub.adapters.layout import plan_layout
 from kvscrub.adapters.torch_backend import TorchZeroer
 from kvscrub.adapters.vendor import Backend, Choice, Vendor
@@ -73,7 +73,7 @@ def backend_names() -> list[str]:
 
 def _find(name: str, device: torch.device) -> Backend:
     if not isinstance(name, str):
-        raise InvalidTypeError(f"backend must be a name or None, not {name!r}")
+        raise InvalidTypeError(f"backend must be a name or None, not {describe(name)}")
     for vendor in (vendor_of(device.type), _ANY_OTHER_VENDOR, *vendors()):
         for backend in vendor.backends:
             if backend.name == name.strip().lower():

@@ -1,6 +1,6 @@
 """The caller's nesting of tensors, checked and flattened into named views."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import torch
 
 from kvscrub.adapters.bounds import require_dense, require_memory
-from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError, UnsafeLayoutError
+from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError, UnsafeLayoutError, describe
+from kvscrub.adapters.nesting import flatten
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +43,8 @@ def resolve_views(caches: Caches, num_blocks: int, name: str = "caches") -> list
     """List the views in `caches` that hold any bytes. They all lie on one device."""
     views = [
         resolve_view(path, view, num_blocks)
-        for path, view in _walk(caches, name, ())
-        if view.tensor.numel()
+        for path, leaf in flatten(caches, name)
+        if (view := _as_view(path, leaf)).tensor.numel()
     ]
     for view in views:
         if view.tensor.device != views[0].tensor.device:
@@ -56,29 +57,21 @@ def resolve_views(caches: Caches, num_blocks: int, name: str = "caches") -> list
 
 def require_integer(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise InvalidTypeError(f"{name} must be an integer, not {value!r}")
+        raise InvalidTypeError(f"{name} must be an integer, not {describe(value)}")
     return int(value)
 
 
-def _walk(node: object, name: str, parents: tuple[int, ...]) -> Iterator[tuple[str, CacheView]]:
-    if isinstance(node, torch.Tensor):
-        yield name, CacheView(node)
-    elif isinstance(node, CacheView):
-        if not isinstance(node.tensor, torch.Tensor):
-            raise InvalidTypeError(
-                f"{name}.tensor must be a tensor, not {type(node.tensor).__name__}"
-            )
-        yield name, node
-    elif isinstance(node, list | tuple | Mapping):
-        if id(node) in parents:
-            raise InvalidValueError(f"{name} contains itself")
-        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _walk(child, f"{name}[{key!r}]", (*parents, id(node)))
-    elif node is not None:
+def _as_view(name: str, leaf: object) -> CacheView:
+    if isinstance(leaf, torch.Tensor):
+        return CacheView(leaf)
+    if not isinstance(leaf, CacheView):
         raise InvalidTypeError(
             f"{name} must be a tensor, a CacheView, None, or a list, tuple or dict of them, "
-            f"not {type(node).__name__}"
+            f"not {type(leaf).__name__}"
         )
+    if not isinstance(leaf.tensor, torch.Tensor):
+        raise InvalidTypeError(f"{name}.tensor must be a tensor, not {type(leaf.tensor).__name__}")
+    return leaf
 
 
 def resolve_view(name: str, view: CacheView, num_blocks: int) -> ResolvedView:
@@ -90,7 +83,7 @@ def resolve_view(name: str, view: CacheView, num_blocks: int) -> ResolvedView:
     block_dim = require_integer(f"block_dim of {name}", view.block_dim)
     if not -tensor.ndim <= block_dim < tensor.ndim:
         raise InvalidValueError(
-            f"{name} has shape {tuple(tensor.shape)}, so block_dim cannot be {block_dim}"
+            f"{name} has shape {tuple(tensor.shape)}, so block_dim cannot be {describe(block_dim)}"
         )
     block_dim %= tensor.ndim
 
@@ -107,7 +100,7 @@ def resolve_view(name: str, view: CacheView, num_blocks: int) -> ResolvedView:
         if not 1 <= rows_per_block <= rows // num_blocks:
             raise InvalidValueError(
                 f"{name} has {rows} rows along dimension {block_dim}, so its {num_blocks} blocks "
-                f"cannot have {rows_per_block} rows each"
+                f"cannot have {describe(rows_per_block)} rows each"
             )
     # Spare rows are never touched, so they need no memory.
     shape = list(tensor.shape)

@@ -82,7 +82,7 @@ def _with_slots(states: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
 
 
 def _clear(rows: StaleRows, states: list[torch.Tensor], backend: str | None) -> None:
-    require_readable(rows)
+    require_readable(rows, len(states[0]))
     key = backend, *map(_placement, states)
     if (plan := _plans.get(key)) is None:
         if len(_plans) >= _MAX_PLANS:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from kvscrub.adapters.block_ids import PackedIds
+from kvscrub.adapters.block_ids import PackedIds, require_few_enough
 from kvscrub.adapters.bounds import require_memory
 from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
 
@@ -43,10 +43,11 @@ def check_rows(
     return StaleRows(has_initial_states, indices)
 
 
-def require_readable(rows: StaleRows) -> None:
+def require_readable(rows: StaleRows, num_blocks: int) -> None:
     """Apart from `check_rows`, because `torch.compile` traces that, and cannot see a storage."""
     require_memory("has_initial_states", rows.has_state)
     require_memory("indices", rows.indices)
+    require_few_enough("indices", max(rows.indices.numel(), rows.has_state.numel()), num_blocks)
 
 
 def read_stale_ids(rows: StaleRows, num_blocks: int) -> PackedIds:

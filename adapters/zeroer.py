@@ -91,7 +91,7 @@ class KVBlockZeroer(ABC):
             tensors = [view.tensor for view in layout.views]
             torch.ops.kvscrub.clear_stale_states(*rows, tensors, self._handle)
         else:
-            require_readable(rows)
+            require_readable(rows, self._num_blocks)
             self._follow_moves(self._writes_through_views)
             self._zero_stale_blocks(rows)
 
@@ -190,7 +190,7 @@ def _clear_from_compiled_code(
     has_state: torch.Tensor, indices: torch.Tensor, caches: list[torch.Tensor], handle: int
 ) -> None:
     zeroer, rows = _zeroers_by_handle[handle], StaleRows(has_state, indices)
-    require_readable(rows)
+    require_readable(rows, zeroer.num_blocks)
     views = zeroer._require_open().views
     zeroer._follow_moves(zeroer._writes_through_views)
     if [cache.data_ptr() for cache in caches] != zeroer._placement.addresses:

@@ -1,10 +1,14 @@
 """Arguments that are too deep or too long are refused without being expanded."""
 
+import tracemalloc
+
+import numpy as np
 import pytest
 import torch
 
-from kvscrub import CacheView, KVScrubError, create_zeroer
-from kvscrub.adapters import nesting
+from kvscrub import CacheView, KVScrubError, clear_stale_decode_states, create_zeroer
+from kvscrub.adapters import block_ids, nesting
+from kvscrub.adapters.block_ids import pack_block_ids
 
 
 def nested(leaf, depth, wrap=lambda inner: [inner]):
@@ -55,3 +59,88 @@ def test_an_error_quotes_only_the_start_of_a_value(make_value):
     ):
         with pytest.raises(KVScrubError, match=r"^.{,200}$"):
             call()
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        pytest.param(range(10**8), "block id 4 is outside", id="range"),
+        pytest.param(range(10**30), "block id 4 is outside", id="range-without-len"),
+        pytest.param(range(3, -(10**30), -2), "block id -1 is outside", id="descending"),
+        pytest.param(range(-(10**30), 3), f"block id -{10**30} is", id="bad-start"),
+        pytest.param(np.broadcast_to(1, 10**12), "at most 16,777,216 block ids", id="array"),
+        pytest.param(torch.tensor(1).expand(10**8), "at most 16,777,216 block ids", id="tensor"),
+        pytest.param(np.broadcast_to(4, 10**7), "block id 4 is outside", id="bad-array"),
+        pytest.param(torch.tensor(1.0).expand(10**7), "must be integers", id="floats"),
+    ],
+)
+def test_too_many_ids_are_refused_without_being_listed(ids, message):
+    cache = torch.ones(4, 8)
+    zeroer = create_zeroer(cache, 4)
+    tracemalloc.start()
+    try:
+        with pytest.raises(KVScrubError, match=message):
+            zeroer.zero_block_ids(ids)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1 << 20
+    assert cache.all()
+
+
+@pytest.mark.parametrize("form", [list, tuple, np.array, torch.tensor])
+def test_a_call_may_name_as_many_ids_as_the_limit_or_the_pool(monkeypatch, form):
+    monkeypatch.setattr(block_ids, "MAX_IDS_IN_A_CALL", 50)
+    for num_blocks, most in (4, 50), (60, 60):
+        assert pack_block_ids(form([3] * most), num_blocks).tolist() == [3] * most
+        with pytest.raises(KVScrubError, match=f"at most {most} block ids, not {most + 1}"):
+            pack_block_ids(form([3] * (most + 1)), num_blocks)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        range(300),
+        range(299, -1, -1),
+        range(2, 301, 3),
+        range(298, -2, -7),
+        range(5, 10**30, 10**31),
+        range(10**30, 0),
+        np.arange(256, dtype=np.uint8),
+        np.arange(300, dtype=">u8")[::-3],
+        np.arange(300).astype(object),
+        torch.arange(300, dtype=torch.int16)[::2],
+    ],
+    ids=lambda ids: type(ids).__name__,
+)
+def test_long_ranges_and_arrays_are_packed_in_order(ids):
+    assert pack_block_ids(ids, 300).tolist() == [int(block_id) for block_id in ids]
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        (np.array([1] * 50 + [2**32 + 1, -1]), f"block id {2**32 + 1} is outside"),
+        (np.array([1] * 50 + [-1], dtype=np.int8), "block id -1 is outside"),
+        (torch.tensor([1] * 50 + [300]), "block id 300 is outside"),
+        (torch.ones(50, dtype=torch.bool), "must be integers, not True"),
+        (torch.ones(50, dtype=torch.bfloat16), "must be integers, not 1.0"),
+        (np.array([1] * 50 + [True], dtype=object), "must be integers, not True"),
+        (np.ma.masked_equal([1] * 50 + [-1], -1), "must be integers, not None"),
+    ],
+)
+def test_a_long_array_is_refused_for_its_first_bad_id(ids, message):
+    with pytest.raises(KVScrubError, match=message):
+        pack_block_ids(ids, 300)
+
+
+@pytest.mark.parametrize("shape", [(10**12,), (1, 10**12), (10**12, 0)])
+def test_too_many_stale_rows_are_refused(target, shape):
+    state = torch.ones(4, 8, device=target.device)
+    mask = torch.tensor(False).to(target.device).expand(shape[0])
+    indices = torch.tensor(1).to(target.device).expand(shape)
+    with pytest.raises(KVScrubError, match="at most 16,777,216 indices"):
+        target.zeroer(state, 4).clear_stale_states(mask, indices)
+    with pytest.raises(KVScrubError, match="at most 16,777,216 indices"):
+        clear_stale_decode_states(mask, indices, state, backend=target.backend)
+    assert state.all()

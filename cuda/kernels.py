@@ -1,7 +1,8 @@
 """The Triton kernels. Except in `fetch_ids`, a program handles one tile of one block.
 
 Grid axis 0 is the tile. Axes 1 and 2 together are the block's slot in the call, because CUDA
-allows each of them only 65,535. A program whose slot is not below `count` does nothing.
+allows each of them only 65,535. A program whose slot is not below `count` does nothing. A call
+with too many programs for one launch is split, and `first` is then the block of a launch's slot 0.
 
 Every run-time argument, addresses too, is an unspecialised 64-bit integer, so no value can cause
 a second compilation or overflow an offset.
@@ -145,29 +146,30 @@ def zero_listed_blocks(
 
 @kernel
 def zero_all_blocks(
-    table: tl.int64, count: tl.int64, neighbours: tl.int64, RAGGED: tl.constexpr
+    table: tl.int64, count: tl.int64, first: tl.int64, neighbours: tl.int64, RAGGED: tl.constexpr
 ) -> None:
-    """Clear all blocks, `neighbours` at a time, so that adjacent programs write nearby bytes."""
+    """Clear `count` blocks, `neighbours` at a time, so that adjacent programs write close by."""
     if count > 0:
-        block_id = _slot() * neighbours + tl.program_id(0) % neighbours
-        if block_id < count:
-            zero_tile(row_of(table, tl.program_id(0) // neighbours), block_id, RAGGED)
+        slot = _slot() * neighbours + tl.program_id(0) % neighbours
+        if slot < count:
+            zero_tile(row_of(table, tl.program_id(0) // neighbours), first + slot, RAGGED)
 
 
 @kernel
 def flag_dirty_blocks(
-    table: tl.int64, count: tl.int64, flags: tl.int64, RAGGED: tl.constexpr
+    table: tl.int64, count: tl.int64, first: tl.int64, flags: tl.int64, RAGGED: tl.constexpr
 ) -> None:
     """Set the int8 flag of each block that holds a non-zero byte. Never clears a flag."""
     slot = _slot()
     if slot < count:
-        tile, begin, end = _locate(row_of(table, tl.program_id(0)), slot)
+        block_id = first + slot
+        tile, begin, end = _locate(row_of(table, tl.program_id(0)), block_id)
         words, inside = _vectors(tile, begin, end)
         dirty = tl.max((tl.load(words, mask=inside, other=0) != 0).to(tl.int32))
         if RAGGED:
             edge_bytes, on_edge = _edges(tile, begin, end)
             dirty |= tl.max((tl.load(edge_bytes, mask=on_edge, other=0) != 0).to(tl.int32))
-        tl.store(pointer(flags, tl.int8) + slot, 1, mask=dirty != 0)
+        tl.store(pointer(flags, tl.int8) + block_id, 1, mask=dirty != 0)
 
 
 @kernel

@@ -17,6 +17,9 @@ Launch = Callable[[Grid, int, tuple[int, ...]], None]
 
 _NUM_WARPS = 4
 _MAX_GRID_Y = 65_535
+# Triton multiplies a grid's sides in an int32, and skips the launch in silence if that overflows.
+# Half of that range leaves room for the idle programs that round a grid up.
+_MAX_PROGRAMS = 1 << 30
 
 # The public function checks on every call whether CUDA has started.
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
@@ -50,6 +53,20 @@ def compile_kernel(kernel: Any, *constants: bool) -> Launch:
 def grid_for_blocks(num_tiles: int, count: int) -> Grid:
     depth = -(-count // _MAX_GRID_Y)
     return num_tiles, -(-count // depth), depth
+
+
+def split_blocks(num_tiles: int, count: int, neighbours: int = 1) -> list[tuple[int, int, Grid]]:
+    """Share out `count` blocks among launches, as `(first, count, grid)` for each.
+
+    With `neighbours`, grid axis 0 holds the tiles of that many blocks.
+    """
+    width = num_tiles * neighbours
+    step = max(1, _MAX_PROGRAMS // width) * neighbours
+    launches = []
+    for first in range(0, count, step):
+        part = min(step, count - first)
+        launches.append((first, part, grid_for_blocks(width, -(-part // neighbours))))
+    return launches
 
 
 def gpu_index(device: torch.device) -> int:

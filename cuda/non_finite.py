@@ -9,7 +9,7 @@ from kvscrub.adapters.ranges import ranges_of
 from kvscrub.adapters.transfer import ids_to_device
 from kvscrub.adapters.views import ResolvedView
 from kvscrub.cuda.kernels import flag_non_finite_blocks
-from kvscrub.cuda.launcher import gpu_index, grid_for_blocks
+from kvscrub.cuda.launcher import gpu_index, split_blocks
 from kvscrub.cuda.tiles import cut_into_tiles
 
 
@@ -23,13 +23,14 @@ def find_non_finite(view: ResolvedView, block_ids: IdArray) -> IdArray:
     ids = ids_to_device(host_ids, tensor.device)
     flags = torch.zeros(len(ids), dtype=torch.int8, device=tensor.device)
     with torch.cuda.device(gpu_index(tensor.device)):
-        flag_non_finite_blocks[grid_for_blocks(len(table), len(ids))](
-            table.data_ptr(),
-            len(ids),
-            ids.data_ptr(),
-            flags.data_ptr(),
-            *NON_FINITE_BITS[tensor.dtype],
-            WIDTH=tensor.itemsize,
-            RAGGED=tiles.ragged,
-        )
+        for first, part, grid in split_blocks(len(table), len(ids)):
+            flag_non_finite_blocks[grid](
+                table.data_ptr(),
+                part,
+                ids.data_ptr() + first * ids.itemsize,
+                flags.data_ptr() + first,
+                *NON_FINITE_BITS[tensor.dtype],
+                WIDTH=tensor.itemsize,
+                RAGGED=tiles.ragged,
+            )
     return host_ids[flags.cpu().numpy().view(np.bool_)].astype(np.int64)

@@ -10,7 +10,7 @@ from kvscrub.adapters.ranges import even_runs
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.cuda import stale_kernels
 from kvscrub.cuda.launcher import Launch, compile_kernel, gpu_index, stream_finder
-from kvscrub.cuda.tiles import is_ragged, most_tiles_in
+from kvscrub.cuda.tiles import is_ragged, most_tiles_in, require_few_tiles
 
 # About what a large GPU runs at once. More would only add to the cost of a step with no new row.
 _PROGRAMS_TO_FILL_A_GPU = 2048
@@ -47,6 +47,7 @@ def plan_stale_clear(layout: Layout) -> Callable[[StaleRows], None]:
         words = [(run.start, stride, run.length, run.step, run.repeats) for run, stride in batch]
         words += [_NO_RUN] * (stale_kernels.INLINE_RUNS - len(batch))
         num_tiles = max(most_tiles_in(run.length) * run.repeats for run, _ in batch)
+        require_few_tiles(num_tiles)
         launches.append((num_tiles, len(batch), sum(words, ())))
     index, num_blocks = gpu_index(layout.device), layout.num_blocks
     launch = _compile_for_runs(index, is_ragged(layout.ranges))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.adapters.ranges import Int64Array, Ranges
 
 # The widest store that a thread can issue. Its address must be a multiple of its size.
@@ -12,6 +13,8 @@ VECTOR_BYTES = 16
 LINE_BYTES = 128
 TILE_BYTES = 16 * 1024
 TABLE_COLUMNS = 4
+# 512 GiB. The launches that are never split hold up to 32 programs for each tile of a block.
+MAX_TILES = 1 << 25
 _NEIGHBOURS_FOR_SHORT_RANGES = 64
 
 
@@ -29,6 +32,7 @@ def cut_into_tiles(ranges: Ranges) -> Tiles:
     step = np.gcd(ranges.strides, LINE_BYTES)
     longest_lead = ranges.starts % step + LINE_BYTES - step
     counts = -(-(longest_lead + ranges.lengths) // TILE_BYTES)
+    require_few_tiles(int(counts.sum()))
 
     owners = ranges.take(np.repeat(np.arange(len(ranges)), counts))
     positions = np.arange(len(owners)) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -36,6 +40,14 @@ def cut_into_tiles(ranges: Ranges) -> Tiles:
         table=np.stack([owners.starts, owners.strides, owners.lengths, positions * TILE_BYTES], 1),
         ragged=is_ragged(ranges),
     )
+
+
+def require_few_tiles(num_tiles: int) -> None:
+    if num_tiles > MAX_TILES:
+        raise UnsafeLayoutError(
+            f"a block has {num_tiles:,} tiles of {TILE_BYTES:,} bytes, and the cuda back end "
+            f"takes at most {MAX_TILES:,}"
+        )
 
 
 def count_neighbours(ranges: Ranges) -> int:

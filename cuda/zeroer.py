@@ -18,7 +18,7 @@ from kvscrub.cuda.launcher import (
     compile_kernel,
     current_gpu,
     gpu_index,
-    grid_for_blocks,
+    split_blocks,
     stream_finder,
 )
 from kvscrub.cuda.tiles import count_neighbours, cut_into_tiles
@@ -65,7 +65,9 @@ class CudaZeroer(KVBlockZeroer):
             return
         with staging.lock:
             listed = self._list_on_device(ids)
-            self._launch_per_block(kernels.zero_listed_blocks, count, (listed.data_ptr(),))
+            for first, part, grid in split_blocks(self._num_tiles, count):
+                arguments = (self._table_address, part, listed.data_ptr() + first * ids.itemsize)
+                self._launch(kernels.zero_listed_blocks, grid, arguments)
 
     def _zero_stale_blocks(self, rows: StaleRows) -> None:
         self._keep_table_if_captured()
@@ -75,13 +77,16 @@ class CudaZeroer(KVBlockZeroer):
 
     def _zero_all_blocks(self) -> None:
         self._keep_table_if_captured()
-        count, neighbours = self.num_blocks, min(self._neighbours, self.num_blocks)
-        grid = grid_for_blocks(self._num_tiles * neighbours, -(-count // neighbours))
-        self._launch(kernels.zero_all_blocks, grid, (self._table_address, count, neighbours))
+        neighbours = min(self._neighbours, self.num_blocks)
+        for first, part, grid in split_blocks(self._num_tiles, self.num_blocks, neighbours):
+            arguments = (self._table_address, part, first, neighbours)
+            self._launch(kernels.zero_all_blocks, grid, arguments)
 
     def _flag_dirty_blocks(self) -> torch.Tensor:
         flags = torch.zeros(self.num_blocks, dtype=torch.int8, device=self._device)
-        self._launch_per_block(kernels.flag_dirty_blocks, self.num_blocks, (flags.data_ptr(),))
+        for first, part, grid in split_blocks(self._num_tiles, self.num_blocks):
+            arguments = (self._table_address, part, first, flags.data_ptr())
+            self._launch(kernels.flag_dirty_blocks, grid, arguments)
         return flags
 
     def _compile(self) -> None:
@@ -123,10 +128,6 @@ class CudaZeroer(KVBlockZeroer):
     def _keep_table_if_captured(self) -> None:
         if self._is_capturing():
             _captured_tables[self._table_address] = self._table
-
-    def _launch_per_block(self, kernel: Any, count: int, arguments: tuple[int, ...]) -> None:
-        grid = grid_for_blocks(self._num_tiles, count)
-        self._launch(kernel, grid, (self._table_address, count, *arguments))
 
     def _launch(self, kernel: Any, grid: Grid, arguments: tuple[int, ...]) -> None:
         if self._gpu_index >= 0 and current_gpu() != self._gpu_index:

@@ -1,18 +1,25 @@
 """The sizes of launches and tables, which need no GPU."""
 
+import math
 import os
 
+import numpy as np
 import pytest
 import torch
 
-from kvscrub import create_zeroer
+from kvscrub import KVScrubError, clear_stale_decode_states, create_zeroer
 from kvscrub.adapters.layout import MAX_BLOCKS, plan_layout
+from kvscrub.adapters.views import resolve_views
 from kvscrub.bench.geometries import GEOMETRIES
 from kvscrub.cuda import launcher, tiles
+from kvscrub.cuda.non_finite import find_non_finite
 from kvscrub.cuda.tiles import cut_into_tiles
 from tests.arena import Arena
 
 CUDA_GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+needs_interpreter = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason="for the interpreter"
+)
 
 
 def tiles_of(caches, num_blocks):
@@ -28,7 +35,7 @@ def test_a_grid_is_within_cudas_limits_and_holds_every_id(count):
     assert count <= grid[1] * grid[2] < count + grid[2]
 
 
-@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="for the interpreter")
+@needs_interpreter
 @pytest.mark.parametrize("count", [9, 41])
 def test_ids_that_spill_onto_the_third_axis(monkeypatch, count):
     monkeypatch.setattr(launcher, "_MAX_GRID_Y", 7)
@@ -41,6 +48,64 @@ def test_ids_that_spill_onto_the_third_axis(monkeypatch, count):
     assert zeroer.dirty_block_ids() == sorted(set(range(95)).difference(block_ids))
     zeroer.clear_all()
     arena.assert_cleared_exactly([view], 95, range(95))
+
+
+@pytest.mark.parametrize(
+    ("num_tiles", "count", "neighbours"),
+    [
+        (1, MAX_BLOCKS, 1),
+        (1, MAX_BLOCKS, 64),
+        (3, MAX_BLOCKS, 64),
+        (1 << 15, 1 << 16, 1),
+        (3 << 20, 1000, 64),
+        (tiles.MAX_TILES, 1000, 1),
+    ],
+)
+def test_no_launch_has_2_to_the_31_programs(num_tiles, count, neighbours):
+    done = 0
+    for first, part, grid in launcher.split_blocks(num_tiles, count, neighbours):
+        assert first == done
+        assert num_tiles * part <= math.prod(grid) < 2**31
+        assert all(size <= limit for size, limit in zip(grid, CUDA_GRID_LIMITS, strict=True))
+        done += part
+    assert done == count
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cpu", marks=needs_interpreter),
+        pytest.param("cuda", marks=pytest.mark.cuda),
+    ],
+)
+def test_calls_that_are_split_reach_every_block(monkeypatch, device):
+    monkeypatch.setattr(launcher, "_MAX_PROGRAMS", 14)
+    monkeypatch.setattr(tiles, "_NEIGHBOURS_FOR_SHORT_RANGES", 4)
+    arena = Arena(40 * 32, device)
+    view, kept = arena.view((37, 32)), [0, 14, 27, 36]
+    block_ids = [block_id for block_id in reversed(range(37)) if block_id not in kept]
+    zeroer = create_zeroer(view, 37, "cuda")
+    zeroer.zero_block_ids(block_ids)
+    arena.assert_cleared_exactly([view], 37, block_ids)
+    assert zeroer.dirty_block_ids() == kept
+
+    values = view.view(torch.float32)
+    values[kept, 3] = torch.nan
+    assert find_non_finite(*resolve_views(values, 37), np.arange(1, 37)).tolist() == kept[1:]
+    zeroer.clear_all()
+    arena.assert_cleared_exactly([view], 37, range(37))
+
+
+@needs_interpreter
+def test_a_block_with_too_many_tiles_for_any_launch_is_refused(monkeypatch):
+    monkeypatch.setattr(tiles, "MAX_TILES", 2)
+    arena = Arena(6 * tiles.TILE_BYTES)
+    view, rows = arena.view((2, 3 * tiles.TILE_BYTES)), (torch.tensor([False]), torch.tensor([1]))
+    with pytest.raises(KVScrubError, match="cuda back end takes at most 2"):
+        create_zeroer(view, 2, "cuda")
+    with pytest.raises(KVScrubError, match="cuda back end takes at most 2"):
+        clear_stale_decode_states(*rows, view, backend="cuda")
+    arena.assert_untouched()
 
 
 @pytest.mark.parametrize("row_stride", [32_768, 32_768 + 128], ids=["adjacent", "apart"])

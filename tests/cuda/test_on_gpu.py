@@ -176,3 +176,16 @@ def test_a_move_is_refused_under_capture_and_followed_after_it():
         zeroer.clear_all()
     graph.replay()
     assert zeroed_rows(cache) == [0, 1, 2, 3]
+
+
+def test_calls_of_2_to_the_31_programs():
+    """Each byte of the view is a range of its own, and so takes a program. It needs 4 GiB."""
+    blocks, ranges = 1 << 16, 1 << 15
+    memory = ones(blocks, ranges, 2)
+    view, gaps = memory.unbind(2)
+    zeroer = create_zeroer(view, blocks)
+    assert zeroer.dirty_block_ids() == list(range(blocks))
+    for clear in (zeroer.clear_all, lambda: zeroer.zero_block_ids(range(blocks))):
+        memory.fill_(1)
+        clear()
+        assert (view.amax().item(), gaps.amin().item()) == (0, 1)

@@ -42,9 +42,9 @@ class ResolvedView:
 def resolve_views(caches: Caches, num_blocks: int, name: str = "caches") -> list[ResolvedView]:
     """List the views in `caches` that hold any bytes. They all lie on one device."""
     views = [
-        resolve_view(path, view, num_blocks)
+        resolve_view(path, given, num_blocks)
         for path, leaf in flatten(caches, name)
-        if (view := _as_view(path, leaf)).tensor.numel()
+        if (given := _as_view(path, leaf)).tensor.numel()
     ]
     for view in views:
         if view.tensor.device != views[0].tensor.device:

@@ -138,12 +138,11 @@ class KVBlockZeroer(ABC):
                 "a cache has moved since its zeroer was made, and the zeroer cannot follow it "
                 "under graph capture; call warmup before the capture"
             )
-        state = vars(type(self)(self._backend, layout)) | {"_handle": self._handle}
-        placement = state.pop("_placement")
+        fresh = type(self)(self._backend, layout)
         self._release()
-        vars(self).update(state)
+        vars(self).update(vars(fresh), _handle=self._handle, _placement=self._placement)
         # Last, so that until now other threads see the move and wait for the lock.
-        self._placement = placement
+        self._placement = fresh._placement
 
     def _refuse(self, method: str) -> NoReturn:
         self._require_open()

@@ -184,6 +184,16 @@ def test_it_keeps_its_tensors_until_closed(target):
         zeroer.zero_block_ids([1])
 
 
+def test_it_follows_a_tensor_to_other_memory(target):
+    old, new = target.arena(1024), target.arena(1024)
+    cache = old.view((6, 32))
+    zeroer = target.zeroer(cache, 6)
+    cache.data = new.view((6, 32), offset=3)
+    zeroer.zero_block_ids([4])
+    old.assert_untouched()
+    new.assert_cleared_exactly([cache], 6, [4])
+
+
 def test_offsets_past_32_bits(target):
     stride = (1 << 31) + 48
     # On the CPU, pages that are never touched take no memory.

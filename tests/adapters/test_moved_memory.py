@@ -12,7 +12,7 @@ BLOCKS, WIDTH = 4, 64
 @pytest.fixture(autouse=True)
 def not_on_an_npu(target):
     if target.device == "npu":
-        pytest.skip("tests/ascend's model of the device cannot resize a storage")
+        pytest.skip("resizing a storage has not been tried on an NPU")
 
 
 def ones(target, rows=BLOCKS):

@@ -40,7 +40,7 @@ def test_spare_rows_need_no_memory():
 @pytest.mark.parametrize("name", ["has_initial_states", "indices"])
 def test_a_mask_and_its_indices_need_their_memory(target, name):
     if target.device == "npu":
-        pytest.skip("tests/ascend's model of the device cannot resize a storage")
+        pytest.skip("resizing a storage has not been tried on an NPU")
     state = torch.ones(4, 8, device=target.device)
     rows = {"has_initial_states": torch.tensor([False, False]), "indices": torch.tensor([1, 2])}
     rows = {key: tensor.to(target.device) for key, tensor in rows.items()}

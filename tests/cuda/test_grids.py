@@ -11,7 +11,7 @@ from kvscrub import KVScrubError, clear_stale_decode_states, create_zeroer
 from kvscrub.adapters.layout import MAX_BLOCKS, plan_layout
 from kvscrub.adapters.views import resolve_views
 from kvscrub.bench.geometries import GEOMETRIES
-from kvscrub.cuda import launcher, tiles
+from kvscrub.cuda import kernels, launcher, tiles
 from kvscrub.cuda.non_finite import find_non_finite
 from kvscrub.cuda.tiles import cut_into_tiles
 from tests.arena import Arena
@@ -79,6 +79,14 @@ def test_no_launch_has_2_to_the_31_programs(num_tiles, count, neighbours):
     ],
 )
 def test_calls_that_are_split_reach_every_block(monkeypatch, device):
+    kernel_class = type(kernels.zero_all_blocks)
+    with_grid = kernel_class.__getitem__
+
+    def with_small_grid(kernel, grid):
+        assert math.prod(grid) <= 14
+        return with_grid(kernel, grid)
+
+    monkeypatch.setattr(kernel_class, "__getitem__", with_small_grid)
     monkeypatch.setattr(launcher, "_MAX_PROGRAMS", 14)
     monkeypatch.setattr(tiles, "_NEIGHBOURS_FOR_SHORT_RANGES", 4)
     arena = Arena(40 * 32, device)

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from collections.abc import Coroutine, Sequence
 from typing import ParamSpec, TypeVar, cast
 
 from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
@@ -13,6 +14,8 @@ from kvscrub.plugin.registration import NOT_LOADED, is_registered
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Awaited = asyncio.Future[object]
+_Calling = Coroutine[_Awaited, None, object]
 
 
 def as_llm_engine(llm: object, async_usage: str) -> LLMEngine:
@@ -53,21 +56,71 @@ async def call_all_engines(
     return cast("list[R]", await _call_utility_everywhere(llm, call.method, *args))
 
 
-async def call_first_engine(llm: AsyncLLM, call: EngineCall[[], R]) -> R:
-    client = llm.engine_core
-    return cast(R, await client._call_utility_async(call.method, engine=client.core_engines[0]))
+async def call_first_engine(
+    llm: AsyncLLM, call: EngineCall[P, R], /, *args: P.args, **kwargs: P.kwargs
+) -> R:
+    (answer,) = await _call_utility(llm, llm.engine_core.core_engines[:1], call.method, *args)
+    return cast(R, answer)
 
 
 async def call_workers_of_all_engines(llm: AsyncLLM, call: WorkerCall[[], R]) -> list[list[R]]:
     return cast("list[list[R]]", await _call_utility_everywhere(llm, "collective_rpc", call.method))
 
 
+def send_to_all_engines(
+    llm: AsyncLLM, call: EngineCall[P, R], /, *args: P.args, **kwargs: P.kwargs
+) -> None:
+    """Send a call before returning, so that nothing can cancel it. Its answers are dropped."""
+    _send(llm, llm.engine_core.core_engines, call.method, *args)
+
+
 async def _call_utility_everywhere(llm: AsyncLLM, method: str, *args: object) -> list[object]:
-    """Use the client's private method, because its public ones return only the first answer."""
-    client = llm.engine_core
-    return await asyncio.gather(
-        *(client._call_utility_async(method, *args, engine=one) for one in client.core_engines)
-    )
+    return await _call_utility(llm, llm.engine_core.core_engines, method, *args)
+
+
+async def _call_utility(
+    llm: AsyncLLM, engines: Sequence[bytes], method: str, *args: object
+) -> list[object]:
+    require(llm.engine_core, "_ensure_output_queue_task")()
+    receiver = require(llm.engine_core, "resources.output_queue_task")
+    _raise_if_ended(receiver)
+    sent = _send(llm, engines, method, *args)
+    return await asyncio.gather(*(_answer(calling, awaited, receiver) for calling, awaited in sent))
+
+
+def _send(
+    llm: AsyncLLM, engines: Sequence[bytes], method: str, *args: object
+) -> list[tuple[_Calling, _Awaited]]:
+    """Run vLLM's coroutine for each engine until it first waits, when it has sent its message.
+
+    If tasks sent them, a cancellation could leave one data-parallel engine waiting for another
+    that never got the call. The client's public methods return only the first engine's answer.
+    """
+    calls = (llm.engine_core._call_utility_async(method, *args, engine=one) for one in engines)
+    return [(calling, calling.send(None)) for calling in calls]
+
+
+async def _answer(calling: _Calling, awaited: _Awaited, receiver: _Awaited) -> object:
+    """Run the rest of a coroutine that `_send` has started."""
+    while True:
+        await asyncio.wait([awaited, receiver], return_when=asyncio.FIRST_COMPLETED)
+        if not awaited.done():
+            _raise_if_ended(receiver)
+        try:
+            awaited = calling.send(None)
+        except StopIteration as returned:
+            return returned.value
+
+
+def _raise_if_ended(receiver: _Awaited) -> None:
+    """vLLM's task that receives answers ends when an engine dies, or all tasks are cancelled.
+
+    vLLM's own calls then wait for ever.
+    """
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    if receiver.done():
+        raise EngineDeadError
 
 
 def _is_async(llm: object) -> bool:

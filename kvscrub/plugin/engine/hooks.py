@@ -4,7 +4,7 @@ from types import ModuleType
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import EngineCore
-from kvscrub.plugin.engine import audit, pause, reset, startup
+from kvscrub.plugin.engine import audit, lock, pause, reset, startup
 from kvscrub.plugin.messages import engine_calls
 from kvscrub.plugin.patching import after_assignment
 
@@ -17,9 +17,11 @@ def patch_engine(module: ModuleType) -> None:
     after_assignment(engine_class, "model_executor", startup.configure_workers)
     after_assignment(engine_class, "scheduler", startup.enable_if_safe)
 
-    engine_calls.acquire_lock.add_handler(engine_class, pause.acquire_lock)
-    engine_calls.release_lock.add_handler(engine_class, pause.release_lock)
+    engine_calls.acquire_lock.add_handler(engine_class, lock.acquire_lock)
+    engine_calls.expire_lock.add_handler(engine_class, lock.expire_lock)
+    engine_calls.release_lock.add_handler(engine_class, lock.release_lock)
     engine_calls.pause.add_handler(engine_class, pause.pause)
+    engine_calls.holds_pause.add_handler(engine_class, pause.holds_pause)
     engine_calls.resume.add_handler(engine_class, pause.resume)
     engine_calls.check_can_reset.add_handler(engine_class, reset.check_can_reset)
     engine_calls.reset_prefix_cache.add_handler(engine_class, reset.reset_prefix_cache)

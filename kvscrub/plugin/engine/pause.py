@@ -1,29 +1,33 @@
 """Keeps an engine paused for callers that overlap, such as HTTP requests and a trainer."""
 
+import time
+import weakref
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import ParamSpec
 
 from kvscrub.plugin.compat.engine import has_busy_loop
+from kvscrub.plugin.compat.pause import PendingPause
 from kvscrub.plugin.compat.protocols import EngineCore
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.pause import Pause, holder_of
 from kvscrub.plugin.messages.rpc import call_workers
-from kvscrub.plugin.patching import Attachment, wrap
-
-P = ParamSpec("P")
+from kvscrub.plugin.patching import Attachment, call_after
 
 
 @dataclass
 class PauseState:
-    caller_ids: set[str] = field(default_factory=set)
-    """The callers that need the engine to stay paused."""
+    """Ctrl-C can stop an in-process engine at any line, so `resume` must work from each one."""
+
+    callers: dict[str, float] = field(default_factory=dict)
+    """The callers that need the engine to stay paused, and since when."""
     paused_by_kvscrub: bool = False
-    """Whether kvscrub was the last to pause or resume the engine. Only then may it resume it."""
-    lock_queue: deque[Future[None]] = field(default_factory=deque)
-    """The caller that holds the lock, then those that wait for it."""
+    """Whether kvscrub was the last to pause the engine. Only then may it resume it."""
+    is_pausing: bool = False
+    """Whether the scheduler's next change of state is kvscrub's own pause."""
+    pending: PendingPause | None = None
+    """kvscrub's last pause that had to wait for steps to end."""
 
 
 _STATE: Attachment[PauseState] = Attachment("pause_state")
@@ -33,59 +37,65 @@ def track_pauses(engine: EngineCore) -> None:
     """Give the engine a `PauseState`, which notices when anything else pauses or resumes it."""
     state = PauseState()
     _STATE.set(engine, state)
+    weak_engine: EngineCore = weakref.proxy(engine)
 
-    def on_set_pause_state(set_state: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
-        state.paused_by_kvscrub = False
-        set_state(*args, **kwargs)
+    def on_set_pause_state(result: None) -> None:
+        if not weak_engine.is_scheduler_paused():
+            state.callers.clear()
+            if state.pending:
+                state.pending.stop_waiting()
+        state.paused_by_kvscrub, state.is_pausing = state.is_pausing, False
 
-    wrap(engine.scheduler, "set_pause_state", on_set_pause_state)
-
-
-def acquire_lock(engine: EngineCore) -> Future[None]:
-    """Queue for the lock. The future completes when this caller holds it."""
-    queue = _STATE.get(engine).lock_queue
-    acquired: Future[None] = Future()
-    queue.append(acquired)
-    if len(queue) == 1:
-        acquired.set_result(None)
-    return acquired
+    call_after(engine.scheduler, "set_pause_state", on_set_pause_state)
 
 
-def release_lock(engine: EngineCore) -> None:
-    queue = _STATE.get(engine).lock_queue
-    queue.popleft()
-    if queue:
-        queue[0].set_result(None)
+def describe_pauses(engine: EngineCore) -> list[Pause]:
+    """Return the resets and `empty_cache` blocks that keep the engine paused, the oldest first."""
+    now = time.monotonic()
+    return [
+        Pause(holder=holder_of(caller_id), seconds=now - since)
+        for caller_id, since in _STATE.get(engine).callers.items()
+    ]
 
 
 def pause(engine: EngineCore, caller_id: str) -> Future[None] | None:
     """Pause the scheduler. A future, if there is one, completes when no step is in flight."""
     state = _STATE.get(engine)
-    state.caller_ids.add(caller_id)
+    state.callers[caller_id] = time.monotonic()
     paused: Future[None] | None = None
     # Do not pause twice: data-parallel engines run the model while they agree on a pause.
     if not engine.is_scheduler_paused():
-        paused = engine.pause_scheduler("keep", clear_cache=False)
-        state.paused_by_kvscrub = True
+        state.paused_by_kvscrub = state.is_pausing = True
+        if paused := engine.pause_scheduler("keep", clear_cache=False):
+            state.pending = PendingPause(engine, paused)
     if not has_busy_loop(engine):
         _finish_steps_in_flight(engine)
     return paused
 
 
-def resume(engine: EngineCore, caller_id: str) -> None:
+def holds_pause(engine: EngineCore, caller_id: str) -> bool:
+    return caller_id in _STATE.get(engine).callers
+
+
+def resume(engine: EngineCore, caller_id: str) -> Future[None] | None:
     """Resume if this is the last caller, kvscrub made the pause, and the cache has its memory."""
     state = _STATE.get(engine)
-    if caller_id not in state.caller_ids:
-        return
-    state.caller_ids.remove(caller_id)
-    if state.caller_ids or not state.paused_by_kvscrub:
-        return
-    state.paused_by_kvscrub = False
-    is_awake = not engine.model_executor.is_sleeping
-    if is_awake and all(call_workers(engine, worker_calls.is_cache_available)):
-        engine.resume_scheduler()
-    else:
-        logger.warning("kvscrub leaves the engine paused: it is asleep, or has lent its cache.")
+    if caller_id not in state.callers:
+        return None
+    state.is_pausing = False
+    if state.pending and not state.pending.done.done():
+        # Data-parallel engines refuse to resume until they have agreed on the pause.
+        state.pending.call_when_done(engine, lambda: resume(engine, caller_id))
+        return state.pending.done
+    if len(state.callers) == 1 and state.paused_by_kvscrub:
+        is_awake = not engine.model_executor.is_sleeping
+        if is_awake and all(call_workers(engine, worker_calls.is_cache_available)):
+            engine.resume_scheduler()
+        else:
+            state.paused_by_kvscrub = False
+            logger.warning("kvscrub leaves the engine paused: it is asleep, or has lent its cache.")
+    state.callers.pop(caller_id, None)
+    return None
 
 
 def _finish_steps_in_flight(engine: EngineCore) -> None:
@@ -95,16 +105,16 @@ def _finish_steps_in_flight(engine: EngineCore) -> None:
     the recomputed request's next tokens for that step's drafts, and drop them.
     """
     step, saved_outputs = engine.step_fn, deque[object]()
-    while engine.batch_queue:
-        outputs, has_run_model = step()
-        engine.post_step(has_run_model)
-        if outputs:
-            saved_outputs.append(outputs)
 
     def return_saved_outputs() -> tuple[object, bool]:
         if len(saved_outputs) == 1:
             engine.step_fn = step
         return saved_outputs.popleft(), False
 
-    if saved_outputs:
-        engine.step_fn = return_saved_outputs
+    while engine.batch_queue:
+        outputs, has_run_model = step()
+        if outputs:
+            saved_outputs.append(outputs)
+            # Set here, so that Ctrl-C during the next step does not lose these outputs.
+            engine.step_fn = return_saved_outputs
+        engine.post_step(has_run_model)

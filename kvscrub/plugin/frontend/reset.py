@@ -1,24 +1,33 @@
 """`kvscrub.reset` and `kvscrub.empty_cache`: pause the engines, reset them, and resume them."""
 
-import asyncio
-import uuid
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
-from kvscrub.adapters.errors import InvalidTypeError
-from kvscrub.plugin.compat.protocols import AsyncLLM
+from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
+from kvscrub.plugin.compat.protocols import AsyncLLM, LLMEngine
 from kvscrub.plugin.frontend.client import (
     as_async_llm,
     as_llm_engine,
     call_all_engines,
     call_engine,
-    call_first_engine,
     raise_if_refused,
     require_plugin,
 )
+from kvscrub.plugin.frontend.pause import AsyncCaller
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import engine_calls
+from kvscrub.plugin.messages.pause import new_caller_id
 from kvscrub.plugin.messages.reset import ResetReport
+
+_RESUMED_BEFORE_BLOCK = (
+    "kvscrub cannot keep the cache empty: another caller resumed the engine meanwhile. The `with` "
+    "block has not run; try again."
+)
+_RESUMED_INSIDE_BLOCK = (
+    "kvscrub could not keep the cache empty: something resumed the engine inside the `with` block, "
+    "such as resume_generation, wake_up or POST /resume. Requests may have run on a model that was "
+    "only partly changed. Discard their answers, and reset again to drop the blocks that they left."
+)
 
 
 def reset(llm: object, *, abort: bool = False) -> ResetReport:
@@ -33,35 +42,30 @@ def reset(llm: object, *, abort: bool = False) -> ResetReport:
     Raises:
         KVScrubError: The reset would not be safe. No byte was cleared.
     """
-    as_llm_engine(llm, "await kvscrub.reset_async(llm)")
-    with empty_cache(llm, abort=abort) as report:
-        return report
+    llm_engine = as_llm_engine(llm, "await kvscrub.reset_async(llm)")
+    # Not a `with` statement, which Ctrl-C can leave without running its exit.
+    (report,) = _reset_then_resume(llm_engine, abort, has_block=False)
+    return report
 
 
 async def reset_async(llm: object, *, abort: bool = False) -> ResetReport:
     """`reset`, for an `AsyncLLM`."""
-    as_async_llm(llm, "kvscrub.reset(llm)")
-    async with empty_cache_async(llm, abort=abort) as report:
-        return report
+    async_llm = as_async_llm(llm, "kvscrub.reset(llm)")
+    _check_request(abort)
+    async with AsyncCaller(async_llm) as caller:
+        return await _pause_and_reset_async(async_llm, caller, abort)
 
 
 @contextmanager
 def empty_cache(llm: object, *, abort: bool = False) -> Iterator[ResetReport]:
-    """`reset`, and keep the engine paused until the `with` block ends, even if that raises."""
+    """`reset`, and keep the engine paused until the `with` block ends, even if that raises.
+
+    Raises:
+        KVScrubError: Also when the block ends, if something resumed the engine inside it and the
+            block itself raised nothing.
+    """
     llm_engine = as_llm_engine(llm, "async with kvscrub.empty_cache_async(llm)")
-    _check_request(abort)
-    caller_id = uuid.uuid4().hex
-    raise_if_refused("reset", call_engine(llm_engine, engine_calls.check_can_reset, abort))
-    try:
-        call_engine(llm_engine, engine_calls.pause, caller_id)
-        report = _merge_reports([call_engine(llm_engine, engine_calls.reset, abort)])
-        if abort:
-            # An in-process engine core reports no aborts, so the front end would wait for ever.
-            unfinished = list(llm_engine.output_processor.request_states)
-            llm_engine.abort_request(unfinished, internal=True)
-        yield report
-    finally:
-        call_engine(llm_engine, engine_calls.resume, caller_id)
+    yield from _reset_then_resume(llm_engine, abort, has_block=True)
 
 
 @asynccontextmanager
@@ -69,13 +73,13 @@ async def empty_cache_async(llm: object, *, abort: bool = False) -> AsyncIterato
     """`empty_cache`, for an `AsyncLLM`. Requests that arrive meanwhile wait."""
     async_llm = as_async_llm(llm, "with kvscrub.empty_cache(llm)")
     _check_request(abort)
-    caller_id = uuid.uuid4().hex
-    # Both halves are shielded, so that a cancelled caller does not leave the engines paused.
-    resetting = asyncio.ensure_future(_pause_and_reset(async_llm, caller_id, abort))
-    try:
-        yield await asyncio.shield(resetting)
-    finally:
-        await asyncio.shield(_resume_after(resetting, async_llm, caller_id))
+    async with AsyncCaller(async_llm) as caller:
+        report = await _pause_and_reset_async(async_llm, caller, abort)
+        if not (await caller.release_lock() and await caller.holds_pause()):
+            raise InvalidValueError(_RESUMED_BEFORE_BLOCK)
+        yield report
+        if not await caller.holds_pause():
+            raise InvalidValueError(_RESUMED_INSIDE_BLOCK)
 
 
 def _check_request(abort: object) -> None:
@@ -84,14 +88,53 @@ def _check_request(abort: object) -> None:
     require_plugin("reset")
 
 
-async def _pause_and_reset(llm: AsyncLLM, caller_id: str, abort: bool) -> ResetReport:
+def _reset_then_resume(llm: LLMEngine, abort: bool, has_block: bool) -> Iterator[ResetReport]:
+    """Yield once, while the engine is paused."""
+    _check_request(abort)
+    caller_id = new_caller_id()
+    raise_if_refused("reset", call_engine(llm, engine_calls.check_can_reset, abort))
+    try:
+        report = _pause_and_reset(llm, caller_id, abort)
+        if has_block and not call_engine(llm, engine_calls.holds_pause, caller_id):
+            raise InvalidValueError(_RESUMED_BEFORE_BLOCK)
+        yield report
+        if has_block and not call_engine(llm, engine_calls.holds_pause, caller_id):
+            raise InvalidValueError(_RESUMED_INSIDE_BLOCK)
+        # Not in a `finally`, so that it is made again if Ctrl-C interrupts it.
+        call_engine(llm, engine_calls.resume, caller_id)
+    except BaseException:
+        # Ctrl-C in a terminal also ends the engine's process, and that must not hide the cause.
+        with suppress(Exception):
+            try:
+                call_engine(llm, engine_calls.resume, caller_id)
+            except KeyboardInterrupt:
+                call_engine(llm, engine_calls.resume, caller_id)
+                raise
+        raise
+
+
+def _pause_and_reset(llm: LLMEngine, caller_id: str, abort: bool) -> ResetReport:
+    call_engine(llm, engine_calls.pause, caller_id)
+    # An in-process engine core reports no aborts, so the front end would wait for ever.
+    aborted = list(llm.output_processor.request_states) if abort else []
+    try:
+        report = _merge_reports([call_engine(llm, engine_calls.reset, abort)])
+        if aborted:
+            llm.abort_request(aborted, internal=True)
+    except KeyboardInterrupt:
+        if aborted:
+            llm.abort_request(aborted, internal=True)
+        raise
+    return report
+
+
+async def _pause_and_reset_async(llm: AsyncLLM, caller: AsyncCaller, abort: bool) -> ResetReport:
     """Work in stages, so that no data-parallel engine pauses or clears unless all of them can."""
-    async with _engine_lock(llm):
-        raise_if_refused("reset", *await call_all_engines(llm, engine_calls.check_can_reset, abort))
-        await call_all_engines(llm, engine_calls.pause, caller_id)
-        refusals = await call_all_engines(llm, engine_calls.reset_prefix_cache, abort)
-        raise_if_refused("reset", *refusals)
-        return _merge_reports(await call_all_engines(llm, engine_calls.reset, abort))
+    await caller.acquire_lock()
+    raise_if_refused("reset", *await call_all_engines(llm, engine_calls.check_can_reset, abort))
+    await caller.pause()
+    raise_if_refused("reset", *await call_all_engines(llm, engine_calls.reset_prefix_cache, abort))
+    return _merge_reports(await call_all_engines(llm, engine_calls.reset, abort))
 
 
 def _merge_reports(answers: list[ResetReport | str]) -> ResetReport:
@@ -106,25 +149,3 @@ def _merge_reports(answers: list[ResetReport | str]) -> ResetReport:
             " and ".join(names),
         )
     return ResetReport(connectors_not_reset=names)
-
-
-async def _resume_after(
-    resetting: "asyncio.Future[ResetReport]", llm: AsyncLLM, caller_id: str
-) -> None:
-    await asyncio.gather(resetting, return_exceptions=True)
-    async with _engine_lock(llm):
-        await call_all_engines(llm, engine_calls.resume, caller_id)
-
-
-@asynccontextmanager
-async def _engine_lock(llm: AsyncLLM) -> AsyncIterator[None]:
-    """Hold a lock that all API servers share. Its queue lives in the first engine.
-
-    Without it, two engines could see a pause and a resume in different orders, and then wait for
-    each other for ever.
-    """
-    await call_first_engine(llm, engine_calls.acquire_lock)
-    try:
-        yield
-    finally:
-        await call_first_engine(llm, engine_calls.release_lock)

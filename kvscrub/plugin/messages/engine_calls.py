@@ -22,13 +22,18 @@ def recent_status() -> list[WorkerStatus]:
 
 
 @EngineCall
-def acquire_lock() -> None:
-    """Wait for the lock that API servers share while they pause or resume the engines."""
+def acquire_lock(caller_id: str, /) -> str:
+    """Take the lock that API servers share, if it is free. Return the caller that now has it."""
 
 
 @EngineCall
-def release_lock() -> None:
-    """Pass the lock to the next caller that waits for it."""
+def expire_lock(caller_id: str, /) -> bool:
+    """Mark the lock as expired, if that caller still has it. Return whether it has."""
+
+
+@EngineCall
+def release_lock(caller_id: str, /) -> bool:
+    """Free the lock if this caller has it. Return whether it had it, and it had not expired."""
 
 
 @EngineCall
@@ -37,8 +42,13 @@ def pause(caller_id: str, /) -> None:
 
 
 @EngineCall
+def holds_pause(caller_id: str, /) -> bool:
+    """Return whether the scheduler has stayed paused since this caller paused it."""
+
+
+@EngineCall
 def resume(caller_id: str, /) -> None:
-    """End this caller's pause. The scheduler resumes when no other caller needs it paused."""
+    """End this caller's pause, if any. The scheduler resumes when no other caller has one."""
 
 
 @EngineCall

@@ -8,9 +8,11 @@ import kvscrub
 from tests.engines import inspector, scenarios
 from tests.engines.manual import run_recipe
 from tests.engines.processes import FORKED
-from tests.engines.server import PATIENCE_SECONDS
+from tests.plugin.frontend import pause_cases
 
 FREE = {"KVSCRUB_MODE": "free"}
+# For hundreds of resets, which Triton's interpreter would make slow.
+TORCH = {"KVSCRUB_BACKEND": "torch"}
 PROMPT = scenarios.random_prompt(1, 17)
 NOTHING = {"free_with_data": [], "non_finite": [], "unread_layers": []}
 
@@ -35,6 +37,7 @@ def operate_two_workers(model, options):
             ]
         kvscrub.reset(llm)
         assert llm.collective_rpc("count_dirty_blocks") == [0, 0]
+        pause_cases.a_wake_up_inside_the_block_is_an_error(llm)
         return answer
 
 
@@ -53,31 +56,6 @@ async def update_weights_during_a_rollout(llm, checkpoint):
     await anext(rollout)
     await run_recipe("Update the weights", llm=llm, checkpoint=checkpoint)
     return scenarios.answers_of([output async for output in rollout])[-1]
-
-
-async def check_cancelled_and_overlapping_callers(llm):
-    client = llm.engine_core
-    call = client._call_utility_async
-    for cancel_at in ("kvscrub_acquire_lock", "kvscrub_pause", "kvscrub_reset", "kvscrub_resume"):
-        task = asyncio.create_task(kvscrub.reset_async(llm))
-
-        def call_and_cancel(method, *args, engine, task=task, cancel_at=cancel_at):
-            if method == cancel_at:
-                task.cancel()
-            return call(method, *args, engine=engine)
-
-        client._call_utility_async = call_and_cancel
-        await asyncio.wait([task])
-        client._call_utility_async = call
-        assert task.cancelled()
-        # Queues behind whatever the cancelled one has left to do.
-        await asyncio.wait_for(kvscrub.reset_async(llm), PATIENCE_SECONDS)
-        assert not await llm.is_paused()
-
-    async with kvscrub.empty_cache_async(llm):
-        await asyncio.gather(kvscrub.reset_async(llm), kvscrub.reset_async(llm))
-        assert await llm.is_paused()
-    assert not await llm.is_paused()
 
 
 async def check_that_a_draining_pause_is_not_cut_short(llm):
@@ -111,14 +89,15 @@ async def check_a_nan_in_a_running_request(llm):
 
 def operate_an_async_llm(model, options, checkpoint):
     async def operate():
-        with scenarios.async_engine(model, options) as llm:
+        with pause_cases.describing_pauses(), scenarios.async_engine(model, options) as llm:
             assert (await llm.collective_rpc("is_scheduling_asynchronous")) == [True]
             with pytest.raises(TypeError, match="reset_async"):
                 kvscrub.reset(llm)
             rollout = await update_weights_during_a_rollout(llm, checkpoint)
-            await check_cancelled_and_overlapping_callers(llm)
             await check_that_a_draining_pause_is_not_cut_short(llm)
             await check_a_nan_in_a_running_request(llm)
+            for case in pause_cases.ASYNC_CASES:
+                await case(llm)
             return rollout
 
     return asyncio.run(operate())
@@ -130,7 +109,7 @@ def test_an_async_llm_that_schedules_asynchronously(cpu_host):
         "worker_extension_cls": inspector.NAME,
     }
     arguments = cpu_host.model("dense"), options, cpu_host.model("retrained_dense")
-    rollout = cpu_host.run(operate_an_async_llm, *arguments, environment=FORKED | FREE)
+    rollout = cpu_host.run(operate_an_async_llm, *arguments, environment=FORKED | FREE | TORCH)
 
     (old,) = cpu_host.transformers_answers("dense", [PROMPT], len(rollout))
     switch = next(at for at, token in enumerate(rollout) if token != old[at])

@@ -12,7 +12,10 @@ import pytest
 import kvscrub
 from kvscrub.plugin.engine import pause as engine_pause
 from kvscrub.plugin.frontend import pause as frontend_pause
+from kvscrub.plugin.frontend.client import send_to_all_engines
+from kvscrub.plugin.messages import engine_calls
 from tests.engines import scenarios
+from tests.engines.server import PATIENCE_SECONDS
 from tests.plugin.frontend import interruptions
 
 PROMPT = {"prompt_token_ids": scenarios.random_prompt(1, 3)}
@@ -105,8 +108,11 @@ async def a_resume_after_the_clear_fails_only_a_block(llm):
 
 
 async def a_pause_that_waits_for_a_step_can_be_ended(llm):
-    stream = llm.generate(PROMPT, scenarios.greedy(12), "running")
+    stream = llm.generate(PROMPT, scenarios.greedy(48), "running")
     await anext(stream)
+
+    async def finish_reason():
+        return [output async for output in stream][-1].outputs[0].finish_reason
 
     with (
         interruptions.sending_behind(
@@ -117,11 +123,10 @@ async def a_pause_that_waits_for_a_step_can_be_ended(llm):
         await kvscrub.reset_async(llm)
     assert llm.output_processor.request_states, "the refusal waited for the request to end"
 
-    task = asyncio.create_task(kvscrub.reset_async(llm))
-    with interruptions.sending_behind(llm, "kvscrub_pause", task.cancel):
-        await asyncio.wait([task])
-    assert [output async for output in stream][-1].outputs[0].finish_reason == "length"
-    await kvscrub.reset_async(llm)
+    # As after all tasks are cancelled: no later call comes to wake the engine.
+    send_to_all_engines(llm, engine_calls.pause, "cancelled")
+    send_to_all_engines(llm, engine_calls.resume, "cancelled")
+    assert await asyncio.wait_for(finish_reason(), PATIENCE_SECONDS) == "length"
     await _assert_released(llm)
 
 

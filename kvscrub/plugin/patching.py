@@ -3,6 +3,7 @@
 import inspect
 import operator
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -55,16 +56,18 @@ def call_after(instance: object, name: str, callback: Callable[[T], None]) -> No
 
 
 def _hold_original(instance: object, name: str) -> Callable[[], Callable[..., Any]]:
-    """Return a function that gives the method as it is now, and does not keep its object alive.
+    """Return a function that gives the method without its wrapper, and keeps no object alive.
 
     A reference cycle would keep the object, and any cache that it holds, in memory until the next
-    garbage collection. `weakref.WeakMethod` does the same in twice the time.
+    garbage collection. A class's method is looked up at each call, since it can be replaced later.
     """
     original = require(instance, name)
     if not (inspect.ismethod(original) and original.__self__ is instance):
         return lambda: original
-    function, get_instance = original.__func__, weakref.ref(instance)
-    return lambda: MethodType(function, get_instance())
+    function, get_instance, owner = original.__func__, weakref.ref(instance), type(instance)
+    if name in vars(instance) or getattr(owner, name, None) is not function:
+        return lambda: MethodType(function, get_instance())
+    return lambda: getattr(owner, name).__get__(get_instance(), owner)
 
 
 class replaced:
@@ -110,7 +113,10 @@ class Attachment(Generic[T]):
 def after_assignment(
     owner: type[Instance], name: str, callback: Callable[[Instance, T], None]
 ) -> None:
-    """Call `callback(instance, value)` whenever an instance of `owner` sets an attribute."""
+    """Call `callback(instance, value)` when the constructor of an `owner` sets an attribute.
+
+    Other assignments are plain ones, such as those of a test that skips the constructor.
+    """
     methods = filter(inspect.isfunction, vars(owner).values())
     if not any(name in method.__code__.co_names for method in methods):
         raise MissingHookError(f"{owner.__name__}.{name}")
@@ -118,9 +124,20 @@ def after_assignment(
 
     def assign(instance: Instance, value: T) -> None:
         setattr(instance, stored_as, value)
-        callback(instance, value)
+        if _is_under_construction(instance):
+            callback(instance, value)
 
-    setattr(owner, name, property(operator.attrgetter(stored_as), assign))
+    def delete(instance: Instance) -> None:
+        delattr(instance, stored_as)
+
+    setattr(owner, name, property(operator.attrgetter(stored_as), assign, delete))
+
+
+def _is_under_construction(instance: object) -> bool:
+    return any(
+        frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is instance
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def when_imported(module_name: str, patch: Patch) -> None:

@@ -12,6 +12,7 @@ import kvscrub
 from kvscrub.plugin import patching
 from kvscrub.plugin.engine.hooks import patch_engine
 from kvscrub.plugin.worker.hooks import patch_worker
+from tests.engines import scenarios
 
 LOAD_THEN_IMPORT = """
     import os
@@ -58,6 +59,33 @@ def test_wrapping_a_method_does_not_keep_its_object_alive():
     reference = weakref.ref(instance)
     del instance
     assert reference() is None
+
+
+def test_a_wrapper_calls_the_method_that_the_class_has_now():
+    class Worker:
+        def wake_up(self):
+            return "old"
+
+    instance = Worker()
+    patching.wrap(instance, "wake_up", lambda original: f"wrapped {original()}")
+    Worker.wake_up = lambda self: "new"
+    assert instance.wake_up() == "wrapped new"
+
+
+def use_an_engine_without_its_constructor():
+    """As vLLM's own tests do."""
+    scenarios.prepare_vllm()
+    from vllm.v1.engine.core import EngineCore
+
+    engine, scheduler, executor = object.__new__(EngineCore), object(), object()
+    engine.scheduler, engine.model_executor = scheduler, executor
+    assert (engine.scheduler, engine.model_executor) == (scheduler, executor)
+    del engine.scheduler
+    assert not hasattr(engine, "scheduler")
+
+
+def test_an_engine_that_skips_its_constructor_is_left_alone(cpu_host):
+    cpu_host.run(use_an_engine_without_its_constructor)
 
 
 def test_an_attribute_that_the_class_never_sets_is_no_hook():

@@ -1,11 +1,12 @@
 """Ascend's record for the selection. The SoC decides, never what happens to be installed."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from kvscrub.adapters.block_ids import IdArray
 from kvscrub.adapters.errors import UnsupportedDeviceError
 from kvscrub.adapters.non_finite import find_non_finite
 from kvscrub.adapters.vendor import Backend, Choice, Vendor
@@ -42,11 +43,11 @@ def _load_memset() -> type[KVBlockZeroer]:
     return MemsetZeroer
 
 
-def _find_non_finite(view: ResolvedView, block_ids: Sequence[int]) -> list[int]:
+def _find_non_finite(view: ResolvedView, block_ids: IdArray) -> IdArray:
     """Search on the host, because a 310P's operators take few dtypes."""
     from kvscrub.ascend.tiled import is_tiled
 
-    if block_ids and is_tiled(view.tensor):
+    if len(block_ids) and is_tiled(view.tensor):
         # In one piece, since reading any slice converts the whole tensor.
         view = replace(view, tensor=view.tensor.cpu())
     return find_non_finite(view, block_ids, on_host=True)

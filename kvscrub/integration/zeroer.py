@@ -1,15 +1,28 @@
 """The object that kvscrub puts in the place of a model runner's own zeroer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypedDict
 
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.integration.step_ids import StepIds
 
+NULL_BLOCK = 0
+"""Padded rows write to it, and a sliding window's block table points at it."""
+
 
 class Cleared(TypedDict):
     blocks: int
     bytes: int
+
+
+class Counts:
+    """What a worker's zeroer has done since start-up."""
+
+    def __init__(self) -> None:
+        self.ids_from_steps = 0
+        self.as_new = Cleared(blocks=0, bytes=0)
+        self.as_freed = Cleared(blocks=0, bytes=0)
+        self.after_nan = Cleared(blocks=0, bytes=0)
 
 
 class RunnerZeroer:
@@ -29,14 +42,17 @@ class RunnerZeroer:
         self.backend = parts[0].backend
         self.num_blocks = parts[0].num_blocks
         self.bytes_per_block = sum(part.bytes_per_block for part in parts)
-        self.cleared_as_new = Cleared(blocks=0, bytes=0)
-        self.cleared_as_freed = Cleared(blocks=0, bytes=0)
-        self.cleared_after_nan = Cleared(blocks=0, bytes=0)
+        self.counts = Counts()
 
     @property
     def limits(self) -> list[str]:
         """What this zeroer leaves uncleared at present, and why."""
         return []
+
+    @property
+    def uncleared_groups(self) -> Collection[int]:
+        """The cache groups that a step leaves uncleared, as `limits` says."""
+        return ()
 
     @property
     def details(self) -> dict[str, str]:
@@ -45,20 +61,25 @@ class RunnerZeroer:
 
     def zero_block_ids(self, block_ids: list[int]) -> None:
         """Clear a step's blocks. The runner calls this before it copies blocks or runs a layer."""
+        self.counts.ids_from_steps += len(block_ids)
         if isinstance(block_ids, StepIds) and (num_freed := block_ids.num_freed):
             freed, num_plain = block_ids[-num_freed:], num_freed - block_ids.num_after_nan
             if num_plain:
-                self._zero(freed[:num_plain], self.cleared_as_freed)
+                self._zero(freed[:num_plain], self.counts.as_freed)
             if block_ids.num_after_nan:
                 self.zero_after_nan(freed[num_plain:])
             new_ids = StepIds(block_ids[:-num_freed])
             new_ids.groups = block_ids.groups
             block_ids = new_ids
         if block_ids:
-            self._zero(block_ids, self.cleared_as_new)
+            self._zero(block_ids, self.counts.as_new)
 
     def zero_after_nan(self, block_ids: list[int]) -> None:
-        self._zero(block_ids, self.cleared_after_nan)
+        self._zero(block_ids, self.counts.after_nan)
+
+    def zero_null_block(self) -> None:
+        """No request receives this block, so it is not counted."""
+        self._zero([NULL_BLOCK], Cleared(blocks=0, bytes=0))
 
     def clear_all(self) -> None:
         for part in self._parts:

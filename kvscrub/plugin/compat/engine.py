@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Concatenate, ParamSpec
 
+import numpy as np
+
+from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import (
@@ -64,10 +67,9 @@ def waits_for_load(request: Request) -> bool:
     return bool(request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
 
 
-def cache_group_of(block_hash: bytes) -> int:
-    from vllm.v1.core.kv_cache_utils import get_group_id
-
-    return int(get_group_id(block_hash))
+def cache_groups_of(block_hashes: Iterable[bytes]) -> IdArray:
+    """vLLM's `get_group_id` for each hash, in a fraction of the time that calling it takes."""
+    return np.frombuffer(b"".join([block_hash[-4:] for block_hash in block_hashes]), ">u4")
 
 
 def call_before_connector_metadata(

@@ -45,5 +45,6 @@ def _merge(answers: Sequence[list[Audit] | str], output_processor: OutputProcess
     return Audit(
         free_with_data=[finding for audit in audits for finding in audit["free_with_data"]],
         non_finite=non_finite,
+        null_block=[finding for audit in audits for finding in audit["null_block"]],
         unread_layers=list(dict.fromkeys(name for a in audits for name in a["unread_layers"])),
     )

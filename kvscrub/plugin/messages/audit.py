@@ -2,12 +2,14 @@
 
 from typing import NamedTuple, TypedDict
 
+from kvscrub.adapters.block_ids import IdArray
+
 
 class LayerBlocks(NamedTuple):
     """Blocks for which the scan found something in exactly these layers."""
 
     layers: list[str]
-    block_ids: list[int]
+    block_ids: IdArray
 
 
 class CacheScan(NamedTuple):
@@ -16,6 +18,7 @@ class CacheScan(NamedTuple):
     rank: int
     free_with_data: list[LayerBlocks]
     non_finite: list[LayerBlocks]
+    null_block: list[LayerBlocks]
     unread_layers: list[str]
 
 
@@ -37,5 +40,7 @@ class Audit(TypedDict):
 
     free_with_data: list[Finding]
     non_finite: list[Finding]
+    null_block: list[Finding]
+    """The layers that read a NaN or an infinity in block 0, which belongs to no request."""
     unread_layers: list[str]
     """Layers that were not searched for non-finite values, because they hold no plain floats."""

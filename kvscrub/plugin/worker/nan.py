@@ -7,11 +7,13 @@ from functools import partial
 from itertools import compress, count
 from typing import Protocol, cast
 
+import numpy as np
 import torch
 
 from kvscrub.adapters.selection import backend_for
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
+from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat import sampling
 from kvscrub.plugin.compat.protocols import ModelRunnerOutput, WorkerWrapperBase
 from kvscrub.plugin.compat.runner import is_v2
@@ -19,10 +21,8 @@ from kvscrub.plugin.compat.v1_requests import V1Rewinder
 from kvscrub.plugin.compat.worker import allow_late_compilation
 from kvscrub.plugin.messages.nan import Layer, NanScan, Outcome
 from kvscrub.plugin.worker.audit import find_non_finite_by_layer
-from kvscrub.plugin.worker.cache_access import require_zeroer, synchronized
+from kvscrub.plugin.worker.cache_access import check_can_clear, require_zeroer, synchronized
 from kvscrub.plugin.worker.state import STATE, WorkerState
-
-_NULL_BLOCK = 0
 
 
 class _PendingOutput(Protocol):
@@ -92,21 +92,24 @@ def find_nans(wrapper: WorkerWrapperBase, blocks_by_group: Mapping[int, list[int
     """Search these blocks, then zero the null block, where a NaN would reach other requests."""
     from vllm.distributed import get_pp_group
 
+    if check_can_clear(wrapper):
+        return NanScan({}, is_complete=False)
     with torch.inference_mode():
         zeroer = require_zeroer(wrapper)
         if zeroer is None:
             return NanScan({}, is_complete=True)
         with synchronized(wrapper), allow_late_compilation():
-            found, unread = find_non_finite_by_layer(wrapper, zeroer, blocks_by_group)
-            zeroer.zero_after_nan([_NULL_BLOCK])
+            searched = {group: np.array(ids, np.int64) for group, ids in blocks_by_group.items()}
+            found = list(find_non_finite_by_layer(wrapper, zeroer, searched))
+            zeroer.zero_after_nan([NULL_BLOCK])
 
-    names = wrapper.worker.model_runner.compilation_config.static_forward_context
+    names = list(wrapper.worker.model_runner.compilation_config.static_forward_context)
     first_layers: dict[int, Layer] = {}
-    for position, name in enumerate(names):
-        layer = Layer(get_pp_group().rank_in_group, position, wrapper.global_rank, name)
-        for block_id in found.get(name, ()):
-            first_layers.setdefault(block_id, layer)
-    return NanScan(first_layers, is_complete=not unread)
+    for name, block_ids in found:
+        layer = Layer(get_pp_group().rank_in_group, names.index(name), wrapper.global_rank, name)
+        for block_id in () if block_ids is None else block_ids.tolist():
+            first_layers[block_id] = min(layer, first_layers.get(block_id, layer))
+    return NanScan(first_layers, is_complete=all(block_ids is not None for _, block_ids in found))
 
 
 def undo_steps(wrapper: WorkerWrapperBase, steps_by_request: Mapping[str, int]) -> None:

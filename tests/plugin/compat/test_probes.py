@@ -3,6 +3,7 @@
 import pytest
 
 from kvscrub.plugin.compat import features, probes
+from kvscrub.plugin.compat.engine import cache_groups_of
 from tests import sources
 from tests.engines.releases import RELEASE
 
@@ -36,3 +37,13 @@ def test_a_feature_is_found_in_just_the_releases_that_have_it(cpu_host, feature,
 def test_the_longest_hit_of_any_group_is_found_in_just_the_releases_that_take_it(cpu_host):
     is_found = cpu_host.run(features.scheduler_takes_longest_hit_of_any_group)
     assert is_found == ((0, 24) <= RELEASE <= (0, 26))
+
+
+def groups_read_from_vllms_hashes(groups):
+    from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
+
+    return cache_groups_of(make_block_hash_with_group_id(b"hash", i) for i in groups).tolist()
+
+
+def test_a_block_hash_ends_with_its_cache_group(cpu_host):
+    assert cpu_host.run(groups_read_from_vllms_hashes, [0, 1, 300]) == [0, 1, 300]

@@ -3,10 +3,12 @@
 import contextlib
 import io
 
+import numpy as np
 import pytest
 import torch
 
 import kvscrub
+from kvscrub.plugin.worker.audit import _LayerFlags
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.manual import run_recipe
@@ -78,6 +80,11 @@ def hunt_a_nan(model, options):
             plant(engine.layers[layer].kv_cache, block, torch.nan)
         assert kvscrub.audit(engine.llm)["non_finite"] == [finding([first, second], [block])]
 
+        assert kvscrub.audit(engine.llm)["null_block"] == []
+        plant(engine.layers[second].kv_cache, 0, torch.nan)
+        audit = kvscrub.audit(engine.llm)
+        assert (audit["null_block"], len(audit["non_finite"])) == ([finding([second], [0])], 1)
+
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             run_recipe("Hunt a NaN", llm=engine.llm)
         assert engine.ask(LONG, 1) == (right, 0)
@@ -138,3 +145,20 @@ def test_a_layer_that_keeps_positions_among_its_keys_is_not_read(cpu_host):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults
     name, unread = cpu_host.run(audit_with_a_qwen4_indexer, *arguments)
     assert unread == [name]
+
+
+def test_blocks_are_grouped_by_the_layers_that_flag_them():
+    layers = [f"layer {index}" for index in range(19)]
+    generator = np.random.default_rng(0)
+    patterns = np.vstack([generator.random((6, len(layers))) < 0.3, np.eye(len(layers))[-2:]]) > 0
+    table = np.vstack([patterns, np.zeros(len(layers), bool)])[generator.integers(9, size=300)]
+    flags, asked = _LayerFlags(layers, len(table)), np.arange(1, len(table), 2)
+    for layer, column in zip(layers, table.T, strict=True):
+        flags.flag(layer, column)
+
+    expected = {}
+    for block in asked:
+        if table[block].any():
+            expected.setdefault(tuple(np.array(layers)[table[block]]), []).append(block)
+    found = [(tuple(names), list(blocks)) for names, blocks in flags.group_by_layers(asked)]
+    assert found == list(expected.items())

@@ -14,10 +14,16 @@ WORKER_STATUS = {
     "cleared_by_cause": {"allocate": CLEARED, "free": CLEARED, "reset": CLEARED, "nan": CLEARED},
     "on_nan": str,
     "nan_requests": {"recovered": int, "failed": int, "aborted": int, "cancelled": int},
+    "pauses": list,
 }
 
 _FINDING = {"engine": int, "rank": int, "layers": [str], "blocks": [int], "requests": list}
-AUDIT = {"free_with_data": [_FINDING], "non_finite": [_FINDING], "unread_layers": list}
+AUDIT = {
+    "free_with_data": [_FINDING],
+    "non_finite": [_FINDING],
+    "null_block": list,
+    "unread_layers": list,
+}
 
 _DISTRIBUTIONS = ("python", "kvscrub", "vllm", "torch", "triton", "vllm-ascend", "torch-npu")
 _MACHINE = {"platform": str, "device": str, "versions": dict.fromkeys(_DISTRIBUTIONS, str | None)}
@@ -26,6 +32,9 @@ INFO = _MACHINE | {
     "plugin_not_loaded_because": str | None,
     "backend": str | None,
     "reason": str,
+    "strict": bool,
+    "misspelt_names": list,
+    "problems": list,
 }
 
 _RESIDUE = {"nonzero_bytes": int, "used_bytes": int}

@@ -47,8 +47,10 @@ FLAGS = {
     "check": {"--json"},
     "bench": {"--json", "--only", "--memory-gib", "--end-to-end", "--rounds"},
     "info": {"--json"},
+    "status": {"--json"},
 }
 SETTINGS = {
+    "KVSCRUB_STRICT": {"off", "0", "false", "no"},
     "KVSCRUB_MODE": {"allocate", "free", "off"},
     "KVSCRUB_BACKEND": {"cuda", "ascend-310p", "ascend", "torch"},
     "KVSCRUB_DRAFT_GROUPS": {"auto", "on", "off"},
@@ -60,6 +62,7 @@ ENTRY_POINTS = {
     ("vllm.endpoint_plugins", "kvscrub_routes"),
 }
 ROUTES = {
+    ("get", "/kvscrub/health"),
     ("get", "/v1/kvscrub/status"),
     ("get", "/v1/kvscrub/audit"),
     ("post", "/v1/kvscrub/reset"),

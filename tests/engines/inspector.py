@@ -1,5 +1,9 @@
 """A `worker_extension_cls` that shows cache bytes to a test in another process."""
 
+import time
+from dataclasses import replace
+from pathlib import Path
+
 import torch
 
 NAME = f"{__name__}.Inspector"
@@ -32,3 +36,14 @@ class Inspector:
             cache = getattr(layer, "kv_cache", ())
             for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
                 yield tensor.view(torch.int32)
+
+    def stop_clearing(self):
+        runner = self.model_runner
+        method = "update_requests" if hasattr(runner, "update_requests") else "_update_states"
+        update = getattr(runner, method)
+        setattr(runner, method, lambda step: update(replace(step, new_block_ids_to_zero=None)))
+
+    def block_while_file_exists(self, path):
+        Path(path).touch()
+        while Path(path).exists():
+            time.sleep(0.05)

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -31,11 +32,14 @@ def serving(model, options, environment, scratch):
         process_group(command, env=environment, stdout=output, stderr=subprocess.STDOUT) as process,
     ):
         server = Server(process, port, options.get("api_key"), log)
+        server.admin_key = environment.get("KVSCRUB_ADMIN_KEY", "").strip()
         server.wait_until(server.is_listening)
         yield server
 
 
 class Server:
+    admin_key = ""
+
     def __init__(self, process, port, key, log):
         self._process, self._port, self._key, self._log = process, port, key, log
 
@@ -52,6 +56,8 @@ class Server:
         headers = {"Content-Type": content_type}
         if with_key and self._key:
             headers["Authorization"] = f"Bearer {self._key}"
+        if self.admin_key:
+            headers["X-Kvscrub-Key"] = self.admin_key.encode()
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=PATIENCE_SECONDS)
         with closing(connection):
             text = json.dumps(body) if isinstance(body, dict) else body
@@ -71,6 +77,14 @@ class Server:
         greedy = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True}
         body = {"prompt": prompt, "return_token_ids": True} | greedy
         return self.json("POST", "/v1/completions", body)["choices"][0]
+
+    def run_status_command(self, key=""):
+        """The exit status of `kvscrub status`, and the source that it used."""
+        command = [sys.executable, "-m", "kvscrub", "status", "--json", self.url]
+        done = subprocess.run(
+            command, env=os.environ | {"VLLM_API_KEY": key}, stdout=subprocess.PIPE
+        )
+        return done.returncode, json.loads(done.stdout)["source"]
 
     def is_listening(self):
         # Until the server has bound the port, something else can be listening there.

@@ -137,6 +137,8 @@ class Scheduler(Protocol):
     running: list[Request]
 
     def schedule(self) -> SchedulerOutput: ...
+    def add_request(self, request: Request) -> None: ...
+    def has_requests(self) -> bool: ...
     def has_unfinished_requests(self) -> bool: ...
     def get_kv_connector(self) -> KVConnector | None: ...
     def finish_requests(self, request_ids: list[str], finished_status: int) -> object: ...
@@ -161,8 +163,8 @@ class EngineCore(WorkerGroup, Protocol):
     vllm_config: VllmConfig
     model_executor: Executor
     scheduler: Scheduler
-    batch_queue: Sized | None
-    """The steps in flight, under asynchronous scheduling or pipeline parallelism."""
+    batch_queue: Sequence[object] | None
+    """The steps in flight, newest first, under asynchronous scheduling or pipeline parallelism."""
     step_fn: Callable[[], tuple[object, bool]]
     """Returns a step's outputs, and whether it ran the model."""
     _idle_state_callbacks: Sized

@@ -9,7 +9,7 @@ from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import AsyncLLM, LLMEngine
-from kvscrub.plugin.messages.rpc import EngineCall, WorkerCall
+from kvscrub.plugin.messages.rpc import EngineCall
 from kvscrub.plugin.registration import NOT_LOADED, is_registered
 
 P = ParamSpec("P")
@@ -53,7 +53,8 @@ async def call_all_engines(
     llm: AsyncLLM, call: EngineCall[P, R], /, *args: P.args, **kwargs: P.kwargs
 ) -> list[R]:
     """Call all data-parallel engines at the same time, because they pause and resume together."""
-    return cast("list[R]", await _call_utility_everywhere(llm, call.method, *args))
+    engines = llm.engine_core.core_engines
+    return cast("list[R]", await _call_utility(llm, engines, call.method, *args))
 
 
 async def call_first_engine(
@@ -63,19 +64,11 @@ async def call_first_engine(
     return cast(R, answer)
 
 
-async def call_workers_of_all_engines(llm: AsyncLLM, call: WorkerCall[[], R]) -> list[list[R]]:
-    return cast("list[list[R]]", await _call_utility_everywhere(llm, "collective_rpc", call.method))
-
-
 def send_to_all_engines(
     llm: AsyncLLM, call: EngineCall[P, R], /, *args: P.args, **kwargs: P.kwargs
 ) -> None:
     """Send a call before returning, so that nothing can cancel it. Its answers are dropped."""
     _send(llm, llm.engine_core.core_engines, call.method, *args)
-
-
-async def _call_utility_everywhere(llm: AsyncLLM, method: str, *args: object) -> list[object]:
-    return await _call_utility(llm, llm.engine_core.core_engines, method, *args)
 
 
 async def _call_utility(

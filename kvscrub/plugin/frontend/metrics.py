@@ -1,65 +1,64 @@
-"""The workers' counters, on vLLM's `/metrics`."""
+"""The workers' protection and counters, on vLLM's `/metrics`."""
 
-import asyncio
 import functools
-from collections import defaultdict
-from typing import Literal
+from collections import Counter as Totals
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from prometheus_client import Counter
+from prometheus_client import Counter, Gauge
 
-from kvscrub.plugin.compat.protocols import AsyncLLM
-from kvscrub.plugin.frontend.status import status_by_engine
-from kvscrub.plugin.log import logger
-
-_Unit = Literal["blocks", "bytes"]
-_UNITS: tuple[_Unit, ...] = ("blocks", "bytes")
+from kvscrub.plugin.messages.status import WorkerStatus
 
 
-def start_polling(llm: AsyncLLM, interval_seconds: float) -> "asyncio.Task[None] | None":
-    """Refresh the counters in the background, so that a scrape never waits for a step.
-
-    Only the first API server polls, because Prometheus adds up the counters of all of them.
-    """
-    if llm.engine_core.client_index:
-        return None
-    return asyncio.create_task(_poll(llm, interval_seconds))
+class _Metrics(NamedTuple):
+    protected: Gauge
+    blocks: Counter
+    bytes: Counter
+    nan_requests: Counter
 
 
 @functools.cache
-def _counter(unit: _Unit) -> Counter:
-    description = f"Cache {unit} that kvscrub has cleared."
-    return Counter(f"kvscrub_{unit}_cleared", description, ["engine", "rank", "cause"])
+def _register_metrics() -> _Metrics:
+    of_worker, of_clear = ["engine", "rank"], ["engine", "rank", "cause"]
+    return _Metrics(
+        Gauge(
+            "kvscrub_protected",
+            "1 if every block is zero when a request receives it, and otherwise 0.",
+            of_worker,
+            multiprocess_mode="livemin",
+        ),
+        Counter("kvscrub_blocks_cleared", "Cache blocks that kvscrub has cleared.", of_clear),
+        Counter("kvscrub_bytes_cleared", "Cache bytes that kvscrub has cleared.", of_clear),
+        Counter("kvscrub_nan_requests", "Requests that met a NaN, by outcome.", ["outcome"]),
+    )
 
 
-@functools.cache
-def _nan_counter() -> Counter:
-    return Counter("kvscrub_nan_requests", "Requests that met a NaN, by outcome.", ["outcome"])
+class Exporter:
+    def __init__(self) -> None:
+        self._metrics = _register_metrics()
+        self._totals: Totals[object] = Totals()
+        self._known_workers: set[tuple[int, int]] = set()
 
+    def export(self, by_engine: Mapping[int, list[WorkerStatus]]) -> None:
+        metrics = self._metrics
+        for engine, workers in by_engine.items():
+            for outcome, total in workers[0]["nan_requests"].items():
+                self._advance(metrics.nan_requests.labels(outcome), engine, total)
+            for worker in workers:
+                labels = engine, worker["rank"]
+                self._known_workers.add(labels)
+                metrics.protected.labels(*labels).set(worker["protected"])
+                for cause, cleared in worker["cleared_by_cause"].items():
+                    self._advance(metrics.blocks.labels(*labels, cause), engine, cleared["blocks"])
+                    self._advance(metrics.bytes.labels(*labels, cause), engine, cleared["bytes"])
 
-async def _poll(llm: AsyncLLM, interval_seconds: float) -> None:
-    counted: dict[tuple[object, ...], int] = defaultdict(int)
-    while not llm.errored:
-        try:
-            await _refresh(llm, counted)
-        except Exception as error:
-            logger.warning("kvscrub could not refresh its counters: %r", error)
-        await asyncio.sleep(interval_seconds)
+    def export_unprotected(self) -> None:
+        """For when the engines give no status."""
+        for labels in self._known_workers:
+            self._metrics.protected.labels(*labels).set(0)
 
-
-async def _refresh(llm: AsyncLLM, counted: dict[tuple[object, ...], int]) -> None:
-    """Add what the workers have counted since the totals in `counted`, and update those."""
-
-    def increase(key: tuple[object, ...], total: int) -> int:
-        before, counted[key] = counted[key], total
+    def _advance(self, counter: Counter, engine: int, total: int) -> None:
+        """Add what the engine has counted since its last total."""
+        before, self._totals[counter, engine] = self._totals[counter, engine], total
         # An engine that was scaled away and back counts from zero again.
-        return total - before if total >= before else total
-
-    engines = list(llm.engine_core.engine_ranks_managed)
-    for engine, workers in zip(engines, await status_by_engine(llm), strict=True):
-        for outcome, total in workers[0]["nan_requests"].items():
-            _nan_counter().labels(outcome).inc(increase((engine, outcome), total))
-        for worker in workers:
-            for cause, cleared in worker["cleared_by_cause"].items():
-                labels = engine, worker["rank"], cause
-                for unit in _UNITS:
-                    _counter(unit).labels(*labels).inc(increase((unit, labels), cleared[unit]))
+        counter.inc(total - before if total >= before else total)

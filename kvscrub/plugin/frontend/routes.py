@@ -1,30 +1,34 @@
-"""Status, audit and reset under `vllm serve`: the `vllm.endpoint_plugins` entry point."""
+"""Health, status, audit and reset under `vllm serve`: the `vllm.endpoint_plugins` entry point."""
 
 import json
+import secrets
 from argparse import Namespace
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from fastapi import APIRouter, FastAPI, HTTPException, Request
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 from starlette.datastructures import State
 
 from kvscrub.adapters.errors import KVScrubError
 from kvscrub.plugin.compat.protocols import AsyncLLM
-from kvscrub.plugin.frontend import metrics
 from kvscrub.plugin.frontend.audit import audit_async
+from kvscrub.plugin.frontend.polling import poller_of
 from kvscrub.plugin.frontend.reset import reset_async
 from kvscrub.plugin.frontend.status import status_async
 from kvscrub.plugin.log import logger
+from kvscrub.plugin.messages.status import WorkerStatus
+from kvscrub.plugin.messages.strict import StrictModeError
 from kvscrub.plugin.registration import NOT_LOADED
-from kvscrub.plugin.settings import Mode
+from kvscrub.plugin.settings import ADMIN_KEY, Mode, Settings, read_admin_key
 
 T = TypeVar("T")
 
 # vLLM asks for its API key only under a few prefixes, and /v1 is one in every release.
 _PREFIX = "/v1/kvscrub"
-_router = APIRouter(prefix=_PREFIX, tags=["kvscrub"])
+_ADMIN_HEADER = "X-Kvscrub-Key"
+_router = APIRouter(tags=["kvscrub"])
 
 
 class Routes:
@@ -40,39 +44,64 @@ class Routes:
         from vllm import envs
 
         state.kvscrub_engine = engine_client
+        state.kvscrub_admin_key = read_admin_key()
         if engine_client is None:
             return
-        if not (args.api_key or envs.VLLM_API_KEY):
-            logger.warning("kvscrub: with no --api-key, any client can call %s/reset.", _PREFIX)
-        workers = await status_async(engine_client)
-        if any(worker["mode"] == Mode.OFF.value for worker in workers):
-            logger.warning("kvscrub's routes are on, but it is NOT protecting: %s.", NOT_LOADED)
-        elif limits := dict.fromkeys(limit for worker in workers for limit in worker["limits"]):
+        if not (state.kvscrub_admin_key or any(args.api_key or [envs.VLLM_API_KEY])):
             logger.warning(
-                "kvscrub's routes are on, but it does not fully protect this engine: %s.",
-                "; ".join(limits),
+                "kvscrub: with no --api-key, any client can call %s/reset. Set one, or %s.",
+                _PREFIX,
+                ADMIN_KEY,
             )
-        # Keep the task, because the event loop holds only a weak reference to it.
-        state.kvscrub_metrics = metrics.start_polling(engine_client, envs.VLLM_LOG_STATS_INTERVAL)
+        _report_limits(await status_async(engine_client))
+        await poller_of(engine_client).has_polled.wait()
+
+
+def _report_limits(workers: list[WorkerStatus]) -> None:
+    """The routes can be loaded where the plugin, which would have reported these, is not."""
+    if any(worker["mode"] == Mode.OFF.value for worker in workers):
+        if Settings.from_environment().strict:
+            raise StrictModeError([NOT_LOADED])
+        logger.warning("kvscrub's routes are on, but it is NOT protecting: %s.", NOT_LOADED)
+    elif limits := dict.fromkeys(limit for worker in workers for limit in worker["limits"]):
+        logger.warning(
+            "kvscrub's routes are on, but it does not fully protect this engine: %s.",
+            "; ".join(limits),
+        )
+
+
+async def _require_admin_key(request: Request) -> None:
+    key: bytes = request.app.state.kvscrub_admin_key
+    # Starlette decodes a header as Latin-1, so this gives back the bytes that were sent.
+    given = request.headers.get(_ADMIN_HEADER, "").encode("latin-1").strip()
+    if key and not secrets.compare_digest(given, key):
+        raise HTTPException(403, f"this route needs the value of {ADMIN_KEY} in {_ADMIN_HEADER}")
 
 
 class _ResetOptions(BaseModel, extra="forbid"):
     abort: bool = False
 
 
-@_router.get("/status")
+@_router.get("/kvscrub/health")
+async def get_health(request: Request) -> JSONResponse:
+    """200 if every worker is protected, and otherwise 503. It needs no key."""
+    is_protected = poller_of(_engine(request)).is_protected
+    return JSONResponse({"protected": is_protected}, 200 if is_protected else 503)
+
+
+@_router.get(f"{_PREFIX}/status")
 async def get_status(request: Request) -> JSONResponse:
     """What kvscrub does in each worker."""
     return JSONResponse({"workers": await status_async(_engine(request))})
 
 
-@_router.get("/audit")
+@_router.get(f"{_PREFIX}/audit", dependencies=[Depends(_require_admin_key)])
 async def get_audit(request: Request) -> JSONResponse:
     """The free blocks that hold data, and the live ones with a NaN or an infinity."""
     return JSONResponse(await _conflict_if_refused(audit_async(_engine(request))))
 
 
-@_router.post("/reset")
+@_router.post(f"{_PREFIX}/reset", dependencies=[Depends(_require_admin_key)])
 async def post_reset(request: Request) -> JSONResponse:
     """Drop the prefix hashes and zero the cache. With `abort=true`, abort running requests."""
     options = await _reset_options(request)

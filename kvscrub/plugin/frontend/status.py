@@ -2,9 +2,14 @@
 
 from kvscrub.integration.protocols import VllmConfig
 from kvscrub.plugin.compat.protocols import AsyncLLM
-from kvscrub.plugin.frontend.client import as_async_llm, as_llm_engine, call_workers_of_all_engines
-from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.messages.rpc import call_workers
+from kvscrub.plugin.frontend.client import (
+    as_async_llm,
+    as_llm_engine,
+    call_all_engines,
+    call_engine,
+)
+from kvscrub.plugin.messages import engine_calls
+from kvscrub.plugin.messages.rpc import EngineCall
 from kvscrub.plugin.messages.status import WorkerStatus, status_when_off
 from kvscrub.plugin.registration import is_registered
 
@@ -14,19 +19,24 @@ def status(llm: object) -> list[WorkerStatus]:
     llm_engine = as_llm_engine(llm, "await kvscrub.status_async(llm)")
     if not is_registered():
         return _all_off(llm_engine.vllm_config)
-    return call_workers(llm_engine, worker_calls.status)
+    return call_engine(llm_engine, engine_calls.status)
 
 
 async def status_async(llm: object) -> list[WorkerStatus]:
     """Return the status of each worker of an `AsyncLLM`, in the order of its engines."""
-    by_engine = await status_by_engine(as_async_llm(llm, "kvscrub.status(llm)"))
-    return [worker for workers in by_engine for worker in workers]
+    async_llm = as_async_llm(llm, "kvscrub.status(llm)")
+    by_engine = await status_by_engine(async_llm, engine_calls.status)
+    return [worker for workers in by_engine.values() for worker in workers]
 
 
-async def status_by_engine(llm: AsyncLLM) -> list[list[WorkerStatus]]:
+async def status_by_engine(
+    llm: AsyncLLM, call: EngineCall[[], list[WorkerStatus]]
+) -> dict[int, list[WorkerStatus]]:
+    """Return the answers to `call`, by the engines' data-parallel ranks."""
+    ranks = list(llm.engine_core.engine_ranks_managed)
     if not is_registered():
-        return [_all_off(llm.vllm_config) for _ in llm.engine_core.core_engines]
-    return await call_workers_of_all_engines(llm, worker_calls.status)
+        return {rank: _all_off(llm.vllm_config) for rank in ranks}
+    return dict(zip(ranks, await call_all_engines(llm, call), strict=False))
 
 
 def _all_off(config: VllmConfig) -> list[WorkerStatus]:

@@ -4,20 +4,25 @@ A call is declared once, as a function with no body. mypy then checks both its h
 callers against that declaration.
 """
 
+import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
 
-from kvscrub.plugin.compat.protocols import EngineCore, WorkerGroup, WorkerWrapperBase
+from kvscrub.integration.attributes import require
+from kvscrub.plugin.compat.protocols import EngineCore, Executor, WorkerGroup, WorkerWrapperBase
+from kvscrub.plugin.patching import wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_PREFIX = "kvscrub_"
 
 
 class _Call(Generic[P, R]):
     def __init__(self, declaration: Callable[P, R]) -> None:
         """Only positional arguments are sent, so end the declaration's parameters with `/`."""
-        self.method = f"kvscrub_{declaration.__name__}"
+        self.method = _PREFIX + declaration.__name__
 
 
 class EngineCall(_Call[P, R]):
@@ -48,3 +53,25 @@ def call_workers(
 ) -> list[R]:
     """Make the call on every worker, and return their answers in the order of their ranks."""
     return cast("list[R]", workers.collective_rpc(call.method, args=args))
+
+
+def start_call(executor: Executor, call: WorkerCall[[], R]) -> Future[list[R]]:
+    """Queue the call behind the steps in flight, and do not wait for the workers' answers."""
+    answers: Future[list[R]] = require(executor, "collective_rpc")(call.method, non_block=True)
+    return answers
+
+
+def call_after_worker_calls(engine: EngineCore, callback: Callable[[bool], None]) -> None:
+    """Call `callback(is_own_call)` after each `collective_rpc` of the engine. No step makes one."""
+
+    def call_then_report(
+        collective_rpc: Callable[..., R], /, method: object, *args: object, **kwargs: object
+    ) -> R:
+        answers = collective_rpc(method, *args, **kwargs)
+        callback(isinstance(method, str) and method.startswith(_PREFIX))
+        return answers
+
+    signature = inspect.signature(engine.collective_rpc)
+    wrap(engine, "collective_rpc", call_then_report)
+    # vLLM reads the signature when it decodes a call from another process.
+    vars(engine.collective_rpc)["__signature__"] = signature

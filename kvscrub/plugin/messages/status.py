@@ -4,6 +4,7 @@ from typing import TypedDict
 
 from kvscrub.integration.zeroer import Cleared
 from kvscrub.plugin.messages.nan import Outcome
+from kvscrub.plugin.messages.pause import Pause
 from kvscrub.plugin.settings import Mode, OnNan
 
 
@@ -24,13 +25,12 @@ class WorkerStatus(TypedDict):
     on_nan: str
     nan_requests: dict[str, int]
     """The engine's requests that met a NaN, by outcome. All its workers give the same counts."""
-
-
-def nothing_cleared() -> dict[str, Cleared]:
-    return {cause: Cleared(blocks=0, bytes=0) for cause in ("allocate", "free", "reset", "nan")}
+    pauses: list[Pause]
+    """The resets that keep the engine paused. The engine fills this in for all its workers."""
 
 
 def status_when_off(rank: int) -> WorkerStatus:
+    causes = "allocate", "free", "reset", "nan"
     return WorkerStatus(
         rank=rank,
         mode=Mode.OFF.value,
@@ -41,7 +41,8 @@ def status_when_off(rank: int) -> WorkerStatus:
         bytes_per_block=0,
         blocks_cleared=0,
         bytes_cleared=0,
-        cleared_by_cause=nothing_cleared(),
+        cleared_by_cause={cause: Cleared(blocks=0, bytes=0) for cause in causes},
         on_nan=OnNan.OFF.value,
         nan_requests={outcome.value: 0 for outcome in Outcome},
+        pauses=[],
     )

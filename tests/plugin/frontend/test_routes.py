@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.engines import scenarios
+from tests import public_keys
+from tests.engines import inspector, scenarios
 from tests.engines.processes import FORKED
 from tests.engines.releases import RELEASE
 from tests.engines.server import serving
@@ -20,6 +21,7 @@ ROUTES = [
     ("POST", "/v1/kvscrub/reset"),
 ]
 STATUS, AUDIT, RESET = ROUTES
+ADMIN_KEY = "Clé d'admin"
 
 
 def with_plugins(environment, *names):
@@ -43,6 +45,45 @@ def counters(server):
 
 def check_that_the_key_is_needed(server):
     assert [server.call(*route, with_key=False)[0] for route in ROUTES] == [401] * 3
+
+
+def check_that_audit_and_reset_need_the_admin_key(server):
+    for server.admin_key in ("", "secret", ADMIN_KEY.lower(), ADMIN_KEY[:-1]):
+        answers = [server.call(*route) for route in ROUTES]
+        assert [status for status, _ in answers] == [200, 403, 403]
+        assert "d'admin" not in str(answers)
+    server.admin_key = ADMIN_KEY
+    assert cleared(server, "reset") == 0
+
+
+def health(server):
+    status, text = server.call("GET", "/kvscrub/health", with_key=False)
+    assert json.loads(text) == {"protected": status == 200}
+    return status
+
+
+def check_that_health_follows_the_worker(server, flag):
+    def rpc(method, *args):
+        server.json("POST", "/collective_rpc", {"method": method, "args": args})
+
+    def is_reported_as(status, gauge):
+        line = f'kvscrub_protected{{engine="0",rank="0"}} {gauge}'
+        return health(server) == status and line in server.call("GET", "/metrics")[1]
+
+    assert is_reported_as(200, 1)
+    assert server.run_status_command("secret") == (0, "routes")
+    with ThreadPoolExecutor() as pool:
+        blocked = pool.submit(rpc, "block_while_file_exists", str(flag))
+        server.wait_until(flag.exists)
+        assert is_reported_as(200, 1), "neither waits for the engine"
+        flag.unlink()
+        blocked.result()
+
+    rpc("stop_clearing")
+    server.complete(PROMPT)
+    server.wait_until(lambda: is_reported_as(503, 0))
+    assert server.run_status_command("secret") == (1, "routes")
+    assert server.run_status_command() == (1, "metrics")
 
 
 def check_that_bad_options_reset_nothing(server):
@@ -85,14 +126,18 @@ def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
     """One test, because a server is slow to start."""
     environment = with_plugins(cpu_environment, "kvscrub", "kvscrub_routes") | {
         "KVSCRUB_MODE": "free",
-        "VLLM_LOG_STATS_INTERVAL": "0.5",
+        "KVSCRUB_ADMIN_KEY": f" {ADMIN_KEY}\n",
         "VLLM_SERVER_DEV_MODE": "1",
     }
-    options = cpu_host.engine_defaults | {"api_key": "secret"}
+    options = cpu_host.engine_defaults | {
+        "api_key": "secret",
+        "worker_extension_cls": inspector.NAME,
+    }
     with serving(cpu_host.model("dense"), options, environment, tmp_path) as server:
         assert "kvscrub's routes" not in server.log
         assert "no --api-key" not in server.log
         check_that_the_key_is_needed(server)
+        check_that_audit_and_reset_need_the_admin_key(server)
         check_that_bad_options_reset_nothing(server)
 
         recomputed = reset_during(server, 12, *RESET)["token_ids"]
@@ -102,7 +147,7 @@ def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
         assert reset_during(server, 45, *RESET, {"abort": True}, **form)["finish_reason"] == "abort"
         assert server.complete(PROMPT) == recomputed[:3]
 
-        assert server.json(*AUDIT) == {"free_with_data": [], "non_finite": [], "unread_layers": []}
+        assert server.json(*AUDIT) == {key: [] for key in public_keys.AUDIT}
         check_the_counters(server)
 
         server.call("POST", "/sleep?level=1")
@@ -113,14 +158,17 @@ def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
         server.call("POST", "/wake_up")
         assert server.complete(PROMPT) == recomputed[:3]
 
+        check_that_health_follows_the_worker(server, tmp_path / "blocked")
+        assert "d'admin" not in server.log
+
 
 @pytest.mark.slow
 @pytest.mark.skipif(RELEASE < (0, 35), reason="slow, and the same in every release")
 def test_routes_without_the_plugin_say_so(cpu_host, cpu_environment, tmp_path):
     environment = with_plugins(cpu_environment, "kvscrub_routes")
-    with serving(
-        cpu_host.model("dense"), cpu_host.engine_defaults, environment, tmp_path
-    ) as server:
+    options = cpu_host.engine_defaults | {"api_key": ""}
+    with serving(cpu_host.model("dense"), options, environment, tmp_path) as server:
+        assert health(server) == 503
         assert "kvscrub's routes are on, but it is NOT protecting" in server.log
         assert "with no --api-key, any client can call /v1/kvscrub/reset" in server.log
         (worker,) = server.json(*STATUS)["workers"]

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 import kvscrub
+from kvscrub.plugin.patching import call_before
 from tests.engines import inspector, scenarios
 from tests.engines.processes import FORKED, SPAWNED
 from tests.engines.server import serving
@@ -58,6 +59,10 @@ def test_an_async_llm(cpu_host, options):
     assert_protected(cpu_host, *outcome)
 
 
+def metrics(server):
+    return server.call("GET", "/metrics")[1]
+
+
 @pytest.mark.slow
 def test_vllm_serve_loads_the_plugin_in_each_process(cpu_host, cpu_environment, options, tmp_path):
     environment = cpu_environment | SPAWNED | {"VLLM_SERVER_DEV_MODE": "1"}
@@ -70,3 +75,44 @@ def test_vllm_serve_loads_the_plugin_in_each_process(cpu_host, cpu_environment, 
         answer = server.complete(PROMPT)
         assert_protected(cpu_host, answer, rpc("count_used_blocks"), rpc("kvscrub_status"))
         assert server.call("POST", "/v1/kvscrub/reset")[0] == 404, "routes are off unless named"
+        server.wait_until(lambda: 'cause="allocate",engine="0",rank="0"} 2.0' in metrics(server))
+        assert 'kvscrub_protected{engine="0",rank="0"} 1.0' in metrics(server)
+        assert server.run_status_command() == (0, "metrics")
+
+
+def poll_while_steps_are_in_flight(model, options):
+    with scenarios.engine(model, options) as llm:
+        front_end = llm.llm_engine
+        core = front_end.engine_core.engine_core
+        executor, calls = core.model_executor, []
+        call_before(executor, "collective_rpc", lambda method, *_, **__: calls.append(method))
+
+        def poll():
+            (worker,) = core.kvscrub_recent_status()
+            return worker["blocks_cleared"]
+
+        assert poll() == 0
+        calls.clear()
+        assert (poll(), calls) == (0, []), "idle workers are left alone"
+
+        front_end.add_request("running", {"prompt_token_ids": PROMPT}, scenarios.greedy(6))
+        counts = []
+        while front_end.has_unfinished_requests():
+            front_end.step()
+            unanswered = [future for future, *_ in core.batch_queue if not future.done()]
+            counts += [(poll(), poll(), len(unanswered))]
+            assert not any(future.done() for future in unanswered), "the poll waited for a step"
+        assert (counts[0], counts[-1][0]) == ((0, 0, 1), 1)
+
+        kvscrub.reset(llm)
+        front_end.step()
+        poll()
+        assert poll() == kvscrub.status(llm)[0]["blocks_cleared"] > 1
+
+
+@pytest.mark.hooks
+def test_polling_for_metrics_waits_for_no_step(cpu_host):
+    options = {"distributed_executor_backend": "mp", "async_scheduling": True}
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults | options
+    forked_worker = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    cpu_host.run(poll_while_steps_are_in_flight, *arguments, environment=forked_worker)

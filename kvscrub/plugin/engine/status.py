@@ -1,0 +1,62 @@
+"""The engine's answers to `kvscrub.status`, and to the front end's polling for metrics."""
+
+from concurrent.futures import Future
+
+from kvscrub.plugin.compat.protocols import EngineCore
+from kvscrub.plugin.engine.pause import describe_pauses
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.rpc import call_after_worker_calls, call_workers, start_call
+from kvscrub.plugin.messages.status import WorkerStatus
+from kvscrub.plugin.patching import Attachment, call_after
+
+
+class _LastStatus:
+    """Keeps the workers' last answers, and renews them without waiting for a step in flight."""
+
+    def __init__(self, engine: EngineCore) -> None:
+        self.workers = call_workers(engine.model_executor, worker_calls.status)
+        self._pending: Future[list[WorkerStatus]] | None = None
+        self._step_before_pending: object = None
+        # An idle worker spins for a second after any call, so ask only if something has happened.
+        self._may_have_changed = True
+        call_after(engine.scheduler, "add_request", self._note_change)
+        call_after_worker_calls(engine, self._note_change)
+
+    def renew(self, engine: EngineCore) -> None:
+        in_flight = engine.batch_queue or ()
+        if self._pending and not any(step is self._step_before_pending for step in in_flight):
+            self._collect(self._pending)
+        if self._may_have_changed and not self._pending:
+            is_busy = self._may_have_changed = bool(in_flight) or engine.scheduler.has_requests()
+            self._pending = start_call(engine.model_executor, worker_calls.status)
+            self._step_before_pending = in_flight[0] if in_flight else None
+            if self._pending.done() or not is_busy:
+                self._collect(self._pending)
+
+    def _collect(self, pending: Future[list[WorkerStatus]]) -> None:
+        self._pending = self._step_before_pending = None
+        self.workers = pending.result()
+
+    def _note_change(self, _: object) -> None:
+        self._may_have_changed = True
+
+
+_LAST: Attachment[_LastStatus] = Attachment("last_status")
+
+
+def status(engine: EngineCore) -> list[WorkerStatus]:
+    return _with_pauses(engine, call_workers(engine, worker_calls.status))
+
+
+def recent_status(engine: EngineCore) -> list[WorkerStatus]:
+    """The first call waits for the workers. A server makes it before it takes any request."""
+    if not _LAST.is_set(engine):
+        _LAST.set(engine, _LastStatus(engine))
+    last = _LAST.get(engine)
+    last.renew(engine)
+    return _with_pauses(engine, last.workers)
+
+
+def _with_pauses(engine: EngineCore, workers: list[WorkerStatus]) -> list[WorkerStatus]:
+    pauses = describe_pauses(engine)
+    return [{**worker, "pauses": pauses} for worker in workers]

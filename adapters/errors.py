@@ -8,7 +8,7 @@ _SHORT.maxstring = _SHORT.maxother = 200
 
 
 class KVScrubError(Exception):
-    """Base of kvscrub's errors. A call that raises one has written nothing."""
+    """Base of kvscrub's errors. A zeroer's call that raises one has written nothing."""
 
 
 class InvalidTypeError(KVScrubError, TypeError):

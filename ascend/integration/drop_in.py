@@ -12,6 +12,7 @@ from kvscrub.adapters.views import CacheView
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.ascend.integration import layers, releases
 from kvscrub.integration.protocols import AttentionGroup, AttentionLayerBase, KVCacheSpec
+from kvscrub.integration.view_checks import require_block_fits_page
 
 
 class AscendKVBlockZeroer:
@@ -56,7 +57,7 @@ class AscendKVBlockZeroer:
         num_blocks = min(capacities, default=MAX_BLOCKS)
         zeroer = create_zeroer(views, num_blocks)
         for name, spec in specs.items():
-            layers.require_block_fits_page(name, views[name], num_blocks, spec)
+            require_block_fits_page(name, views[name], num_blocks, spec)
         self._zeroer = zeroer
 
     def zero_block_ids(self, block_ids: BlockIds) -> None:

@@ -16,10 +16,10 @@ def zeroer_attribute(runner: ModelRunner) -> str:
     return "_kv_block_zeroer"
 
 
-def layer_cache(runner: ModelRunner, layer_name: str) -> LayerCache:
+def layer_cache(runner: ModelRunner, layer_name: str, is_rebound: bool) -> LayerCache:
     """Prefer the runner's record, because some of 0.35's layers keep only a part of their cache."""
     recorded = probes.CACHES_BY_LAYER.read(runner) or {}
-    if layer_name in recorded:
+    if layer_name in recorded and not is_rebound:
         return recorded[layer_name]
     layer = runner.compilation_config.static_forward_context[layer_name]
     cache: LayerCache = require(layer, "kv_cache")

@@ -1,5 +1,9 @@
 """What all of vllm-ascend's model runners have in common."""
 
+from collections.abc import Collection
+
+import torch
+
 from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.adapters.views import CacheView
 from kvscrub.ascend.integration import layers, probes, releases
@@ -7,11 +11,14 @@ from kvscrub.ascend.integration.protocols import BlockZeroer
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.runner import GroupSpecs, GroupViews, RunnerAdapter
+from kvscrub.integration.view_checks import require_block_fits_page
 
 
 class AscendRunnerAdapter(RunnerAdapter):
-    def __init__(self, runner: ModelRunner, specs: list[GroupSpecs]) -> None:
-        super().__init__(runner, specs)
+    def __init__(
+        self, runner: ModelRunner, specs: list[GroupSpecs], rebound_layers: Collection[str]
+    ) -> None:
+        super().__init__(runner, specs, rebound_layers)
         require(runner, "compilation_config.static_forward_context")
         self._layers = runner.compilation_config.static_forward_context
         self._zeroer_attribute = releases.zeroer_attribute(runner)
@@ -29,8 +36,15 @@ class AscendRunnerAdapter(RunnerAdapter):
         for specs in self._specs:
             groups.append({name: self._views_of(name)[0] for name in specs})
             for name, views in groups[-1].items():
-                layers.require_block_fits_page(name, views, self._num_blocks, specs[name])
+                require_block_fits_page(name, views, self._num_blocks, specs[name])
         return groups
+
+    def static_views(self) -> list[GroupViews]:
+        return [{name: self._views_of(name)[1] for name in specs} for specs in self._specs]
+
+    def readable(self, rows: torch.Tensor) -> torch.Tensor:
+        """Copy to the host, because a 310P's cache is tiled, and its reductions take few dtypes."""
+        return rows.cpu()
 
     @property
     def _num_blocks(self) -> int:
@@ -38,7 +52,7 @@ class AscendRunnerAdapter(RunnerAdapter):
 
     def _views_of(self, name: str) -> tuple[list[CacheView], list[CacheView]]:
         """Return views of a layer's request data, and views of its static components."""
-        cache = releases.layer_cache(self._runner, name)
+        cache = releases.layer_cache(self._runner, name, name in self._rebound_layers)
         data, static = layers.split_components(self._layers[name], cache)
         if not data:
             raise UnsafeLayoutError(f"{name} is bound to no cache that kvscrub can find")
@@ -58,4 +72,15 @@ class AscendRunnerAdapter(RunnerAdapter):
         setattr(self._runner, self._zeroer_attribute, zeroer)
         releases.clear_after_state_copies(self._runner, zeroer.zero_block_ids)
         # vllm-ascend's worker can call `_init_kv_zero_meta` later, to put its own zeroer back.
-        self._runner._init_kv_zero_meta = lambda: None
+        self._runner._init_kv_zero_meta = _keep_zeroer
+
+    def _init_stock_zeroer(self) -> None:
+        """Call vllm-ascend's `_init_kv_zero_meta`, even after `_replace_zeroer` has disabled it."""
+        if self._runner._init_kv_zero_meta is _keep_zeroer:
+            require(type(self._runner), "_init_kv_zero_meta")(self._runner)
+        else:
+            self._runner._init_kv_zero_meta()
+
+
+def _keep_zeroer() -> None:
+    pass

@@ -67,7 +67,7 @@ class _Zeroer310P(RunnerZeroer):
 
     @property
     def limits(self) -> list[str]:
-        if self._clears_attention or not self._attention_groups:
+        if not self.uncleared_groups:
             return []
         if self._setting == "needed":
             return [f"attention blocks are not cleared, because {ATTENTION_SETTING}=needed"]
@@ -75,6 +75,10 @@ class _Zeroer310P(RunnerZeroer):
             f"attention blocks are not cleared, because {self._slow_write_reason}; "
             f"{ATTENTION_SETTING}=all clears them with very slow slice writes"
         ]
+
+    @property
+    def uncleared_groups(self) -> list[int]:
+        return [] if self._clears_attention else self._attention_groups
 
     @property
     def details(self) -> dict[str, str]:

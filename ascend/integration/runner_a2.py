@@ -60,7 +60,7 @@ class RunnerAdapterA2(AscendRunnerAdapter):
         members, attribute = vars(self._runner), self._zeroer_attribute
         before = {attribute: members[attribute]} if attribute in members else {}
         try:
-            self._runner._init_kv_zero_meta()
+            self._init_stock_zeroer()
             stock: BlockZeroer = members[attribute]
             return stock
         except Exception as error:
@@ -75,7 +75,7 @@ class RunnerAdapterA2(AscendRunnerAdapter):
         self, groups: list[GroupViews], cleared: Layout, scales: ScaleRefiller | None
     ) -> None:
         """Refuse a cache in which a clear would erase static data that nothing writes again."""
-        static = {name: self._views_of(name)[1] for group in groups for name in group}
+        static = {name: views for group in self.static_views() for name, views in group.items()}
         if not any(static.values()):
             return
         # Raises if static data shares a byte with another block id.

@@ -16,7 +16,7 @@ from kvscrub.harness.isolation import local_environment
 from kvscrub.harness.job import Job
 from kvscrub.harness.supervisor import Engine
 from kvscrub.installation import default_device, version_of, why_plugin_is_not_loaded
-from kvscrub.plugin.settings import Mode, Settings
+from kvscrub.plugin.settings import STRICT, Mode, Settings
 
 SIDES = ("stock", "kvscrub")
 
@@ -43,6 +43,8 @@ class EngineLauncher:
         mode = Mode.OFF if side == "stock" else self.settings.mode
         environment = local_environment(os.environ) | {
             "KVSCRUB_MODE": mode.value,
+            # The comparison needs an engine without kvscrub, and reports any limit itself.
+            STRICT: "off",
             # The program needs the scheduler in its own process. Workers may have theirs.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             # A folder named vllm or kvscrub in the current directory must not replace the package.

@@ -1,8 +1,10 @@
 """How the plugin finds a model runner's cache, and gives the runner a zeroer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeAlias
+
+import torch
 
 from kvscrub.adapters.views import CacheView
 from kvscrub.integration.protocols import KVCacheSpec, ModelRunner
@@ -17,9 +19,13 @@ GroupViews: TypeAlias = dict[str, list[CacheView]]
 class RunnerAdapter(ABC):
     """One kind of model runner. Of these methods, only `install` changes the runner."""
 
-    def __init__(self, runner: ModelRunner, specs: list[GroupSpecs]) -> None:
+    def __init__(
+        self, runner: ModelRunner, specs: list[GroupSpecs], rebound_layers: Collection[str]
+    ) -> None:
+        """The runner's own records do not show the new tensors of `rebound_layers`."""
         self._runner = runner
         self._specs = specs
+        self._rebound_layers = rebound_layers
 
     def limits(self) -> list[str]:
         """Describe each feature of this runner that is in use and makes clearing unsafe."""
@@ -37,6 +43,14 @@ class RunnerAdapter(ABC):
         """Return the cache's views in the dtypes in which the layers read them, for the audit."""
         return self.cache_views()
 
+    def static_views(self) -> list[GroupViews]:
+        """Return views of the data that a block has for every request, such as static scales."""
+        return [{} for _ in self._specs]
+
+    def readable(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return a part of the cache, or a copy of it, that can be viewed as bytes and reduced."""
+        return rows
+
     @abstractmethod
     def create_zeroer(
         self, num_blocks: int, backend: str, settings: Mapping[str, str]
@@ -48,4 +62,5 @@ class RunnerAdapter(ABC):
         """Put a zeroer from `create_zeroer` where the runner looks for its own.
 
         That keeps vLLM's order within a step: zero, copy blocks, restore state, run the model.
+        It is called again, with a new zeroer, after a layer has been bound to new tensors.
         """

@@ -11,12 +11,15 @@
 """
 
 from kvscrub.plugin import registration
-from kvscrub.plugin.settings import Mode, OnNan, Settings
+from kvscrub.plugin.messages.strict import StrictModeError
+from kvscrub.plugin.settings import Mode, OnNan, Settings, describe_misspelt_names
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point, which vLLM calls in each of its processes."""
     settings = Settings.from_environment()
+    if settings.strict:
+        _require_strict_settings(settings)
     # vLLM only logs an entry point that fails to import, but it stops if the call fails. So
     # import here, where an error stops start-up.
     if settings.on_nan is not OnNan.OFF:
@@ -26,6 +29,7 @@ def register() -> None:
     if registration.is_registered() or settings.mode is Mode.OFF:
         return
     from kvscrub.plugin.engine.hooks import patch_engine
+    from kvscrub.plugin.frontend.polling import patch_async_llm
     from kvscrub.plugin.patching import when_imported
     from kvscrub.plugin.workarounds.draft_groups import patch_planner
     from kvscrub.plugin.worker.hooks import patch_worker
@@ -33,4 +37,11 @@ def register() -> None:
     when_imported("vllm.v1.engine.core", patch_engine)
     when_imported("vllm.v1.worker.worker_base", patch_worker)
     when_imported("vllm.v1.core.kv_cache_utils", patch_planner)
+    when_imported("vllm.v1.engine.async_llm", patch_async_llm)
     registration.mark_registered()
+
+
+def _require_strict_settings(settings: Settings) -> None:
+    reasons = ["KVSCRUB_MODE is off"] if settings.mode is Mode.OFF else describe_misspelt_names()
+    if reasons:
+        raise StrictModeError(reasons)

@@ -1,7 +1,12 @@
-"""A CPU worker whose cache really goes away in sleep: any access to it ends the process."""
+"""A CPU worker whose cache really goes away in sleep: any access to it ends the process.
+
+The memory that comes back holds NaN.
+"""
 
 import ctypes
 import mmap
+
+import torch
 
 from kvscrub.harness.interpreter.worker import InterpreterWorker
 
@@ -18,13 +23,19 @@ class SleepingWorker(InterpreterWorker):
     def wake_up(self, tags=None):
         if tags is None or "kv_cache" in tags:
             self._protect_cache(mmap.PROT_READ | mmap.PROT_WRITE)
+            with torch.inference_mode():
+                for layer in self._layers():
+                    layer.kv_cache.fill_(torch.nan)
 
     def shutdown(self):
         self.wake_up()
         super().shutdown()
 
+    def _layers(self):
+        return self.model_runner.compilation_config.static_forward_context.values()
+
     def _protect_cache(self, protection):
-        for layer in self.model_runner.compilation_config.static_forward_context.values():
+        for layer in self._layers():
             storage = layer.kv_cache.untyped_storage()
             # Whole pages only, since the others are shared with the heap.
             first = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE

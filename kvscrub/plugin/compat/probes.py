@@ -93,6 +93,9 @@ BLOCK_COPIES: Probe[Sequence[BlockCopy]] = Probe(
 
 # The runners and their drafters.
 V2_ZEROER: Probe[object] = Probe("kv_block_zeroer", Definition(_V2_RUNNER))
+CAPTURE_MODEL: Probe[object] = Probe(
+    "capture_model", Definition(_V2_RUNNER), Definition(_V1_RUNNER, until="0.33")
+)
 V2_DRAFTER: Probe[object] = Probe("speculator", Definition(_V2_RUNNER))
 V2_DRAFTER_GROUPS: Probe[Sequence[Sequence[AttentionGroup]]] = Probe(
     "attn_groups", Definition(f"{_V2_DRAFTERS}.speculator:DraftModelSpeculator")
@@ -172,6 +175,9 @@ CACHES_BY_LAYER: Probe[Mapping[str, torch.Tensor]] = Probe(
 )
 KERNEL_BLOCK_STRIDE: Probe[int] = Probe(
     "kernel_block_stride", Definition("vllm.v1.worker.utils:AttentionGroup", since="0.32")
+)
+LAYER_CACHE: Probe[object] = Probe(
+    "kv_cache", Definition("vllm.model_executor.layers.attention.attention:Attention")
 )
 CACHE_DTYPE_NAME: Probe[str] = Probe(
     "kv_cache_dtype", Definition("vllm.model_executor.layers.attention.attention:Attention")

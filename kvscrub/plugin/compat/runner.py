@@ -9,18 +9,20 @@ from kvscrub.integration.runner import GroupViews, RunnerAdapter
 from kvscrub.integration.selection import integration_for
 from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat import probes, views
+from kvscrub.plugin.compat.bindings import REBOUND_LAYERS
 
 
 def adapter_for(runner: ModelRunner) -> RunnerAdapter:
     """Return the adapter of the device's vendor, or else the one for vLLM's own runners."""
     load_adapter = integration_for(runner.device.type).load_runner_adapter
     adapter_class = load_adapter() if load_adapter else VllmRunnerAdapter
-    return adapter_class(runner, views.layer_specs(require(runner, "kv_cache_config")))
+    specs = views.layer_specs(require(runner, "kv_cache_config"))
+    return adapter_class(runner, specs, REBOUND_LAYERS.get_or(runner, frozenset()))
 
 
 class VllmRunnerAdapter(RunnerAdapter):
     def cache_views(self) -> list[GroupViews]:
-        return views.cache_views(self._runner, self._specs)
+        return views.cache_views(self._runner, self._specs, self._rebound_layers)
 
     def value_views(self) -> list[GroupViews]:
         layers = self._runner.compilation_config.static_forward_context
@@ -52,3 +54,9 @@ def is_v2(runner: ModelRunner) -> bool:
 def request_update_method(runner: ModelRunner) -> str:
     """Name the runner's method that clears and copies a step's blocks, before any layer runs."""
     return "update_requests" if is_v2(runner) else "_update_states"
+
+
+def zero_as_in_step(runner: ModelRunner, block_ids: list[int]) -> None:
+    """Make the call with which the runner clears a step's blocks."""
+    path = "kv_block_zeroer.zero_block_ids" if is_v2(runner) else "_zero_block_ids"
+    require(runner, path)(block_ids)

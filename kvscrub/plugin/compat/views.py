@@ -1,6 +1,6 @@
 """Finding each layer's blocks in the cache of one of vLLM's own model runners."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,6 +18,7 @@ from kvscrub.integration.protocols import (
 )
 from kvscrub.integration.runner import GroupSpecs, GroupViews
 from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.bindings import tensors_in
 
 
 def layer_specs(config: KVCacheConfig) -> list[GroupSpecs]:
@@ -41,15 +42,21 @@ def spec_of(group: KVCacheGroup, layer_name: str) -> KVCacheSpec:
     return spec if wrapped is None else wrapped[layer_name]
 
 
-def cache_views(runner: ModelRunner, groups: list[GroupSpecs]) -> list[GroupViews]:
+def cache_views(
+    runner: ModelRunner, groups: list[GroupSpecs], rebound_layers: Collection[str]
+) -> list[GroupViews]:
     """Return the views of every layer in `groups`. Stops start-up if a layer's cannot be found."""
     specs = {name: spec for group in groups for name, spec in group.items()}
     if all(map(probes.SHARED_BY.exists_on, runner.kv_cache_config.kv_cache_tensors)):
         views = _views_from_layers(runner, specs)
-    elif (recorded := probes.CACHES_BY_LAYER.read(runner)) is not None:
-        views = _views_from_runner(runner, groups, recorded)
     else:
-        views = _views_from_plan(runner, specs)
+        if (recorded := probes.CACHES_BY_LAYER.read(runner)) is not None:
+            views = _views_from_runner(runner, groups, recorded)
+        else:
+            views = _views_from_plan(runner, specs)
+        layers = runner.compilation_config.static_forward_context
+        for name in rebound_layers:
+            views[name] = list(map(CacheView, tensors_in(layers[name].kv_cache)))
     if unseen := specs.keys() - views.keys():
         raise MissingHookError(f"view of the cache of {min(unseen)}")
     return [{name: views[name] for name in group} for group in groups]

@@ -1,5 +1,6 @@
 """The engine decides at start-up, for all of its workers at once, whether kvscrub is enabled."""
 
+import time
 from importlib import metadata
 
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
@@ -20,12 +21,14 @@ from kvscrub.plugin.engine.limits import scheduler_limits
 from kvscrub.plugin.engine.nan.recovery import NanRecovery
 from kvscrub.plugin.engine.new_blocks import send_new_blocks
 from kvscrub.plugin.engine.pause import track_pauses
+from kvscrub.plugin.engine.sleep import drop_hashes_after_sleep
 from kvscrub.plugin.engine.state import SETTINGS
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.messages.status import WorkerStatus
-from kvscrub.plugin.settings import Mode, OnNan, Settings
+from kvscrub.plugin.messages.strict import StrictModeError
+from kvscrub.plugin.settings import Mode, OnNan, Settings, describe_misspelt_names
 from kvscrub.plugin.workarounds.early_frees import prevent_early_frees
 
 
@@ -42,6 +45,8 @@ def configure_workers(engine: EngineCore, executor: Executor) -> None:
     SETTINGS.set(engine, settings)
     if settings.mode is Mode.OFF:
         return
+    for misspelt in describe_misspelt_names():
+        logger.warning("kvscrub: %s.", misspelt)
     version = metadata.version("kvscrub")
     try:
         call_workers(executor, worker_calls.configure, settings, version)
@@ -82,6 +87,7 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     if settings.on_nan is not OnNan.OFF:
         _require_nan_handling(engine, limits, plan)
     if limits:
+        _stop_if_strict(engine, limits)
         call_workers(engine, worker_calls.disable, limits, num_blocks, allows_reset)
         logger.warning(
             "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s.",
@@ -90,7 +96,11 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
         return
 
     connector_status = plan.status(engine) if plan else None
-    workers = call_workers(engine, worker_calls.enable, num_blocks, connector_status)
+    call_workers(engine, worker_calls.enable, num_blocks, connector_status)
+    _require_self_test_passes(engine)
+    workers = call_workers(engine, worker_calls.status)
+    _stop_if_strict(engine, _distinct_limits(workers))
+    drop_hashes_after_sleep(engine)
     prevent_early_frees(scheduler)
     if plan:
         apply_connector_workarounds(scheduler, plan)
@@ -105,6 +115,24 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
         if settings.on_nan is not OnNan.OFF:
             NanRecovery(engine, settings.on_nan, plan, clearer)
     _log_enabled(workers)
+
+
+def _stop_if_strict(engine: EngineCore, limits: list[str]) -> None:
+    if limits and SETTINGS.get(engine).strict:
+        engine.model_executor.shutdown()
+        raise StrictModeError(limits)
+
+
+def _require_self_test_passes(engine: EngineCore) -> None:
+    start = time.perf_counter()
+    for rank, fault in enumerate(call_workers(engine, worker_calls.self_test)):
+        if fault:
+            engine.model_executor.shutdown()
+            raise UnprotectedWorkerError(
+                f"kvscrub's self-test failed on rank {rank}: {fault}. Try another back end, such "
+                "as KVSCRUB_BACKEND=torch, or set KVSCRUB_MODE=off to run without protection."
+            )
+    logger.info("kvscrub passed its self-test in %.2f s.", time.perf_counter() - start)
 
 
 def _require_nan_handling(

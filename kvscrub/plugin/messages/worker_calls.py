@@ -3,6 +3,7 @@
 
 from collections.abc import Mapping
 
+from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.messages.audit import CacheScan
 from kvscrub.plugin.messages.connector import ConnectorStatus
@@ -18,8 +19,13 @@ def configure(settings: Settings, kvscrub_version: str, /) -> None:
 
 
 @WorkerCall
-def enable(num_blocks: int, connector_status: ConnectorStatus | None, /) -> WorkerStatus:
+def enable(num_blocks: int, connector_status: ConnectorStatus | None, /) -> None:
     """Replace the runner's zeroer with kvscrub's. `num_blocks` is the pool's final size."""
+
+
+@WorkerCall
+def self_test() -> str | None:
+    """Clear a few blocks as a step would, restore them, and return what was wrong, or None."""
 
 
 @WorkerCall
@@ -43,6 +49,11 @@ def is_cache_available() -> bool:
 
 
 @WorkerCall
+def take_lost_contents() -> bool:
+    """Return whether the cache has woken from sleep since the last such call."""
+
+
+@WorkerCall
 def check_can_clear() -> str | None:
     """Return why `clear_all` or `scan` would raise now, or None.
 
@@ -61,7 +72,7 @@ def clear_freed(block_ids: StepIds, /) -> bool:
 
 
 @WorkerCall
-def scan(free: list[int], live_by_group: Mapping[int, list[int]], /) -> CacheScan:
+def scan(free: IdArray, live_by_group: Mapping[int, IdArray], /) -> CacheScan:
     """Find data in the free blocks, and NaN or infinity in each group's sorted live blocks."""
 
 

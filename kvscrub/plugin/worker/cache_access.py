@@ -10,12 +10,19 @@ from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.worker import allow_late_compilation, is_cache_lent
 from kvscrub.plugin.registration import NOT_LOADED
+from kvscrub.plugin.worker.bindings import follow_new_tensors, require_new_tensors_fit
 from kvscrub.plugin.worker.state import STATE
 from kvscrub.plugin.worker.zeroer import build_zeroer
 
 
 def is_cache_available(wrapper: WorkerWrapperBase) -> bool:
     return _cache_unavailable_reason(wrapper) is None
+
+
+def take_lost_contents(wrapper: WorkerWrapperBase) -> bool:
+    sleep = STATE.get(wrapper).sleep
+    has_lost_contents, sleep.has_lost_contents = sleep.has_lost_contents, False
+    return has_lost_contents
 
 
 def check_can_clear(wrapper: WorkerWrapperBase) -> str | None:
@@ -38,14 +45,16 @@ def require_zeroer(wrapper: WorkerWrapperBase) -> RunnerZeroer | None:
     state = STATE.get(wrapper)
     if reason := _cache_unavailable_reason(wrapper):
         raise InvalidValueError(reason)
+    runner = wrapper.worker.model_runner
+    follow_new_tensors(state, runner)
     if not state.allows_reset:
         raise InvalidValueError("; ".join(state.limits))
     if not state.planned_blocks:
         return None
     if state.zeroer is not None:
         return state.zeroer
-    runner = wrapper.worker.model_runner
     with allow_late_compilation():
+        require_new_tensors_fit(runner, state.num_blocks)
         return build_zeroer(state, runner, state.num_blocks)
 
 

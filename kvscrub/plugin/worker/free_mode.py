@@ -2,12 +2,12 @@
 
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
-from kvscrub.plugin.worker.cache_access import is_cache_available, require_zeroer, synchronized
+from kvscrub.plugin.worker.cache_access import check_can_clear, require_zeroer, synchronized
 
 
 def clear_freed(wrapper: WorkerWrapperBase, block_ids: StepIds) -> bool:
-    """Zero the blocks. Returns False, and touches nothing, if the cache is asleep or lent out."""
-    if not is_cache_available(wrapper):
+    """Zero the blocks. Returns False, and touches nothing, if the cache cannot be cleared now."""
+    if check_can_clear(wrapper):
         return False
     if zeroer := require_zeroer(wrapper):
         with synchronized(wrapper):

@@ -15,10 +15,12 @@ def patch_worker(module: ModuleType) -> None:
 
     worker_calls.configure.add_handler(wrapper_class, startup.configure)
     worker_calls.enable.add_handler(wrapper_class, startup.enable)
+    worker_calls.self_test.add_handler(wrapper_class, startup.self_test)
     worker_calls.disable.add_handler(wrapper_class, startup.disable)
     worker_calls.needs_groups.add_handler(wrapper_class, startup.needs_groups)
     worker_calls.status.add_handler(wrapper_class, status.status)
     worker_calls.is_cache_available.add_handler(wrapper_class, cache_access.is_cache_available)
+    worker_calls.take_lost_contents.add_handler(wrapper_class, cache_access.take_lost_contents)
     worker_calls.check_can_clear.add_handler(wrapper_class, cache_access.check_can_clear)
     worker_calls.clear_all.add_handler(wrapper_class, reset.clear_all)
     worker_calls.clear_freed.add_handler(wrapper_class, free_mode.clear_freed)

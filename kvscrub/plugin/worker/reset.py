@@ -1,10 +1,10 @@
-"""A worker's half of a reset."""
+"""A worker's half of a reset, and its other clears between steps."""
 
 import weakref
 from functools import partial
 
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
-from kvscrub.plugin.worker.cache_access import require_zeroer, synchronized
+from kvscrub.plugin.worker.cache_access import check_can_clear, require_zeroer, synchronized
 from kvscrub.plugin.worker.state import STATE
 
 
@@ -26,3 +26,11 @@ def add_clear_kv_cache(wrapper: WorkerWrapperBase) -> None:
     """
     if "clear_kv_cache" not in dir(wrapper.worker):
         vars(wrapper.worker)["clear_kv_cache"] = partial(clear_all, weakref.proxy(wrapper))
+
+
+def clear_null_block(wrapper: WorkerWrapperBase) -> None:
+    """Zero block 0, which no allocation clears, after something other than a step has filled it."""
+    can_clear = STATE.get(wrapper).is_enabled and not check_can_clear(wrapper)
+    if can_clear and (zeroer := require_zeroer(wrapper)):
+        with synchronized(wrapper):
+            zeroer.zero_null_block()

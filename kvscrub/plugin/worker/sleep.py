@@ -18,9 +18,12 @@ class SleepTracker:
 
     def __init__(self) -> None:
         self.is_asleep = False
+        self.has_lost_contents = False
+        """Whether the cache has woken since the engine last asked."""
 
-    def watch(self, worker: Worker) -> None:
+    def watch(self, worker: Worker, after_wake: Callable[[], None]) -> None:
         """If sleep mode is on, a worker that lacks `sleep` or `wake_up` stops start-up."""
+        self._after_wake = after_wake
         if probes.SLEEP.exists_on(worker) or worker.vllm_config.model_config.enable_sleep_mode:
             wrap(worker, "sleep", self._on_sleep)
             wrap(worker, "wake_up", self._on_wake_up)
@@ -40,6 +43,7 @@ class SleepTracker:
         self, wake_up: Callable[[Collection[str] | None], R], tags: Collection[str] | None = None
     ) -> R:
         result = wake_up(tags)
-        if tags is None or CACHE_TAG in tags:
-            self.is_asleep = False
+        if self.is_asleep and (tags is None or CACHE_TAG in tags):
+            self.is_asleep, self.has_lost_contents = False, True
+            self._after_wake()
         return result

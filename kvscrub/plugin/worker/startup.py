@@ -6,25 +6,29 @@ from functools import partial
 from importlib import metadata
 
 from kvscrub.adapters.errors import InvalidValueError, UnsafeLayoutError, UnsupportedDeviceError
-from kvscrub.adapters.selection import create_zeroer
 from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.protocols import KVCacheConfig, ModelRunner
-from kvscrub.integration.zeroer import RunnerZeroer
+from kvscrub.integration.view_checks import require_whole_blocks
+from kvscrub.integration.zeroer import Counts
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.bindings import Bindings
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import adapter_for
 from kvscrub.plugin.compat.worker import worker_connector
+from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages.connector import ConnectorStatus
-from kvscrub.plugin.messages.status import WorkerStatus
-from kvscrub.plugin.patching import wrap
+from kvscrub.plugin.patching import call_after, replaced, wrap
 from kvscrub.plugin.settings import Mode, OnNan, Settings
 from kvscrub.plugin.workarounds import graph_guard
+from kvscrub.plugin.worker.cache_access import synchronized
 from kvscrub.plugin.worker.connector import finish_clears_before_loads, finish_stores_before_clears
 from kvscrub.plugin.worker.limits import worker_limits
 from kvscrub.plugin.worker.nan import guard_logits
-from kvscrub.plugin.worker.reset import add_clear_kv_cache
+from kvscrub.plugin.worker.reset import add_clear_kv_cache, clear_null_block
+from kvscrub.plugin.worker.self_test import find_wrong_clear
 from kvscrub.plugin.worker.state import STATE, WorkerState
-from kvscrub.plugin.worker.status import status
-from kvscrub.plugin.worker.zeroer import build_zeroer, require_whole_blocks
+from kvscrub.plugin.worker.steps import check_steps
+from kvscrub.plugin.worker.zeroer import build_empty_zeroer, build_zeroer
 
 
 def configure(wrapper: WorkerWrapperBase, settings: Settings, kvscrub_version: str) -> None:
@@ -42,7 +46,7 @@ def configure(wrapper: WorkerWrapperBase, settings: Settings, kvscrub_version: s
 
 def enable(
     wrapper: WorkerWrapperBase, num_blocks: int, connector_status: ConnectorStatus | None
-) -> WorkerStatus:
+) -> None:
     """Install the prepared zeroer in the runner, and the graph guard if the runner needs it."""
     state, runner = STATE.get(wrapper), wrapper.worker.model_runner
     zeroer = state.zeroer
@@ -56,6 +60,7 @@ def enable(
         finish_stores_before_clears(runner, connector)
         finish_clears_before_loads(runner, connector)
     adapter_for(runner).install(zeroer)
+    check_steps(state, runner)
     state.has_graph_guard = graph_guard.is_needed(runner)
     if state.has_graph_guard:
         graph_guard.install(wrapper.worker)
@@ -64,7 +69,23 @@ def enable(
     if state.settings.mode is Mode.FREE:
         # vLLM's warm-up has written to blocks that no request will ever free.
         zeroer.clear_all()
-    return status(wrapper)
+    clear_null_block(wrapper)
+    if probes.CAPTURE_MODEL.exists_on(runner):
+        weak_wrapper = weakref.proxy(wrapper)
+        call_after(runner, probes.CAPTURE_MODEL.name, lambda _: clear_null_block(weak_wrapper))
+
+
+def self_test(wrapper: WorkerWrapperBase) -> str | None:
+    """Return what the installed zeroer does wrong, or None. Its clears are not counted."""
+    state = STATE.get(wrapper)
+    if state.zeroer is None or not state.planned_blocks:
+        return None
+    try:
+        with replaced(state.zeroer, "counts", Counts()), synchronized(wrapper):
+            return find_wrong_clear(wrapper.worker.model_runner, state.zeroer)
+    except Exception as error:
+        logger.exception("kvscrub's self-test raised an error.")
+        return f"it raised {error!r}"
 
 
 def disable(
@@ -103,8 +124,7 @@ def _prepare_zeroer(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
     state = STATE.get(wrapper)
     if not config.kv_cache_tensors:
         # The engine sends block ids even to a pipeline stage that has no cache.
-        does_nothing = create_zeroer(None, config.num_blocks, state.settings.backend)
-        state.zeroer = RunnerZeroer([does_nothing])
+        build_empty_zeroer(state, config.num_blocks)
         return
     state.planned_blocks = config.num_blocks
     runner: ModelRunner = require(wrapper, "worker.model_runner")
@@ -122,12 +142,15 @@ def _prepare_zeroer(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
 def _allow_reset_and_audit(wrapper: WorkerWrapperBase, num_blocks: int) -> None:
     state = STATE.get(wrapper)
     state.num_blocks = num_blocks
-    state.sleep.watch(wrapper.worker)
+    if state.planned_blocks:
+        state.bindings = Bindings(wrapper.worker.model_runner)
+    state.sleep.watch(wrapper.worker, after_wake=partial(clear_null_block, weakref.proxy(wrapper)))
     add_clear_kv_cache(wrapper)
 
 
 def _close_then_shut_down(state: WorkerState, shutdown: Callable[[], object]) -> object:
     """Close the zeroer first, so that vLLM's shutdown drops the last reference to the cache."""
     state.close_zeroer()
+    state.bindings = None
     state.hooks.close()
     return shutdown()

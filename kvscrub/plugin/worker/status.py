@@ -2,7 +2,9 @@
 
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.messages.nan import Outcome
-from kvscrub.plugin.messages.status import WorkerStatus, nothing_cleared, status_when_off
+from kvscrub.plugin.messages.status import WorkerStatus, status_when_off
+from kvscrub.plugin.worker.bindings import follow_new_tensors
+from kvscrub.plugin.worker.cache_access import is_cache_available
 from kvscrub.plugin.worker.state import STATE
 
 
@@ -10,22 +12,21 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
     if not STATE.is_set(wrapper):
         return status_when_off(wrapper.global_rank)
     state = STATE.get(wrapper)
+    if is_cache_available(wrapper):
+        follow_new_tensors(state, wrapper.worker.model_runner)
     # While kvscrub is disabled, a zeroer serves only resets and audits, and is not reported.
     zeroer = None if state.limits else state.zeroer
-    # The zeroer's own limits mean partial protection. They are left out until it is enabled,
-    # because at start-up the engine disables kvscrub for any limit that it sees.
-    limits = list(zeroer.limits if zeroer and state.is_enabled else state.limits)
+    limits = state.present_limits
     details = zeroer.details if zeroer else {}
     if state.connector is not None:
-        limits += state.connector.limits
         details = details | state.connector.details
 
-    counts = nothing_cleared()
-    counts["reset"].update(state.cleared_by_reset)
-    if state.zeroer is not None:
-        counts["allocate"].update(state.zeroer.cleared_as_new)
-        counts["free"].update(state.zeroer.cleared_as_freed)
-        counts["nan"].update(state.zeroer.cleared_after_nan)
+    counts = {
+        "allocate": state.counts.as_new.copy(),
+        "free": state.counts.as_freed.copy(),
+        "reset": state.cleared_by_reset.copy(),
+        "nan": state.counts.after_nan.copy(),
+    }
     return WorkerStatus(
         rank=wrapper.global_rank,
         mode=state.settings.mode.value,
@@ -39,4 +40,5 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         cleared_by_cause=counts,
         on_nan=state.settings.on_nan.value,
         nan_requests={outcome.value: state.nan_requests[outcome] for outcome in Outcome},
+        pauses=[],
     )

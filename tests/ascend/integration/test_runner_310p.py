@@ -119,3 +119,22 @@ def test_a_renamed_gate_on_the_steps_ids_is_a_missing_hook(start, monkeypatch):
         patches.delattr(NPUModelRunner310V2, gate)
         with pytest.raises(RuntimeError, match=rf"it has no \w+\.{gate}"):
             adapter_for(engine.runner).install(engine.zeroer)
+
+
+def test_strict_mode_stops_the_engine_when_the_memset_fails(start, device):
+    engine = start(hybrid(), {"STRICT": "on"})
+    assert engine.serve([40]).stale == set()
+    device.memsets_until_failure = 1
+    with pytest.raises(RuntimeError, match=r"KVSCRUB_STRICT is on.*failed with error 507899"):
+        engine.serve([40])
+
+
+def test_the_self_test_finds_a_memset_that_misses_its_block(start, monkeypatch):
+    from kvscrub.ascend.memset import MemsetZeroer
+
+    memset = MemsetZeroer._memset
+    monkeypatch.setattr(
+        MemsetZeroer, "_memset", lambda self, tensor, offset, *rest: memset(self, tensor, 0, *rest)
+    )
+    with pytest.raises(RuntimeError, match=rf"self-test failed .* {ATTENTION} was not zero"):
+        start(hybrid())

@@ -181,3 +181,10 @@ def test_it_is_disabled_where_state_overlays_static_data_with_no_refill(
 ):
     after_allocation(build_zeroer_without_refill)
     assert "nothing would refill it" in start_with_mxfp(hybrid()).status["limits"][0]
+
+
+@needs_0_35
+def test_the_self_test_finds_static_scales_that_a_clear_erases(start_with_mxfp, monkeypatch):
+    monkeypatch.setattr("kvscrub.ascend.integration.scales._refill_scaled_groups", lambda *_: None)
+    with pytest.raises(RuntimeError, match=f"self-test failed .* static data of {ATTENTION}"):
+        start_with_mxfp(hybrid())

@@ -12,6 +12,7 @@ from tests.engines.releases import needs_0_35
 from tests.sources import source_of
 
 PROMPT = scenarios.random_prompt(1, 18)
+LONG_PROMPT = scenarios.random_prompt(2, 37)
 FREE = {"KVSCRUB_MODE": "free"}
 
 
@@ -182,3 +183,46 @@ def lend_the_cache(model, options):
 def test_a_cache_lent_to_a_weight_update(host, deployed):
     answer = host.run(lend_the_cache, host.model("dense"), deployed, environment=FREE)
     assert [answer] == host.transformers_answers("dense", [PROMPT])
+
+
+def sleep_behind_the_engines_back(model, options):
+    with driving(model, options) as engine:
+        llm, worker = engine.llm, engine.worker
+        assert not any(blocks[0].any() for _, blocks in engine.checker.snapshot()), "after warm-up"
+        right, _ = engine.ask(LONG_PROMPT, 6)
+        assert engine.ask(LONG_PROMPT, 6) == (right, 32)
+
+        llm.collective_rpc("sleep")
+        llm.collective_rpc("wake_up")
+        assert not any(blocks[0].any() for _, blocks in engine.checker.snapshot()), "after waking"
+        assert engine.ask(LONG_PROMPT, 6) == (right, 0)
+
+        # A framework that owns the workers calls them itself, and may keep requests running.
+        engine.start("running", LONG_PROMPT, 6)
+        engine.core.pause_scheduler("keep", clear_cache=False)
+        worker.sleep()
+        worker.wake_up()
+        engine.core.resume_scheduler()
+        engine.finish()
+        assert engine.tokens("running") == right
+
+        with pytest.MonkeyPatch.context() as patches:
+            wake_up, calls = type(worker).wake_up, []
+            patches.setattr(type(worker), "wake_up", lambda *args: calls.append(wake_up(*args)))
+            worker.sleep()
+            worker.wake_up()
+        assert len(calls) == 1, "a method that the class was given after start-up"
+        assert engine.ask(LONG_PROMPT, 6) == (right, 0)
+
+
+def allowing_sleep_mode(scenario, model, options):
+    from vllm.platforms import current_platform
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(type(current_platform), "is_sleep_mode_available", lambda self: True)
+        scenario(model, options | {"enable_sleep_mode": True})
+
+
+@pytest.mark.hooks
+def test_no_request_reads_what_the_workers_lost_in_sleep(host, options):
+    host.run(allowing_sleep_mode, sleep_behind_the_engines_back, host.model("dense"), options)

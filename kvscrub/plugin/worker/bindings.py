@@ -1,0 +1,60 @@
+"""Keeps a worker's zeroer on the tensors that its layers use, when those are replaced."""
+
+from dataclasses import replace
+
+from kvscrub.adapters.errors import KVScrubError, UnsafeLayoutError
+from kvscrub.integration.protocols import ModelRunner
+from kvscrub.integration.view_checks import require_block_fits_page
+from kvscrub.plugin.compat.bindings import REBOUND_LAYERS, addresses_in
+from kvscrub.plugin.compat.runner import adapter_for
+from kvscrub.plugin.compat.views import layer_specs
+from kvscrub.plugin.compat.worker import allow_late_compilation
+from kvscrub.plugin.log import logger
+from kvscrub.plugin.worker.state import WorkerState
+from kvscrub.plugin.worker.zeroer import build_empty_zeroer, build_zeroer
+
+
+def follow_new_tensors(state: WorkerState, runner: ModelRunner) -> None:
+    """If a layer has new cache tensors, rebuild the zeroer. The cache must be available.
+
+    If they are not safe to clear, nothing is cleared until a layer is bound anew again.
+    """
+    if state.bindings is None or not (changed := state.bindings.take_changed_layers()):
+        return
+    REBOUND_LAYERS.set(runner, REBOUND_LAYERS.get_or(runner, frozenset()).union(changed))
+    if not state.is_enabled:
+        # The next reset or audit builds another.
+        state.close_zeroer()
+        return
+    try:
+        with allow_late_compilation():
+            require_new_tensors_fit(runner, state.num_blocks)
+            zeroer = build_zeroer(state, runner, state.num_blocks)
+            zeroer.zero_null_block()
+        state.limits = []
+        logger.info("kvscrub now clears the new cache tensors of %d layers.", len(changed))
+    except KVScrubError as error:
+        # The old zeroer must go too, because the new tensors may lie in the memory that it clears.
+        zeroer = build_empty_zeroer(state, state.num_blocks)
+        state.limits = [f"a layer was bound to cache tensors that are not safe to clear ({error})"]
+        logger.warning("kvscrub is NOT protecting this worker any more: %s.", *state.limits)
+    state.allows_reset = not state.limits
+    adapter_for(runner).install(zeroer)
+
+
+def require_new_tensors_fit(runner: ModelRunner, num_blocks: int) -> None:
+    """Raise unless each rebound layer has the pool's blocks, or shares another layer's cache."""
+    rebound = REBOUND_LAYERS.get_or(runner, frozenset())
+    layers = runner.compilation_config.static_forward_context
+    groups = adapter_for(runner).cache_views()
+    cleared_addresses: set[int] = set()
+    for specs, views in zip(layer_specs(runner.kv_cache_config), groups, strict=True):
+        for name, spec in specs.items():
+            cleared_addresses.update(addresses_in(layers[name].kv_cache))
+            if name in rebound and views[name]:
+                # With no rows per block given, the blocks must take up all the rows.
+                whole = [replace(view, rows_per_block=None) for view in views[name]]
+                require_block_fits_page(name, whole, num_blocks, spec)
+    for name in rebound:
+        if not cleared_addresses.issuperset(addresses_in(layers[name].kv_cache)):
+            raise UnsafeLayoutError(f"{name} has a cache of its own, but is in no cache group")

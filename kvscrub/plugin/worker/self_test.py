@@ -1,0 +1,133 @@
+"""Proves at start-up, on the real cache and device, that a step's clear does what it should.
+
+It reads and writes with plain tensor operations, and none of a back end's code.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from kvscrub.adapters.views import ResolvedView, resolve_views
+from kvscrub.integration.protocols import ModelRunner
+from kvscrub.integration.runner import GroupViews
+from kvscrub.integration.step_ids import StepIds
+from kvscrub.integration.zeroer import RunnerZeroer
+from kvscrub.plugin.compat.runner import adapter_for, zero_as_in_step
+
+# They are adjacent, because each read or write of a 310P's cache converts the whole tensor.
+_TESTED_BLOCKS = 4
+# As every byte of a value, this is finite and not zero in every dtype.
+_PATTERN = 0x3C
+# The `cuda` back end has another kernel for more than 32 ids.
+_IDS_IN_LONG_LIST = 33
+
+
+@torch.inference_mode()
+def find_wrong_clear(runner: ModelRunner, zeroer: RunnerZeroer) -> str | None:
+    """Clear some of the last blocks, and describe what was wrong, or return None.
+
+    The last blocks have the largest offsets. The cache is left as it was found.
+    """
+    blocks, adapter = range(zeroer.num_blocks)[-_TESTED_BLOCKS:], adapter_for(runner)
+
+    def samples_by_group(groups: list[GroupViews]) -> dict[int, list[_Sample]]:
+        return {
+            index: [
+                _Sample(layer, view, blocks, adapter.readable)
+                for layer, views in group.items()
+                for view in resolve_views(views, zeroer.num_blocks)
+            ]
+            for index, group in enumerate(groups)
+            if index not in zeroer.uncleared_groups
+        }
+
+    data, static = map(samples_by_group, (adapter.cache_views(), adapter.static_views()))
+    # Where a clear depends on the group that received the block, test each group by itself.
+    rounds = [[index] for index in data] if zeroer.needs_groups else [list(data)]
+    try:
+        for groups in filter(None, rounds):
+            tested = [sample for index in groups for sample in data[index]]
+            kept = [sample for index in groups for sample in static[index]]
+            # An earlier round can have written over these, where groups overlay each other.
+            for sample in kept:
+                sample.restore()
+            for sample in tested:
+                sample.write_pattern()
+            cleared = _clear_every_other_block(runner, blocks, groups[0])
+            if fault := next(_faults(tested, kept, blocks, cleared), None):
+                return fault
+        return None
+    finally:
+        for samples in (*data.values(), *static.values()):
+            for sample in samples:
+                sample.restore()
+
+
+class _Sample:
+    """The tested blocks of one view, and what they held when the test began."""
+
+    def __init__(
+        self,
+        layer: str,
+        view: ResolvedView,
+        blocks: range,
+        readable: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
+        self.layer = layer
+        self._readable, self._num_blocks, self._block_dim = readable, len(blocks), view.block_dim
+        first, count = blocks.start * view.rows_per_block, len(blocks) * view.rows_per_block
+        self._rows = view.tensor.narrow(view.block_dim, first, count)
+        # The last blocks are usually unused, and copying a hybrid's to the host can take seconds.
+        self._saved = self._rows.to("cpu", copy=True) if self._bytes().amax() else None
+
+    def write_pattern(self) -> None:
+        pattern = torch.full([self._rows.itemsize], _PATTERN, dtype=torch.uint8, device="cpu")
+        self._rows.fill_(pattern.view(self._rows.dtype).item())
+
+    def byte_ranges(self) -> list[tuple[int, int]]:
+        """Return each block's lowest and highest byte."""
+        blocks = self._bytes().chunk(self._num_blocks, self._block_dim)
+        return [(int(block.amin()), int(block.amax())) for block in blocks]
+
+    def is_as_found(self) -> bool:
+        if self._saved is None:
+            return not self._bytes().amax()
+        return self._bytes().cpu().equal(_as_bytes(self._saved))
+
+    def restore(self) -> None:
+        if self._saved is None:
+            self._rows.zero_()
+        else:
+            self._rows.copy_(self._saved)
+
+    def _bytes(self) -> torch.Tensor:
+        return _as_bytes(self._readable(self._rows))
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The new last axis lets a tensor of any strides be viewed so."""
+    return tensor.unsqueeze(-1).view(torch.uint8)
+
+
+def _clear_every_other_block(runner: ModelRunner, blocks: range, group: int) -> range:
+    """Clear the last block by a short list of ids, and the third last by a long one."""
+    cleared = blocks[::-2]
+    for block_id, repeats in zip(cleared, (1, _IDS_IN_LONG_LIST), strict=False):
+        listed = StepIds([block_id] * repeats)
+        listed.groups = {block_id: group}
+        zero_as_in_step(runner, listed)
+    return cleared
+
+
+def _faults(
+    data: list[_Sample], static: list[_Sample], blocks: range, cleared: range
+) -> Iterator[str]:
+    for sample in data:
+        for block_id, (lowest, highest) in zip(blocks, sample.byte_ranges(), strict=True):
+            if block_id in cleared and highest:
+                yield f"block {block_id} of {sample.layer} was not zero after its clear"
+            elif block_id not in cleared and not lowest == highest == _PATTERN:
+                yield f"clearing its neighbours changed block {block_id} of {sample.layer}"
+    for sample in static:
+        if not sample.is_as_found():
+            yield f"a clear changed the static data of {sample.layer}"

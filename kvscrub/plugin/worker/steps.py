@@ -1,0 +1,58 @@
+"""Checks, in each step that lists blocks to clear, that the worker protects what it says."""
+
+import weakref
+from collections.abc import Callable
+from typing import Concatenate, NoReturn, ParamSpec, TypeVar, cast
+
+from kvscrub.integration.protocols import ModelRunner
+from kvscrub.plugin.compat.protocols import SchedulerOutput
+from kvscrub.plugin.log import logger
+from kvscrub.plugin.messages.strict import StrictModeError
+from kvscrub.plugin.patching import wrap
+from kvscrub.plugin.worker.bindings import follow_new_tensors
+from kvscrub.plugin.worker.state import WorkerState
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def check_steps(state: WorkerState, runner: ModelRunner) -> None:
+    """Follow new cache tensors before such a step, and confirm afterwards that it was cleared."""
+    counts, is_strict = state.counts, state.settings.strict
+    get_runner = cast("Callable[[], ModelRunner]", weakref.ref(runner))
+
+    def execute_and_check(
+        execute_model: Callable[Concatenate[SchedulerOutput, P], R],
+        scheduler_output: SchedulerOutput,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        if not (block_ids := scheduler_output.new_block_ids_to_zero):
+            return execute_model(scheduler_output, *args, **kwargs)
+        runner = get_runner()
+        follow_new_tensors(state, runner)
+        expected_ids = counts.ids_from_steps + len(block_ids)
+        output = execute_model(scheduler_output, *args, **kwargs)
+        if counts.ids_from_steps < expected_ids and not state.step_limit:
+            state.step_limit = f"{type(runner).__name__} did not clear a step's new blocks"
+            logger.warning("kvscrub is NOT protecting this worker: %s.", state.step_limit)
+        if is_strict and (limits := state.present_limits):
+            _stop_worker(runner, StrictModeError(limits))
+        return output
+
+    wrap(runner, "execute_model", execute_and_check)
+
+
+def _stop_worker(runner: ModelRunner, error: StrictModeError) -> NoReturn:
+    """Make sure that no token of this step, or of a later one, is served."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise error
+
+    # An engine that has queued the sampling does not look at the result of `execute_model`.
+    vars(runner).update(execute_model=refuse, sample_tokens=refuse)
+    if runner.parallel_config.world_size > 1:
+        # The engine hears only one rank's errors, but it stops when any worker's process ends.
+        logger.error("%s", error)
+        raise SystemExit(1)
+    raise error

@@ -77,12 +77,13 @@ class _Sample:
         self._readable, self._num_blocks, self._block_dim = readable, len(blocks), view.block_dim
         first, count = blocks.start * view.rows_per_block, len(blocks) * view.rows_per_block
         self._rows = view.tensor.narrow(view.block_dim, first, count)
+        as_found = self._bytes()
+        self._pattern = as_found.new_full([self._rows.itemsize], _PATTERN)
         # The last blocks are usually unused, and copying a hybrid's to the host can take seconds.
-        self._saved = self._rows.to("cpu", copy=True) if self._bytes().amax() else None
+        self._saved = self._rows.to("cpu", copy=True) if as_found.amax() else None
 
     def write_pattern(self) -> None:
-        pattern = torch.full([self._rows.itemsize], _PATTERN, dtype=torch.uint8, device="cpu")
-        self._rows.fill_(pattern.view(self._rows.dtype).item())
+        self._rows.copy_(self._pattern.view(self._rows.dtype).expand(self._rows.shape))
 
     def byte_ranges(self) -> list[tuple[int, int]]:
         """Return each block's lowest and highest byte."""

@@ -31,20 +31,25 @@ def check_steps(state: WorkerState, runner: ModelRunner) -> None:
             return execute_model(scheduler_output, *args, **kwargs)
         runner = get_runner()
         follow_new_tensors(state, runner)
+        if is_strict:
+            _stop_if_limited(state, runner)
         expected_ids = counts.ids_from_steps + len(block_ids)
         output = execute_model(scheduler_output, *args, **kwargs)
         if counts.ids_from_steps < expected_ids and not state.step_limit:
             state.step_limit = f"{type(runner).__name__} did not clear a step's new blocks"
             logger.warning("kvscrub is NOT protecting this worker: %s.", state.step_limit)
-        if is_strict and (limits := state.present_limits):
-            _stop_worker(runner, StrictModeError(limits))
+        if is_strict:
+            _stop_if_limited(state, runner)
         return output
 
     wrap(runner, "execute_model", execute_and_check)
 
 
-def _stop_worker(runner: ModelRunner, error: StrictModeError) -> NoReturn:
-    """Make sure that no token of this step, or of a later one, is served."""
+def _stop_if_limited(state: WorkerState, runner: ModelRunner) -> None:
+    """If the worker has a limit, raise, so that no token of this step or a later one is served."""
+    if not (limits := state.present_limits):
+        return
+    error = StrictModeError(limits)
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise error

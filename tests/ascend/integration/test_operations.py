@@ -39,6 +39,7 @@ def test_the_audit_reads_attention_in_its_own_format(start):
     assert kvscrub.audit(engine.llm) == {
         "free_with_data": [],
         "non_finite": [],
+        "null_block": [],
         "unread_layers": [],
     }
 

@@ -126,7 +126,7 @@ def test_strict_mode_stops_the_engine_when_the_memset_fails(start, device):
     assert engine.serve([40]).stale == set()
     device.memsets_until_failure = 1
     with pytest.raises(RuntimeError, match=r"KVSCRUB_STRICT is on.*failed with error 507899"):
-        engine.serve([40])
+        engine.serve()
 
 
 def test_the_self_test_finds_a_memset_that_misses_its_block(start, monkeypatch):

@@ -14,7 +14,7 @@ FREE = {"KVSCRUB_MODE": "free"}
 # For hundreds of resets, which Triton's interpreter would make slow.
 TORCH = {"KVSCRUB_BACKEND": "torch"}
 PROMPT = scenarios.random_prompt(1, 17)
-NOTHING = {"free_with_data": [], "non_finite": [], "unread_layers": []}
+NOTHING = {"free_with_data": [], "non_finite": [], "null_block": [], "unread_layers": []}
 
 
 def operate_two_workers(model, options):

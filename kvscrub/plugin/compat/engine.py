@@ -72,6 +72,15 @@ def cache_groups_of(block_hashes: Iterable[bytes]) -> IdArray:
     return np.frombuffer(b"".join([block_hash[-4:] for block_hash in block_hashes]), ">u4")
 
 
+def waits_for_its_turn(scheduler: Scheduler, request: Request) -> bool:
+    """Whether it waits only to be scheduled. That includes a request whose load has ended."""
+    from vllm.v1.request import RequestStatus
+
+    if waits_for_load(request):
+        return request.request_id in require(scheduler, "finished_recving_kv_req_ids")
+    return request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+
+
 def call_before_connector_metadata(
     connector: KVConnector, callback: Callable[[SchedulerOutput], None]
 ) -> None:

@@ -1,5 +1,6 @@
 """A reset that cannot be made safe names the cause, clears no byte, and disturbs no request."""
 
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -11,6 +12,11 @@ from tests.engines.sinks import static_sink_layers
 
 FIRST, RUNNING = scenarios.random_prompt(1, 17), scenarios.random_prompt(2, 5)
 TOKENS = 4
+SLOW_SENDER = {
+    "kv_connector": "SlowSender",
+    "kv_connector_module_path": "tests.engines.slow_sender",
+    "kv_role": "kv_producer",
+}
 
 
 def assert_refused(engine, cause, **options):
@@ -25,6 +31,8 @@ def reset_around_a_transfer(model, options):
     from tests.engines.slow_sender import SlowSender
 
     with driving(model, options) as engine, pytest.MonkeyPatch.context() as patches:
+        # The send that this test leaves stalled must not reach the host's next engine.
+        patches.setattr(SlowSender, "_sending", set())
         patches.setattr(SlowSender, "is_stalled", True)
         engine.ask(FIRST, 1)
         engine.start("running", RUNNING, TOKENS)
@@ -59,12 +67,7 @@ def reset_around_a_transfer(model, options):
 
 @pytest.mark.hooks
 def test_with_a_connector_a_reset_waits_for_transfers(cpu_host):
-    connector = {
-        "kv_connector": "SlowSender",
-        "kv_connector_module_path": "tests.engines.slow_sender",
-        "kv_role": "kv_producer",
-    }
-    options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
+    options = cpu_host.engine_defaults | {"kv_transfer_config": SLOW_SENDER}
     answer = cpu_host.run(reset_around_a_transfer, cpu_host.model("dense"), options)
     assert [answer] == cpu_host.transformers_answers("dense", [RUNNING], TOKENS)
 
@@ -94,20 +97,97 @@ def test_a_member_of_a_multi_connector_that_cannot_stop_storing(cpu_host, tmp_pa
 
 
 def reset_beside_streamed_input(model, options):
+    from vllm.v1.request import Request
+
     with driving(model, options) as engine:
-        engine.add("session", RUNNING, 1)
-        (request,) = engine.scheduler.requests.values()
-        # Only an AsyncLLM's front end can ask for this.
-        request.resumable = True
-        engine.step_until(lambda: engine.scheduler.num_waiting_for_streaming_input)
-        assert_refused(engine, "request session.* waits for more streamed input")
+        for has_next_input, cause in [(False, "more streamed input"), (True, "its turn")]:
+            engine.add("session", RUNNING, 1)
+            (request,) = engine.scheduler.requests.values()
+            # Only an AsyncLLM's front end can ask for this.
+            request.resumable = True
+            engine.step_until(lambda: engine.scheduler.num_waiting_for_streaming_input)
+            if has_next_input:
+                sampling = request.sampling_params
+                more = Request(request.request_id, FIRST, sampling, None, resumable=True)
+                engine.scheduler.add_request(more)
+            assert_refused(engine, f"request session.* holds blocks while it waits for {cause}")
+            kvscrub.reset(engine.llm, abort=True)
+            assert not engine.scheduler.requests
+        return engine.dirty, engine.held
+
+
+@pytest.mark.hooks
+def test_a_session_of_streamed_input_that_is_not_running_must_be_aborted(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    assert cpu_host.run(reset_beside_streamed_input, *arguments) == (set(), set())
+
+
+def reset_around_a_load(model, options):
+    from tests.engines.slow_loader import SlowLoader
+
+    with driving(model, options) as engine, pytest.MonkeyPatch.context() as patches:
+        engine.add("loaded", FIRST)
+        engine.step_until(lambda: engine.held)
+        assert_refused(engine, "a KV transfer holds 1 of its blocks", abort=True)
+
+        patches.setattr(SlowLoader, "is_load_stalled", False)
+        engine.step_until(lambda: engine.scheduler.finished_recving_kv_req_ids)
+        assert_refused(engine, "request loaded.* holds blocks while it waits for its turn")
         kvscrub.reset(engine.llm, abort=True)
         return engine.dirty, engine.held
 
 
-def test_a_request_between_streamed_inputs_must_be_aborted(cpu_host):
-    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
-    assert cpu_host.run(reset_beside_streamed_input, *arguments) == (set(), set())
+def test_a_load_that_has_ended_is_not_blamed(cpu_host):
+    connector = {
+        "kv_connector": "SlowLoader",
+        "kv_connector_module_path": "tests.engines.slow_loader",
+        "kv_role": "kv_consumer",
+    }
+    options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
+    assert cpu_host.run(reset_around_a_load, cpu_host.model("dense"), options) == (set(), set())
+
+
+def reset_strictly(model, options):
+    from tests.engines.slow_sender import SlowSender
+
+    cause = "KVSCRUB_STRICT is on, and .*SlowSender"
+    with driving(model, options) as engine, pytest.MonkeyPatch.context() as patches:
+        engine.start("running", RUNNING, TOKENS)
+        with pytest.MonkeyPatch.context() as without_reset:
+            without_reset.delattr(SlowSender, "reset_cache")
+            assert_refused(engine, f"{cause} has no reset_cache", abort=True)
+
+        before = engine.bytes
+        for answer in (None, False):
+            patches.setattr(SlowSender, "can_reset", answer)
+            with pytest.raises(kvscrub.KVScrubError, match=f"{cause} did not confirm"):
+                kvscrub.reset(engine.llm, abort=True)
+            # Data-parallel engines all pass this stage before any of them clears.
+            engine.core.kvscrub_pause("stages")
+            assert re.search(cause, engine.core.kvscrub_reset_prefix_cache(False))
+            engine.core.kvscrub_resume("stages")
+        assert engine.bytes == before
+
+        patches.setattr(SlowSender, "can_reset", True)
+        assert kvscrub.reset(engine.llm)["connectors_not_reset"] == []
+        assert engine.dirty == set()
+        engine.finish()
+        return engine.tokens("running")
+
+
+@pytest.mark.parametrize("in_multi", [False, True], ids=["alone", "in a MultiConnector"])
+def test_strict_mode_refuses_to_leave_a_connectors_store(cpu_host, in_multi):
+    connector = SLOW_SENDER
+    if in_multi:
+        connector = {
+            "kv_connector": "MultiConnector",
+            "kv_role": "kv_producer",
+            "kv_connector_extra_config": {"connectors": [connector]},
+        }
+    options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
+    arguments = cpu_host.model("dense"), options
+    answer = cpu_host.run(reset_strictly, *arguments, environment={"KVSCRUB_STRICT": "on"})
+    assert [answer] == cpu_host.transformers_answers("dense", [RUNNING], TOKENS)
 
 
 def resume_in_the_middle(model, options):

@@ -3,7 +3,7 @@
 vllm-ascend's tables have the same members, or for a 310P those of the CPU's.
 """
 
-from collections.abc import MutableSequence
+from collections.abc import MutableSequence, Sequence
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
@@ -45,11 +45,11 @@ def _rows(runner: ModelRunner) -> dict[str, int]:
 
 def _row_lengths(runner: ModelRunner, group: int) -> MutableSequence[int]:
     """Return each row's number of entries. One block has several, if the kernel's are smaller."""
-    lengths: MutableSequence[int]
     if not is_v2(runner):
-        lengths = require(require(runner, "input_batch.block_table")[group], "num_blocks_per_row")
-    elif probes.HOST_ROW_LENGTHS.exists_on(tables := require(runner, "block_tables")):
-        lengths = require(tables, probes.HOST_ROW_LENGTHS.name)[group]
-    else:
-        lengths = require(tables, "num_blocks.np")[group]
-    return lengths
+        table = require(runner, "input_batch.block_table")[group]
+        lengths: MutableSequence[int] = require(table, "num_blocks_per_row")
+        return lengths
+    tables, on_host = require(runner, "block_tables"), probes.HOST_ROW_LENGTHS
+    name = on_host.name if on_host.exists_on(tables) else "num_blocks.np"
+    by_group: Sequence[MutableSequence[int]] = require(tables, name)
+    return by_group[group]

@@ -145,7 +145,7 @@ def test_the_tables_follow_the_scheduler_with_drafts_in_flight_and_split_blocks(
     model, environment = host.model("windowed"), selecting(runner) | TORCH
     most_freed, answers = host.run(watch_tables, model, options, environment=environment)
     assert most_freed == 2
-    if runner == "V1" and RELEASE < (0, 24) and not host.has_gpu:
+    if runner == "V1" and RELEASE < (0, 25) and not host.has_gpu:
         return  # With drafts in flight, that runner's answers are wrong on the CPU in stock too.
     assert answers == host.run(answer_with_all_blocks_kept, model, **plain, environment=environment)
 

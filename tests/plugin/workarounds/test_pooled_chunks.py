@@ -38,7 +38,7 @@ def embed_tokens_with_and_without_a_reset(model, options):
 @pytest.mark.hooks
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_the_rows_from_before_a_reset_are_dropped(cpu_host, runner):
-    if runner == "V2" and RELEASE < (0, 27):
+    if runner == "V2" and RELEASE < (0, 28):
         pytest.skip("this release's V2 runner cannot embed tokens")
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults | POOLING
     undisturbed, reset = cpu_host.run(

@@ -31,6 +31,7 @@ def register() -> None:
     from kvscrub.plugin.engine.hooks import patch_engine
     from kvscrub.plugin.frontend.polling import patch_async_llm
     from kvscrub.plugin.patching import when_imported
+    from kvscrub.plugin.workarounds.aborts import patch_output_processor
     from kvscrub.plugin.workarounds.draft_groups import patch_planner
     from kvscrub.plugin.worker.hooks import patch_worker
 
@@ -38,6 +39,7 @@ def register() -> None:
     when_imported("vllm.v1.worker.worker_base", patch_worker)
     when_imported("vllm.v1.core.kv_cache_utils", patch_planner)
     when_imported("vllm.v1.engine.async_llm", patch_async_llm)
+    when_imported("vllm.v1.engine.output_processor", patch_output_processor)
     registration.mark_registered()
 
 

@@ -15,6 +15,7 @@
 | `v1_requests`  | Undoing dropped steps in the state that the V1 runner keeps for a request |
 | `worker`       | Typed functions over a worker                                             |
 | `runner`       | The adapter for vLLM's V1 and V2 model runners                            |
+| `block_tables` | The rows of the runners' block tables                                     |
 | `views`        | The three ways in which releases bind the cache to layers                 |
 | `bindings`     | Noticing that a layer was bound to new cache tensors                      |
 | `stock_zeroer` | vLLM's own zeroer, which `kvscrub bench` compares with                    |

@@ -197,6 +197,15 @@ OFFLOADING_JOBS: Probe[Mapping[int, object]] = Probe("_jobs", Definition(_OFFLOA
 OFFLOADING_JOBS_TO_FLUSH: Probe[set[int]] = Probe(
     "_current_batch_jobs_to_flush", Definition(_OFFLOADING)
 )
+REFERENCE_WINDOW: Probe[int] = Probe(
+    "rswa_window", Definition("vllm.v1.core.single_type_kv_cache_manager:RSWAManager", since="0.25")
+)
+MASKED_WINDOWS: Probe[Sequence[int]] = Probe(
+    "_sliding_window_reach", Definition("vllm.v1.worker.gpu.block_table:BlockTables", since="0.33")
+)
+HOST_ROW_LENGTHS: Probe[object] = Probe(
+    "num_blocks_np", Definition("vllm.v1.worker.cpu.block_table:CPUBlockTables", since="0.34")
+)
 PREFILL_AWARE_GRAPH_CHOICE: Probe[object] = Probe(
     "gather_batch_req_state", Definition(_V2_RUNNER, since="0.28")
 )

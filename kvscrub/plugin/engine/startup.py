@@ -1,9 +1,7 @@
 """The engine decides at start-up, for all of its workers at once, whether kvscrub is enabled."""
 
-import time
 from importlib import metadata
 
-from kvscrub.adapters.errors import InvalidValueError, KVScrubError
 from kvscrub.integration.attributes import require
 from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
@@ -22,18 +20,20 @@ from kvscrub.plugin.engine.nan.recovery import NanRecovery
 from kvscrub.plugin.engine.new_blocks import send_new_blocks
 from kvscrub.plugin.engine.pause import track_pauses
 from kvscrub.plugin.engine.sleep import drop_hashes_after_sleep
+from kvscrub.plugin.engine.startup_checks import (
+    UnprotectedWorkerError,
+    require_nan_handling,
+    require_self_test_passes,
+    stop_if_strict,
+)
 from kvscrub.plugin.engine.state import SETTINGS
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.messages.status import WorkerStatus
-from kvscrub.plugin.messages.strict import StrictModeError
 from kvscrub.plugin.settings import Mode, OnNan, Settings, describe_misspelt_names
 from kvscrub.plugin.workarounds.early_frees import prevent_early_frees
-
-
-class UnprotectedWorkerError(KVScrubError, RuntimeError):
-    pass
+from kvscrub.plugin.workarounds.freed_entries import groups_with_windows, send_freed_entries
 
 
 def configure_workers(engine: EngineCore, executor: Executor) -> None:
@@ -85,9 +85,9 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     allows_reset = not limits
     limits += plan.reasons_to_disable() if plan else []
     if settings.on_nan is not OnNan.OFF:
-        _require_nan_handling(engine, limits, plan)
+        require_nan_handling(engine, limits, plan)
     if limits:
-        _stop_if_strict(engine, limits)
+        stop_if_strict(engine, limits)
         call_workers(engine, worker_calls.disable, limits, num_blocks, allows_reset)
         logger.warning(
             "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s.",
@@ -97,11 +97,12 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
 
     connector_status = plan.status(engine) if plan else None
     call_workers(engine, worker_calls.enable, num_blocks, connector_status)
-    _require_self_test_passes(engine)
+    require_self_test_passes(engine)
     workers = call_workers(engine, worker_calls.status)
-    _stop_if_strict(engine, _distinct_limits(workers))
+    stop_if_strict(engine, _distinct_limits(workers))
     drop_hashes_after_sleep(engine)
     prevent_early_frees(scheduler)
+    _redirect_freed_entries(engine, scheduler)
     if plan:
         apply_connector_workarounds(scheduler, plan)
     with_groups = any(call_workers(engine, worker_calls.needs_groups))
@@ -117,34 +118,11 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     _log_enabled(workers)
 
 
-def _stop_if_strict(engine: EngineCore, limits: list[str]) -> None:
-    if limits and SETTINGS.get(engine).strict:
-        engine.model_executor.shutdown()
-        raise StrictModeError(limits)
-
-
-def _require_self_test_passes(engine: EngineCore) -> None:
-    start = time.perf_counter()
-    for rank, fault in enumerate(call_workers(engine, worker_calls.self_test)):
-        if fault:
-            engine.model_executor.shutdown()
-            raise UnprotectedWorkerError(
-                f"kvscrub's self-test failed on rank {rank}: {fault}. Try another back end, such "
-                "as KVSCRUB_BACKEND=torch, or set KVSCRUB_MODE=off to run without protection."
-            )
-    logger.info("kvscrub passed its self-test in %.2f s.", time.perf_counter() - start)
-
-
-def _require_nan_handling(
-    engine: EngineCore, limits: list[str], plan: ConnectorPlan | None
-) -> None:
-    """Stop start-up if kvscrub would be disabled, or could not keep a NaN from coming back."""
-    if reasons := limits + (plan.reasons_nans_cannot_be_handled() if plan else []):
-        engine.model_executor.shutdown()
-        value = SETTINGS.get(engine).on_nan.value
-        raise InvalidValueError(
-            f"KVSCRUB_ON_NAN={value} cannot work in this engine: {'; '.join(reasons)}"
-        )
+def _redirect_freed_entries(engine: EngineCore, scheduler: Scheduler) -> None:
+    if windows := groups_with_windows(scheduler):
+        by_worker = call_workers(engine, worker_calls.accept_freed_entries, windows)
+        if unmasked := {group for groups in by_worker for group in groups}:
+            send_freed_entries(scheduler, unmasked)
 
 
 def _create_clearer(

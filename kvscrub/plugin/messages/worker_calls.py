@@ -39,6 +39,11 @@ def needs_groups() -> bool:
 
 
 @WorkerCall
+def accept_freed_entries(groups: list[int], /) -> list[int]:
+    """Of these groups with windows, return those whose freed blocks the worker must be told of."""
+
+
+@WorkerCall
 def status() -> WorkerStatus:
     """Return the worker's status."""
 

@@ -5,7 +5,16 @@ from types import ModuleType
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.worker import audit, cache_access, free_mode, nan, reset, startup, status
+from kvscrub.plugin.worker import (
+    audit,
+    cache_access,
+    free_mode,
+    nan,
+    reset,
+    self_test,
+    startup,
+    status,
+)
 
 
 def patch_worker(module: ModuleType) -> None:
@@ -15,9 +24,10 @@ def patch_worker(module: ModuleType) -> None:
 
     worker_calls.configure.add_handler(wrapper_class, startup.configure)
     worker_calls.enable.add_handler(wrapper_class, startup.enable)
-    worker_calls.self_test.add_handler(wrapper_class, startup.self_test)
+    worker_calls.self_test.add_handler(wrapper_class, self_test.self_test)
     worker_calls.disable.add_handler(wrapper_class, startup.disable)
     worker_calls.needs_groups.add_handler(wrapper_class, startup.needs_groups)
+    worker_calls.accept_freed_entries.add_handler(wrapper_class, startup.accept_freed_entries)
     worker_calls.status.add_handler(wrapper_class, status.status)
     worker_calls.is_cache_available.add_handler(wrapper_class, cache_access.is_cache_available)
     worker_calls.take_lost_contents.add_handler(wrapper_class, cache_access.take_lost_contents)

@@ -11,8 +11,13 @@ from kvscrub.adapters.views import ResolvedView, resolve_views
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.runner import GroupViews
 from kvscrub.integration.step_ids import StepIds
-from kvscrub.integration.zeroer import RunnerZeroer
+from kvscrub.integration.zeroer import Counts, RunnerZeroer
+from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import adapter_for, zero_as_in_step
+from kvscrub.plugin.log import logger
+from kvscrub.plugin.patching import replaced
+from kvscrub.plugin.worker.cache_access import synchronized
+from kvscrub.plugin.worker.state import STATE
 
 # They are adjacent, because each read or write of a 310P's cache converts the whole tensor.
 _TESTED_BLOCKS = 4
@@ -22,8 +27,21 @@ _PATTERN = 0x3C
 _IDS_IN_LONG_LIST = 33
 
 
+def self_test(wrapper: WorkerWrapperBase) -> str | None:
+    """Return what the installed zeroer does wrong, or None. Its clears are not counted."""
+    state = STATE.get(wrapper)
+    if state.zeroer is None or not state.planned_blocks:
+        return None
+    try:
+        with replaced(state.zeroer, "counts", Counts()), synchronized(wrapper):
+            return _find_wrong_clear(wrapper.worker.model_runner, state.zeroer)
+    except Exception as error:
+        logger.exception("kvscrub's self-test raised an error.")
+        return f"it raised {error!r}"
+
+
 @torch.inference_mode()
-def find_wrong_clear(runner: ModelRunner, zeroer: RunnerZeroer) -> str | None:
+def _find_wrong_clear(runner: ModelRunner, zeroer: RunnerZeroer) -> str | None:
     """Clear some of the last blocks, and describe what was wrong, or return None.
 
     The last blocks have the largest offsets. The cache is left as it was found.

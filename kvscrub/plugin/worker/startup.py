@@ -9,23 +9,22 @@ from kvscrub.adapters.errors import InvalidValueError, UnsafeLayoutError, Unsupp
 from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.protocols import KVCacheConfig, ModelRunner
 from kvscrub.integration.view_checks import require_whole_blocks
-from kvscrub.integration.zeroer import Counts
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.bindings import Bindings
+from kvscrub.plugin.compat.block_tables import groups_with_masked_tables
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import adapter_for
 from kvscrub.plugin.compat.worker import worker_connector
-from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages.connector import ConnectorStatus
-from kvscrub.plugin.patching import call_after, replaced, wrap
+from kvscrub.plugin.patching import call_after, wrap
 from kvscrub.plugin.settings import Mode, OnNan, Settings
 from kvscrub.plugin.workarounds import graph_guard
-from kvscrub.plugin.worker.cache_access import synchronized
+from kvscrub.plugin.workarounds.freed_entries import apply_freed_entries
+from kvscrub.plugin.workarounds.pooled_chunks import drop_chunks_on_resume
 from kvscrub.plugin.worker.connector import finish_clears_before_loads, finish_stores_before_clears
 from kvscrub.plugin.worker.limits import worker_limits
 from kvscrub.plugin.worker.nan import guard_logits
 from kvscrub.plugin.worker.reset import add_clear_kv_cache, clear_null_block
-from kvscrub.plugin.worker.self_test import find_wrong_clear
 from kvscrub.plugin.worker.state import STATE, WorkerState
 from kvscrub.plugin.worker.steps import check_steps
 from kvscrub.plugin.worker.zeroer import build_empty_zeroer, build_zeroer
@@ -75,19 +74,6 @@ def enable(
         call_after(runner, probes.CAPTURE_MODEL.name, lambda _: clear_null_block(weak_wrapper))
 
 
-def self_test(wrapper: WorkerWrapperBase) -> str | None:
-    """Return what the installed zeroer does wrong, or None. Its clears are not counted."""
-    state = STATE.get(wrapper)
-    if state.zeroer is None or not state.planned_blocks:
-        return None
-    try:
-        with replaced(state.zeroer, "counts", Counts()), synchronized(wrapper):
-            return find_wrong_clear(wrapper.worker.model_runner, state.zeroer)
-    except Exception as error:
-        logger.exception("kvscrub's self-test raised an error.")
-        return f"it raised {error!r}"
-
-
 def disable(
     wrapper: WorkerWrapperBase, limits: list[str], num_blocks: int, allows_reset: bool
 ) -> None:
@@ -101,6 +87,14 @@ def disable(
 def needs_groups(wrapper: WorkerWrapperBase) -> bool:
     zeroer = STATE.get(wrapper).zeroer
     return zeroer is not None and zeroer.needs_groups
+
+
+def accept_freed_entries(wrapper: WorkerWrapperBase, groups: list[int]) -> list[int]:
+    runner = wrapper.worker.model_runner
+    unmasked = sorted(set(groups).difference(groups_with_masked_tables(runner)))
+    if unmasked:
+        apply_freed_entries(runner, unmasked)
+    return unmasked
 
 
 def _allocate_then_prepare(
@@ -146,6 +140,8 @@ def _allow_reset_and_audit(wrapper: WorkerWrapperBase, num_blocks: int) -> None:
         state.bindings = Bindings(wrapper.worker.model_runner)
     state.sleep.watch(wrapper.worker, after_wake=partial(clear_null_block, weakref.proxy(wrapper)))
     add_clear_kv_cache(wrapper)
+    if state.allows_reset:
+        drop_chunks_on_resume(wrapper.worker.model_runner)
 
 
 def _close_then_shut_down(state: WorkerState, shutdown: Callable[[], object]) -> object:

@@ -48,7 +48,7 @@ class AscendKVBlockZeroer:
             for name in group.layer_names:
                 if name not in (runner_only_attn_layers or ()):
                     layer = static_forward_context[name]
-                    data, _ = layers.split_components(layer, layer.kv_cache)
+                    data, _ = layers.split_components(layer, layer.kv_cache, cache_dtype)
                     if not data:
                         raise InvalidValueError(f"{name} has no cache yet; bind the caches first")
                     views[name], specs[name] = [CacheView(part, 0, rows) for part in data], spec

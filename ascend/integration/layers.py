@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kvscrub.ascend.integration import probes
+from kvscrub.ascend.integration import releases
 from kvscrub.ascend.integration.protocols import LayerCache
 from kvscrub.integration.protocols import AttentionLayerBase, KVCacheSpec
 
@@ -16,10 +16,10 @@ def is_attention(spec: KVCacheSpec) -> bool:
 
 
 def split_components(
-    layer: AttentionLayerBase, cache: LayerCache
+    layer: AttentionLayerBase, cache: LayerCache, cache_dtype: str
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Return the tensors that hold requests' data, and those that the layer declares static."""
-    static_positions = probes.STATIC_COMPONENTS.read(layer) or ()
+    """Return the tensors that hold requests' data, and those that hold static data."""
+    static_positions = releases.static_components(layer, cache, cache_dtype)
     data: list[torch.Tensor] = []
     static: list[torch.Tensor] = []
     for position, component in enumerate(cache if isinstance(cache, Sequence) else [cache]):

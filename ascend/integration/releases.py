@@ -1,11 +1,11 @@
 """What differs between the runners of vllm-ascend 0.23 (V1) and 0.35 (V2)."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from kvscrub.ascend.integration import probes
 from kvscrub.ascend.integration.protocols import LayerCache
 from kvscrub.integration.attributes import require
-from kvscrub.integration.protocols import ModelRunner
+from kvscrub.integration.protocols import AttentionLayerBase, ModelRunner
 
 
 def zeroer_attribute(runner: ModelRunner) -> str:
@@ -24,6 +24,18 @@ def layer_cache(runner: ModelRunner, layer_name: str, is_rebound: bool) -> Layer
     layer = runner.compilation_config.static_forward_context[layer_name]
     cache: LayerCache = require(layer, "kv_cache")
     return cache
+
+
+def static_components(
+    layer: AttentionLayerBase, cache: LayerCache, cache_dtype: str
+) -> Collection[int]:
+    """Return the positions in a layer's cache that hold constants from the checkpoint.
+
+    0.30 keeps its MXFP V scales in the last of four tensors, and does not declare that.
+    """
+    if (declared := probes.STATIC_COMPONENTS.read(layer)) is not None:
+        return declared
+    return [3] if cache_dtype == "mxfp8" and isinstance(cache, Sequence) and len(cache) == 4 else []
 
 
 def kernel_block_size(entry: int | list[int]) -> int:

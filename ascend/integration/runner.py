@@ -53,7 +53,8 @@ class AscendRunnerAdapter(RunnerAdapter):
     def _views_of(self, name: str) -> tuple[list[CacheView], list[CacheView]]:
         """Return views of a layer's request data, and views of its static components."""
         cache = releases.layer_cache(self._runner, name, name in self._rebound_layers)
-        data, static = layers.split_components(self._layers[name], cache)
+        cache_dtype = self._runner.cache_config.cache_dtype
+        data, static = layers.split_components(self._layers[name], cache, cache_dtype)
         if not data:
             raise UnsafeLayoutError(f"{name} is bound to no cache that kvscrub can find")
         views = []

@@ -188,3 +188,22 @@ def test_the_self_test_finds_static_scales_that_a_clear_erases(start_with_mxfp, 
     monkeypatch.setattr("kvscrub.ascend.integration.scales._refill_scaled_groups", lambda *_: None)
     with pytest.raises(RuntimeError, match=f"self-test failed .* static data of {ATTENTION}"):
         start_with_mxfp(hybrid())
+
+
+@needs_0_35
+def test_scales_that_the_layer_does_not_declare_are_kept_too(start_with_mxfp, after_allocation):
+    def undeclare(runner):
+        """As in vllm-ascend 0.30."""
+        build_zeroer_without_refill(runner)
+        for layer in runner.compilation_config.static_forward_context.values():
+            vars(layer).pop("static_kv_cache_components", None)
+
+    after_allocation(undeclare)
+    engine = start_with_mxfp(dense())
+    scales = memory.on_host(engine.layers[ATTENTION].kv_cache[3]).view(torch.uint8)
+    with torch.inference_mode():
+        scales.fill_(NEUTRAL_SCALE)
+    engine.zeroer.zero_block_ids([1, 2])
+    engine.zeroer.clear_all()
+    torch.npu.synchronize()
+    assert scales.eq(NEUTRAL_SCALE).all()

@@ -65,7 +65,7 @@ def _hold_original(instance: object, name: str) -> Callable[[], Callable[..., An
     if not (inspect.ismethod(original) and original.__self__ is instance):
         return lambda: original
     function, get_instance, owner = original.__func__, weakref.ref(instance), type(instance)
-    if name in vars(instance) or getattr(owner, name, None) is not function:
+    if name in vars(instance):
         return lambda: MethodType(function, get_instance())
     return lambda: getattr(owner, name).__get__(get_instance(), owner)
 

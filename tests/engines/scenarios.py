@@ -34,11 +34,17 @@ class Observation:
 @contextmanager
 def engine(model, options):
     from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
 
     prepare_vllm()
     rendezvous_through_files(Path(model).parent)
     with _allowing_asynchronous_scheduling(options):
-        llm = LLM(model, **{"skip_tokenizer_init": True} | options)
+        try:
+            llm = LLM(model, **{"skip_tokenizer_init": True} | options)
+        except Exception:
+            # A later engine, or a worker forked for one, would find these process groups.
+            cleanup_dist_env_and_memory()
+            raise
     if options.get("async_scheduling"):
         llm.collective_rpc(_complete_stand_in_stream)
     try:

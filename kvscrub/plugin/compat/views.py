@@ -54,9 +54,9 @@ def cache_views(
             views = _views_from_runner(runner, groups, recorded)
         else:
             views = _views_from_plan(runner, specs)
-        layers = runner.compilation_config.static_forward_context
         for name in rebound_layers:
-            views[name] = list(map(CacheView, tensors_in(layers[name].kv_cache)))
+            layer = runner.compilation_config.static_forward_context[name]
+            views[name] = list(map(CacheView, tensors_in(layer.kv_cache)))
     if unseen := specs.keys() - views.keys():
         raise MissingHookError(f"view of the cache of {min(unseen)}")
     return [{name: views[name] for name in group} for group in groups]

@@ -36,6 +36,7 @@ class Routes:
     required_tasks = None
 
     def attach_router(self, app: FastAPI) -> None:
+        app.state.kvscrub_admin_key = read_admin_key()
         app.include_router(_router)
 
     async def init_state(
@@ -44,10 +45,9 @@ class Routes:
         from vllm import envs
 
         state.kvscrub_engine = engine_client
-        state.kvscrub_admin_key = read_admin_key()
         if engine_client is None:
             return
-        if not (state.kvscrub_admin_key or any(args.api_key or [envs.VLLM_API_KEY])):
+        if not (read_admin_key() or any(args.api_key or [envs.VLLM_API_KEY])):
             logger.warning(
                 "kvscrub: with no --api-key, any client can call %s/reset. Set one, or %s.",
                 _PREFIX,

@@ -90,6 +90,7 @@ class TestEveryKindOfCache:
             },
             "on_nan": "off",
             "nan_requests": {"recovered": 0, "failed": 0, "aborted": 0, "cancelled": 0},
+            "pauses": [],
         }
         assert (log.count("kvscrub: "), log.count("kvscrub is")) == (1, 0)
         assert f"kvscrub: back end cuda, mode allocate, {size} bytes per block." in log

@@ -14,7 +14,7 @@ import pytest
 from kvscrub.adapters import layout, zeroer
 from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat.runner import VllmRunnerAdapter
-from kvscrub.plugin.engine import free_mode
+from kvscrub.plugin.engine import free_mode, startup
 from kvscrub.plugin.workarounds import draft_groups
 from tests.engines.driver import driving
 from tests.engines.host import HostError
@@ -34,6 +34,8 @@ def run_machine(model, options, steps, plant=None, wanted=()):
         # Gives the drafter a prefix of its own, as MTP has. Else old releases overstate hits.
         patches.setattr(draft_groups, "_prefix", lambda layer: layer.startswith("model.layers.2."))
         if plant:
+            # The self-test would catch some of these faults before the machine could.
+            patches.setattr(startup, "require_self_test_passes", lambda engine: None)
             plant(patches)
         with driving(model, options, watched=False) as driver:
             machine = Machine(driver, seed=steps)

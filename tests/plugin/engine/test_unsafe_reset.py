@@ -186,7 +186,10 @@ def test_strict_mode_refuses_to_leave_a_connectors_store(cpu_host, in_multi):
         }
     options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
     arguments = cpu_host.model("dense"), options
-    answer = cpu_host.run(reset_strictly, *arguments, environment={"KVSCRUB_STRICT": "on"})
+    vouched = {"KVSCRUB_ORDERED_CONNECTORS": "tests.engines.slow_sender.SlowSender"}
+    answer = cpu_host.run(
+        reset_strictly, *arguments, environment=vouched | {"KVSCRUB_STRICT": "on"}
+    )
     assert [answer] == cpu_host.transformers_answers("dense", [RUNNING], TOKENS)
 
 

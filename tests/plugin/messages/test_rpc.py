@@ -20,7 +20,7 @@ from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.worker import startup
 
 def use(llm: LLMEngine, engine: EngineCore, wrapper: type[WorkerWrapperBase]) -> None:
-    call_workers(engine, worker_calls.enable, 8, None)[0]["protected"]
+    call_workers(engine, worker_calls.status)[0]["protected"]
     call_engine(llm, engine_calls.reset, True)
     worker_calls.enable.add_handler(wrapper, startup.enable)
     call_workers(engine, worker_calls.enabel, 8, None)  # a misspelt name

@@ -185,16 +185,45 @@ def test_a_cache_lent_to_a_weight_update(host, deployed):
     assert [answer] == host.transformers_answers("dense", [PROMPT])
 
 
+def is_null_block_zero(engine):
+    return not any(blocks[0].any() for _, blocks in engine.checker.snapshot())
+
+
+def warm_up_with_nans(model, options):
+    from tests.engines.sleeper import SleepingWorker
+
+    warm_up = SleepingWorker.compile_or_warm_up_model
+
+    def warm_up_then_fill(worker):
+        times = warm_up(worker)
+        worker.wake_up()
+        return times
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(SleepingWorker, "compile_or_warm_up_model", warm_up_then_fill)
+        with driving(model, options) as engine:
+            assert is_null_block_zero(engine)
+            SleepingWorker.wake_up(engine.worker)
+            assert not is_null_block_zero(engine)
+            engine.worker.model_runner.capture_model()
+            assert is_null_block_zero(engine)
+
+
+@pytest.mark.hooks
+@pytest.mark.parametrize("host", ["cpu"], indirect=True)
+def test_the_null_block_is_zero_after_start_up_and_graph_capture(host, options):
+    host.run(warm_up_with_nans, host.model("dense"), options)
+
+
 def sleep_behind_the_engines_back(model, options):
     with driving(model, options) as engine:
         llm, worker = engine.llm, engine.worker
-        assert not any(blocks[0].any() for _, blocks in engine.checker.snapshot()), "after warm-up"
         right, _ = engine.ask(LONG_PROMPT, 6)
         assert engine.ask(LONG_PROMPT, 6) == (right, 32)
 
         llm.collective_rpc("sleep")
         llm.collective_rpc("wake_up")
-        assert not any(blocks[0].any() for _, blocks in engine.checker.snapshot()), "after waking"
+        assert is_null_block_zero(engine)
         assert engine.ask(LONG_PROMPT, 6) == (right, 0)
 
         # A framework that owns the workers calls them itself, and may keep requests running.

@@ -94,6 +94,9 @@ class RunnerAdapterA2(AscendRunnerAdapter):
 class _ZeroerA2(RunnerZeroer):
     """Clears with vllm-ascend's Triton kernels, and with `rest` where they do not reach."""
 
+    # Triton compiles one variant for a single id, and another for more.
+    long_list_length = 2
+
     def __init__(
         self,
         whole: KVBlockZeroer,

@@ -37,6 +37,9 @@ class RunnerZeroer:
     needs_groups = False
     """Whether the scheduler should fill in `StepIds.groups`."""
 
+    long_list_length = 33
+    """Enough ids for the self-test to reach the kernel for long lists. `cuda` has one past 32."""
+
     def __init__(self, parts: Sequence[KVBlockZeroer]) -> None:
         self._parts = parts
         self.backend = parts[0].backend

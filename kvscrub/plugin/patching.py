@@ -110,12 +110,16 @@ class Attachment(Generic[T]):
         return value
 
 
+_WAS_CONSTRUCTED: Attachment[bool] = Attachment("was_constructed")
+
+
 def after_assignment(
     owner: type[Instance], name: str, callback: Callable[[Instance, T], None]
 ) -> None:
     """Call `callback(instance, value)` when the constructor of an `owner` sets an attribute.
 
-    Other assignments are plain ones, such as those of a test that skips the constructor.
+    So does each later assignment. An instance that skipped its constructor, as some of vLLM's
+    tests make, is left alone.
     """
     methods = filter(inspect.isfunction, vars(owner).values())
     if not any(name in method.__code__.co_names for method in methods):
@@ -124,7 +128,8 @@ def after_assignment(
 
     def assign(instance: Instance, value: T) -> None:
         setattr(instance, stored_as, value)
-        if _is_under_construction(instance):
+        if _WAS_CONSTRUCTED.is_set(instance) or _is_under_construction(instance):
+            _WAS_CONSTRUCTED.set(instance, True)
             callback(instance, value)
 
     def delete(instance: Instance) -> None:

@@ -1,5 +1,6 @@
 """Typed functions over the engine core, its scheduler and the scheduler's output."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Concatenate, ParamSpec
 
@@ -11,6 +12,7 @@ from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import (
     BlockPool,
     EngineCore,
+    Executor,
     KVCacheBlock,
     KVConnector,
     Request,
@@ -30,6 +32,22 @@ def has_busy_loop(engine: EngineCore) -> bool:
 def is_pause_pending(engine: EngineCore) -> bool:
     """Whether some caller's pause is still waiting for steps or requests to end."""
     return len(engine._idle_state_callbacks) > 0
+
+
+def can_queue_calls(executor: Executor) -> bool:
+    """Whether any call can be made with `non_block`. Ray's older executor allows only steps."""
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+    return isinstance(executor, MultiprocExecutor | UniProcExecutor)
+
+
+def wrap_collective_rpc(engine: EngineCore, around: Callable[..., object]) -> None:
+    """Wrap the method through which callers reach an engine's workers. Steps do not use it."""
+    signature = inspect.signature(engine.collective_rpc)
+    wrap(engine, "collective_rpc", around)
+    # vLLM reads the signature when it decodes a call from another process.
+    vars(engine.collective_rpc)["__signature__"] = signature
 
 
 def abort_requests(engine: EngineCore, request_ids: list[str]) -> None:

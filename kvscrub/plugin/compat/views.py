@@ -64,6 +64,8 @@ def cache_views(
 
 def in_layer_dtypes(layer: AttentionLayerBase, views: list[CacheView]) -> list[CacheView]:
     """Turn views that may be plain bytes into views of the values that the layer reads."""
+    if not views:
+        return []
     if probes.ROPE_POSITIONS.read(layer) is not None:
         # Qwen4's indexer keeps integers among its floats, and those could look like NaN.
         return []
@@ -148,7 +150,7 @@ def _views_from_layers(runner: ModelRunner, specs: GroupSpecs) -> GroupViews:
                 block_dim = _block_dim(runner, group) if is_attention else 0
                 views[name] = [
                     CacheView(part, block_dim, part.shape[block_dim] // num_blocks)
-                    for part in ([cache] if is_attention else cache)
+                    for part in tensors_in(cache)
                 ]
     return views
 

@@ -19,7 +19,7 @@ from kvscrub.plugin.engine.limits import scheduler_limits
 from kvscrub.plugin.engine.nan.recovery import NanRecovery
 from kvscrub.plugin.engine.new_blocks import send_new_blocks
 from kvscrub.plugin.engine.pause import track_pauses
-from kvscrub.plugin.engine.sleep import drop_hashes_after_sleep
+from kvscrub.plugin.engine.sleep import watch_for_worker_sleep
 from kvscrub.plugin.engine.startup_checks import (
     UnprotectedWorkerError,
     require_nan_handling,
@@ -100,7 +100,7 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     require_self_test_passes(engine)
     workers = call_workers(engine, worker_calls.status)
     stop_if_strict(engine, _distinct_limits(workers))
-    drop_hashes_after_sleep(engine)
+    watch_for_worker_sleep(engine)
     prevent_early_frees(scheduler)
     _redirect_freed_entries(engine, scheduler)
     if plan:

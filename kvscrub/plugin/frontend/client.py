@@ -86,6 +86,7 @@ def _send(
 ) -> list[tuple[_Calling, _Awaited]]:
     """Run vLLM's coroutine for each engine until it first waits, when it has sent its message.
 
+    Returns each coroutine with the future that it waits for, which `_answer` takes.
     If tasks sent them, a cancellation could leave one data-parallel engine waiting for another
     that never got the call. The client's public methods return only the first engine's answer.
     """

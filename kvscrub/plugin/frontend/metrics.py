@@ -41,6 +41,8 @@ class Exporter:
 
     def export(self, by_engine: Mapping[int, list[WorkerStatus]]) -> None:
         metrics = self._metrics
+        if any(engine not in by_engine for engine, _ in self._known_workers):
+            self._forget_workers()
         for engine, workers in by_engine.items():
             for outcome, total in workers[0]["nan_requests"].items():
                 self._advance(metrics.nan_requests.labels(outcome), engine, total)
@@ -56,6 +58,12 @@ class Exporter:
         """For when the engines give no status."""
         for labels in self._known_workers:
             self._metrics.protected.labels(*labels).set(0)
+
+    def _forget_workers(self) -> None:
+        """Drop the series of an engine that was scaled away. The next export restores the rest."""
+        for metric in (self._metrics.protected, self._metrics.blocks, self._metrics.bytes):
+            metric.clear()
+        self._known_workers.clear()
 
     def _advance(self, counter: Counter, engine: int, total: int) -> None:
         """Add what the engine has counted since its last total."""

@@ -75,7 +75,10 @@ class AsyncCaller:
         await call_first_engine(self._llm, engine_calls.release_lock, caller_id)
 
     def _leave_at_once_if_failed(self, leaving: "asyncio.Task[None]") -> None:
-        """Once all tasks have been cancelled no answer arrives, so the lock cannot be awaited."""
+        """If `_leave` did not finish, send the resume and the release without taking the lock.
+
+        Once all tasks have been cancelled no answer arrives, so the lock cannot be awaited.
+        """
         from vllm.v1.engine.exceptions import EngineDeadError
 
         if leaving.cancelled() or leaving.exception():

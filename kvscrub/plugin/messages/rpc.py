@@ -4,14 +4,13 @@ A call is declared once, as a function with no body. mypy then checks both its h
 callers against that declaration.
 """
 
-import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
 
 from kvscrub.integration.attributes import require
+from kvscrub.plugin.compat.engine import can_queue_calls
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, WorkerGroup, WorkerWrapperBase
-from kvscrub.plugin.patching import wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -56,22 +55,16 @@ def call_workers(
 
 
 def start_call(executor: Executor, call: WorkerCall[[], R]) -> Future[list[R]]:
-    """Queue the call behind the steps in flight, and do not wait for the workers' answers."""
-    answers: Future[list[R]] = require(executor, "collective_rpc")(call.method, non_block=True)
+    """Queue the call behind the steps in flight. Wait for it only if the executor cannot queue."""
+    answers: Future[list[R]]
+    if can_queue_calls(executor):
+        answers = require(executor, "collective_rpc")(call.method, non_block=True)
+    else:
+        answers = Future()
+        answers.set_result(call_workers(executor, call))
     return answers
 
 
-def call_after_worker_calls(engine: EngineCore, callback: Callable[[bool], None]) -> None:
-    """Call `callback(is_own_call)` after each `collective_rpc` of the engine. No step makes one."""
-
-    def call_then_report(
-        collective_rpc: Callable[..., R], /, method: object, *args: object, **kwargs: object
-    ) -> R:
-        answers = collective_rpc(method, *args, **kwargs)
-        callback(isinstance(method, str) and method.startswith(_PREFIX))
-        return answers
-
-    signature = inspect.signature(engine.collective_rpc)
-    wrap(engine, "collective_rpc", call_then_report)
-    # vLLM reads the signature when it decodes a call from another process.
-    vars(engine.collective_rpc)["__signature__"] = signature
+def is_kvscrub_call(method: object) -> bool:
+    """`method` is what `collective_rpc` was given: a name or a function."""
+    return isinstance(method, str) and method.startswith(_PREFIX)

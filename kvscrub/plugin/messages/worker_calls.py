@@ -54,7 +54,7 @@ def is_cache_available() -> bool:
 
 
 @WorkerCall
-def take_lost_contents() -> bool:
+def has_newly_woken() -> bool:
     """Return whether the cache has woken from sleep since the last such call."""
 
 

@@ -77,6 +77,7 @@ class _Window:
         """For each request, the entry that the window frees next. It frees them in order."""
 
     def follow(self, step: SchedulerOutput) -> list[_Rewrite]:
+        """Return a rewrite for each row that has a newly null entry. Call it once for each step."""
         cached, next_to_go, tables = step.scheduled_cached_reqs, self._next_to_go, self._tables
         for request_id in step.finished_req_ids:
             next_to_go.pop(request_id, None)

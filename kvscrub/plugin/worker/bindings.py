@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvscrub.adapters.errors import KVScrubError, UnsafeLayoutError
+from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.view_checks import require_block_fits_page
 from kvscrub.plugin.compat.bindings import REBOUND_LAYERS, addresses_in
@@ -15,9 +15,11 @@ from kvscrub.plugin.worker.zeroer import build_empty_zeroer, build_zeroer
 
 
 def follow_new_tensors(state: WorkerState, runner: ModelRunner) -> None:
-    """If a layer has new cache tensors, rebuild the zeroer. The cache must be available.
+    """If a layer has new cache tensors, install a zeroer for them, and zero their null block.
 
-    If they are not safe to clear, nothing is cleared until a layer is bound anew again.
+    If that fails, the worker has a limit: it clears nothing and refuses a reset, until the tensors
+    change again. While kvscrub is disabled, this only drops the old zeroer.
+    The cache must be available.
     """
     if state.bindings is None or not (changed := state.bindings.take_changed_layers()):
         return
@@ -33,7 +35,7 @@ def follow_new_tensors(state: WorkerState, runner: ModelRunner) -> None:
             zeroer.zero_null_block()
         state.limits = []
         logger.info("kvscrub now clears the new cache tensors of %d layers.", len(changed))
-    except KVScrubError as error:
+    except Exception as error:
         # The old zeroer must go too, because the new tensors may lie in the memory that it clears.
         zeroer = build_empty_zeroer(state, state.num_blocks)
         state.limits = [f"a layer was bound to cache tensors that are not safe to clear ({error})"]
@@ -43,7 +45,10 @@ def follow_new_tensors(state: WorkerState, runner: ModelRunner) -> None:
 
 
 def require_new_tensors_fit(runner: ModelRunner, num_blocks: int) -> None:
-    """Raise unless each rebound layer has the pool's blocks, or shares another layer's cache."""
+    """Raise unless each rebound layer's rows divide into the pool's blocks, within its page size.
+
+    A layer may also have no cache, or share another layer's.
+    """
     rebound = REBOUND_LAYERS.get_or(runner, frozenset())
     layers = runner.compilation_config.static_forward_context
     groups = adapter_for(runner).cache_views()

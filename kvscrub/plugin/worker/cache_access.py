@@ -19,10 +19,11 @@ def is_cache_available(wrapper: WorkerWrapperBase) -> bool:
     return _cache_unavailable_reason(wrapper) is None
 
 
-def take_lost_contents(wrapper: WorkerWrapperBase) -> bool:
+def has_newly_woken(wrapper: WorkerWrapperBase) -> bool:
+    """Return whether the cache has woken, and so lost its contents, since the last such call."""
     sleep = STATE.get(wrapper).sleep
-    has_lost_contents, sleep.has_lost_contents = sleep.has_lost_contents, False
-    return has_lost_contents
+    has_woken, sleep.has_woken = sleep.has_woken, False
+    return has_woken
 
 
 def check_can_clear(wrapper: WorkerWrapperBase) -> str | None:

@@ -30,7 +30,7 @@ def patch_worker(module: ModuleType) -> None:
     worker_calls.accept_freed_entries.add_handler(wrapper_class, startup.accept_freed_entries)
     worker_calls.status.add_handler(wrapper_class, status.status)
     worker_calls.is_cache_available.add_handler(wrapper_class, cache_access.is_cache_available)
-    worker_calls.take_lost_contents.add_handler(wrapper_class, cache_access.take_lost_contents)
+    worker_calls.has_newly_woken.add_handler(wrapper_class, cache_access.has_newly_woken)
     worker_calls.check_can_clear.add_handler(wrapper_class, cache_access.check_can_clear)
     worker_calls.clear_all.add_handler(wrapper_class, reset.clear_all)
     worker_calls.clear_freed.add_handler(wrapper_class, free_mode.clear_freed)

@@ -23,8 +23,6 @@ from kvscrub.plugin.worker.state import STATE
 _TESTED_BLOCKS = 4
 # As every byte of a value, this is finite and not zero in every dtype.
 _PATTERN = 0x3C
-# The `cuda` back end has another kernel for more than 32 ids.
-_IDS_IN_LONG_LIST = 33
 
 
 def self_test(wrapper: WorkerWrapperBase) -> str | None:
@@ -71,7 +69,7 @@ def _find_wrong_clear(runner: ModelRunner, zeroer: RunnerZeroer) -> str | None:
                 sample.restore()
             for sample in tested:
                 sample.write_pattern()
-            cleared = _clear_every_other_block(runner, blocks, groups[0])
+            cleared = _clear_every_other_block(runner, blocks, groups[0], zeroer.long_list_length)
             if fault := next(_faults(tested, kept, blocks, cleared), None):
                 return fault
         return None
@@ -128,10 +126,12 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.unsqueeze(-1).view(torch.uint8)
 
 
-def _clear_every_other_block(runner: ModelRunner, blocks: range, group: int) -> range:
+def _clear_every_other_block(
+    runner: ModelRunner, blocks: range, group: int, long_list_length: int
+) -> range:
     """Clear the last block by a short list of ids, and the third last by a long one."""
     cleared = blocks[::-2]
-    for block_id, repeats in zip(cleared, (1, _IDS_IN_LONG_LIST), strict=False):
+    for block_id, repeats in zip(cleared, (1, long_list_length), strict=False):
         listed = StepIds([block_id] * repeats)
         listed.groups = {block_id: group}
         zero_as_in_step(runner, listed)

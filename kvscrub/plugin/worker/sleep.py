@@ -18,7 +18,7 @@ class SleepTracker:
 
     def __init__(self) -> None:
         self.is_asleep = False
-        self.has_lost_contents = False
+        self.has_woken = False
         """Whether the cache has woken since the engine last asked."""
 
     def watch(self, worker: Worker, after_wake: Callable[[], None]) -> None:
@@ -44,6 +44,6 @@ class SleepTracker:
     ) -> R:
         result = wake_up(tags)
         if self.is_asleep and (tags is None or CACHE_TAG in tags):
-            self.is_asleep, self.has_lost_contents = False, True
+            self.is_asleep, self.has_woken = False, True
             self._after_wake()
         return result

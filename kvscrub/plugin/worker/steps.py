@@ -17,7 +17,11 @@ R = TypeVar("R")
 
 
 def check_steps(state: WorkerState, runner: ModelRunner) -> None:
-    """Follow new cache tensors before such a step, and confirm afterwards that it was cleared."""
+    """Hook the runner's steps that list blocks to clear.
+
+    Before one, switch the zeroer to any new cache tensors. After it, record a limit if the zeroer
+    did not receive the whole list. In strict mode, any limit then stops the worker.
+    """
     counts, is_strict = state.counts, state.settings.strict
     get_runner = cast("Callable[[], ModelRunner]", weakref.ref(runner))
 
@@ -30,7 +34,8 @@ def check_steps(state: WorkerState, runner: ModelRunner) -> None:
         if not (block_ids := scheduler_output.new_block_ids_to_zero):
             return execute_model(scheduler_output, *args, **kwargs)
         runner = get_runner()
-        follow_new_tensors(state, runner)
+        if state.bindings and not state.bindings.look_unchanged():
+            follow_new_tensors(state, runner)
         if is_strict:
             _stop_if_limited(state, runner)
         expected_ids = counts.ids_from_steps + len(block_ids)

@@ -82,9 +82,19 @@ async def abort_a_session(llm, has_run, tokens, later_inputs):
     return reason
 
 
+async def lose_a_sessions_blocks_in_sleep(llm):
+    session = Session(llm, 1)
+    await session.send(PROMPT)
+    await session.first_output
+    await llm.collective_rpc("sleep")
+    await llm.collective_rpc("wake_up")
+    assert await session.finish_reason() == ("abort", True)
+
+
 def abort_sessions(model, options):
     async def abort_each():
         with scenarios.async_engine(model, options) as llm:
+            await asyncio.wait_for(lose_a_sessions_blocks_in_sleep(llm), PATIENCE_SECONDS)
             return {
                 name: await asyncio.wait_for(abort_a_session(llm, *state), PATIENCE_SECONDS)
                 for name, state in STATES.items()
@@ -94,7 +104,8 @@ def abort_sessions(model, options):
 
 
 def test_a_session_of_streamed_input_ends_as_aborted_in_every_state(cpu_host):
-    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    sleeps = {"worker_cls": "tests.engines.sleeper.SleepingWorker"}
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults | sleeps
     reasons = cpu_host.run(abort_sessions, *arguments, environment=FORKED)
     assert reasons == dict.fromkeys(STATES, ("abort", True))
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import kvscrub
+from kvscrub.plugin.worker import bindings
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.releases import RUNNERS, selecting, skip_unless_served
@@ -34,8 +35,7 @@ def bind_new_tensors(model, options):
 
         with kvscrub.empty_cache(engine.llm):
             attention.kv_cache = nans_like(attention.kv_cache)
-        with engine.checker.not_checking():
-            assert engine.ask(PROMPT) == (right, 0)
+        assert engine.ask(PROMPT) == (right, 0)
         assert not attention.kv_cache[0].isnan().any(), "the null block"
         assert engine.cleared("allocate") == 2 * cleared
         assert_clears_the_present_tensors(engine, right)
@@ -55,6 +55,24 @@ def bind_new_tensors(model, options):
             with pytest.raises(kvscrub.KVScrubError, match="not safe to clear"):
                 kvscrub.reset(engine.llm)
             assert unsafe.isnan().all()
+        # At the same address, but with blocks that reach into each other.
+        attention.kv_cache = fitting
+        assert engine.status["protected"]
+        attention.kv_cache = fitting.as_strided(fitting.shape, (1, *fitting.stride()[1:]))
+        assert not engine.status["protected"]
+
+        # One layer gives up its cache as another gets a new one.
+        for nothing in (torch.tensor([]), None):
+            attention.kv_cache = nothing
+            mixer.kv_cache = tuple(map(nans_like, mixer.kv_cache))
+            kvscrub.reset(engine.llm)
+            assert not any(state.any() for state in mixer.kv_cache)
+            assert kvscrub.audit(engine.llm)["non_finite"] == []
+
+        with pytest.MonkeyPatch.context() as patches:
+            patches.setattr(bindings, "build_zeroer", lambda *arguments: 1 / 0)
+            attention.kv_cache = nans_like(fitting)
+            assert [engine.status["protected"] for _ in range(2)] == [False, False]
         attention.kv_cache = fitting
         assert engine.status["protected"]
         assert_clears_the_present_tensors(engine, right)

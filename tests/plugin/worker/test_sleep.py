@@ -255,3 +255,25 @@ def allowing_sleep_mode(scenario, model, options):
 @pytest.mark.hooks
 def test_no_request_reads_what_the_workers_lost_in_sleep(host, options):
     host.run(allowing_sleep_mode, sleep_behind_the_engines_back, host.model("dense"), options)
+
+
+def poll_and_add_a_request_while_asleep(model, options):
+    with driving(model, options, watched=False) as engine, pytest.MonkeyPatch.context() as patches:
+        poll, layer = engine.core.kvscrub_recent_status, next(iter(engine.layers.values()))
+        assert poll()[0]["protected"]
+        engine.llm.sleep(1)
+        # As vLLM's executor that checkpoints its workers does.
+        patches.setattr(engine.core.model_executor, "collective_rpc", lambda *_, **__: 1 / 0)
+        engine.add("waiting", PROMPT)
+        assert poll()[0]["protected"]
+        patches.undo()
+
+        engine.abort("waiting")
+        layer.kv_cache = layer.kv_cache[1:]
+        engine.llm.wake_up()
+        assert not poll()[0]["protected"]
+
+
+@pytest.mark.parametrize("host", ["cpu"], indirect=True)
+def test_sleeping_workers_are_not_asked_and_woken_ones_are(host, options):
+    host.run(allowing_sleep_mode, poll_and_add_a_request_while_asleep, host.model("dense"), options)

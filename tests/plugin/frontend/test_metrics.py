@@ -1,0 +1,28 @@
+"""What the exporter makes of statuses. `test_routes.py` reads the metrics of a real server."""
+
+from prometheus_client import REGISTRY
+
+from kvscrub.plugin.frontend.metrics import Exporter
+from kvscrub.plugin.messages.status import status_when_off
+
+
+def series(name):
+    samples = (sample for family in REGISTRY.collect() for sample in family.samples)
+    return {
+        sample.labels["engine"]: sample.value
+        for sample in samples
+        if sample.name == name and sample.labels.get("cause", "reset") == "reset"
+    }
+
+
+def test_an_engine_that_is_scaled_away_leaves_the_metrics():
+    worker = status_when_off(0) | {"protected": True}
+    worker["cleared_by_cause"]["reset"]["blocks"] = 12
+    exporter = Exporter()
+    exporter.export({0: [worker], 1: [worker]})
+    exporter.export_unprotected()
+    assert series("kvscrub_protected") == {"0": 0, "1": 0}
+
+    exporter.export({0: [worker]})
+    assert series("kvscrub_protected") == {"0": 1}
+    assert series("kvscrub_blocks_cleared_total") == {"0": 12}

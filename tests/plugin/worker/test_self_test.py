@@ -31,7 +31,10 @@ def clear_wrong_ids(patches, change):
 
 def repeat_the_self_test(model, options):
     with driving(model, options) as engine, torch.inference_mode():
-        assert engine.dirty.isdisjoint(range(LAST - 3, LAST + 1)), "blocks that were zero still are"
+        kvscrub.reset(engine.llm)
+        assert call_workers(engine.llm, worker_calls.self_test) == [None]
+        assert engine.dirty == set()
+
         for _, blocks in engine.checker.blocks():
             blocks.random_(256)
         before = engine.bytes
@@ -44,7 +47,7 @@ def repeat_the_self_test(model, options):
                 (fault,) = call_workers(engine.llm, worker_calls.self_test)
             assert re.search(expected, fault)
             assert engine.bytes == before
-        assert engine.status["blocks_cleared"] == 0
+        assert engine.cleared("allocate") == 0
 
 
 @pytest.mark.hooks

@@ -14,6 +14,7 @@ import pytest
 import kvscrub
 import kvscrub.plugin
 from kvscrub.harness.isolation import rendezvous_through_files
+from kvscrub.integration.zeroer import RunnerZeroer
 from tests.engines.attention import use_torch_attention
 from tests.engines.cache_checker import CacheChecker, CacheReport
 from tests.engines.heap import freeze_survivors
@@ -169,6 +170,8 @@ def prepare_vllm():
     _adjust_model_loading()
     if INTERPRETED:
         use_torch_attention()
+        # The interpreter is slow on the self-test's long list. The self-test's own tests keep it.
+        RunnerZeroer.long_list_length = 2
         # On a GPU, whatever an earlier engine has left must stay collectable.
         freeze_survivors()
 

@@ -7,6 +7,7 @@ import torch
 
 import kvscrub
 from kvscrub.adapters.zeroer import KVBlockZeroer
+from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from tests.engines import scenarios
@@ -29,8 +30,9 @@ def clear_wrong_ids(patches, change):
     patches.setattr(KVBlockZeroer, "zero_block_ids", lambda self, ids: zero(self, change(ids)))
 
 
-def repeat_the_self_test(model, options):
+def repeat_the_self_test(model, options, long_list_length):
     with driving(model, options) as engine, torch.inference_mode():
+        RunnerZeroer.long_list_length = long_list_length
         kvscrub.reset(engine.llm)
         assert call_workers(engine.llm, worker_calls.self_test) == [None]
         assert engine.dirty == set()
@@ -54,7 +56,7 @@ def repeat_the_self_test(model, options):
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_it_finds_each_wrong_clear_and_leaves_the_cache_as_it_was(host, runner):
     skip_unless_served(HYBRID, runner)
-    arguments = host.model(HYBRID), host.engine_defaults
+    arguments = host.model(HYBRID), host.engine_defaults, RunnerZeroer.long_list_length
     host.run(repeat_the_self_test, *arguments, environment=selecting(runner))
     assert "kvscrub passed its self-test" in host.last_log
 

@@ -4,13 +4,11 @@ import asyncio
 import itertools
 import os
 import socket
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
 
 import kvscrub
-from kvscrub.plugin.engine import pause as engine_pause
 from kvscrub.plugin.frontend import pause as frontend_pause
 from kvscrub.plugin.frontend.client import send_to_all_engines
 from kvscrub.plugin.messages import engine_calls
@@ -22,18 +20,9 @@ PROMPT = {"prompt_token_ids": scenarios.random_prompt(1, 3)}
 RESUMED = "resumed the engine inside"
 
 
-@contextmanager
-def describing_pauses():
-    """Let a test call `describe_pauses` on the engines that start inside the `with` block."""
-    from vllm.v1.engine.core import EngineCore
-
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(EngineCore, "describe_pauses", engine_pause.describe_pauses, raising=False)
-        yield
-
-
 async def _pauses(llm):
-    return await llm.engine_core.call_utility_async("describe_pauses")
+    (worker,) = await kvscrub.status_async(llm)
+    return worker["pauses"]
 
 
 async def _assert_released(llm, when=""):

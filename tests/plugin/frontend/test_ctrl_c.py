@@ -1,7 +1,6 @@
 """Ctrl-C at any line of a reset, on an engine in the same process, where it can hit either half."""
 
 import kvscrub
-from kvscrub.plugin.engine import pause
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.plugin.frontend.interruptions import press_ctrl_c_at
@@ -27,7 +26,7 @@ def interrupt_every_line(model, options):
                 engine.add(f"{function.__name__} {point}", PROMPT)
                 was_interrupted = press_ctrl_c_at(point, function)
                 assert not engine.core.is_scheduler_paused(), (function, point)
-                assert pause.describe_pauses(engine.core) == [], (function, point)
+                assert engine.status["pauses"] == [], (function, point)
                 unfinished = engine.llm.llm_engine.output_processor.request_states
                 assert set(unfinished) == set(engine.scheduler.requests), (function, point)
             assert point > 30

@@ -89,7 +89,7 @@ async def check_a_nan_in_a_running_request(llm):
 
 def operate_an_async_llm(model, options, checkpoint):
     async def operate():
-        with pause_cases.describing_pauses(), scenarios.async_engine(model, options) as llm:
+        with scenarios.async_engine(model, options) as llm:
             assert (await llm.collective_rpc("is_scheduling_asynchronous")) == [True]
             with pytest.raises(TypeError, match="reset_async"):
                 kvscrub.reset(llm)

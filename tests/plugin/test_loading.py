@@ -88,6 +88,17 @@ def test_an_engine_that_skips_its_constructor_is_left_alone(cpu_host):
     cpu_host.run(use_an_engine_without_its_constructor)
 
 
+def test_an_attribute_that_is_replaced_after_the_constructor_is_hooked_again():
+    class Engine:
+        def __init__(self):
+            self.scheduler = "first"
+
+    seen = []
+    patching.after_assignment(Engine, "scheduler", lambda engine, value: seen.append(value))
+    Engine().scheduler = "second"
+    assert seen == ["first", "second"]
+
+
 def test_an_attribute_that_the_class_never_sets_is_no_hook():
     class Engine:
         def __init__(self):

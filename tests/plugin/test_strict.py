@@ -4,6 +4,8 @@ import pytest
 
 import kvscrub
 import kvscrub.plugin
+from kvscrub.plugin.frontend import routes
+from kvscrub.plugin.messages.status import status_when_off
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.host import HostError
@@ -37,6 +39,12 @@ def test_a_setting_that_weakens_protection_stops_the_plugin_loading(monkeypatch,
         monkeypatch.setenv(name, value)
     with pytest.raises(kvscrub.KVScrubError, match=STOPS + reason):
         kvscrub.plugin.register()
+
+
+def test_routes_that_find_no_plugin_stop_start_up(monkeypatch):
+    monkeypatch.setenv("KVSCRUB_STRICT", "on")
+    with pytest.raises(kvscrub.KVScrubError, match=f"{STOPS}the plugin is not loaded"):
+        routes._report_limits([status_when_off(0)])
 
 
 @pytest.mark.parametrize(

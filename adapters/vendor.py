@@ -33,6 +33,8 @@ class Backend:
     _: KW_ONLY
     own_tests: str | None = None
     """A module or package of tests, which the conformance suite adds where this back end serves."""
+    plan_search: Callable[[Layout], non_finite.FlagBlocks] | None = None
+    """`find_non_finite` for a layout of one dtype, if that is quick enough for a step."""
 
     def __post_init__(self) -> None:
         require_lower_case("a back end's name", self.name)

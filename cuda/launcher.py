@@ -28,7 +28,7 @@ _MAX_PROGRAMS = 1 << 23 if torch.version.hip else 1 << 30
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
-def compile_kernel(kernel: Any, *constants: bool) -> Launch:
+def compile_kernel(kernel: Any, *constants: int) -> Launch:
     """Compile and load a kernel on the current device, by a launch that touches no memory."""
 
     def through_dispatcher(grid: Grid, stream: int, arguments: tuple[int, ...]) -> None:
@@ -89,7 +89,7 @@ def stream_finder(index: int) -> Callable[[], int]:
         return partial(triton.runtime.driver.active.get_current_stream, index)
 
 
-def _bypass_dispatcher(compiled: Any, num_arguments: int, constants: tuple[bool, ...]) -> Launch:
+def _bypass_dispatcher(compiled: Any, num_arguments: int, constants: tuple[int, ...]) -> Launch:
     """Return a launch that skips Triton's dispatcher, which costs more than a small clear.
 
     The dispatcher ends in a native call, which is private and differs between releases. So record

@@ -1,6 +1,7 @@
 """The record for the devices that torch calls `cuda`: NVIDIA's GPUs, and AMD's under ROCm."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.logits import LogitsGuard
+from kvscrub.adapters.non_finite import FlagBlocks
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.vendor import Backend, Choice, Vendor
 from kvscrub.adapters.views import ResolvedView
@@ -82,6 +84,12 @@ def _find_non_finite(view: ResolvedView, block_ids: IdArray) -> IdArray:
     return find_non_finite(view, block_ids)
 
 
+def _plan_search(layout: Layout) -> FlagBlocks:
+    from kvscrub.cuda.non_finite import plan_search
+
+    return plan_search(layout)
+
+
 def _load_logits_guard() -> type[LogitsGuard]:
     from kvscrub.cuda.logits import CudaLogitsGuard
 
@@ -101,9 +109,19 @@ def _load_rocm_logits_guard() -> type[LogitsGuard]:
 
 
 _CUDA = Backend(
-    "cuda", _why_not_cuda, _load, _plan_stale_clear, _find_non_finite, _load_logits_guard
+    "cuda",
+    _why_not_cuda,
+    _load,
+    _plan_stale_clear,
+    _find_non_finite,
+    _load_logits_guard,
+    plan_search=_plan_search,
 )
-_ROCM = Backend(
-    "rocm", _why_not_rocm, _load_rocm, _plan_stale_clear, _find_non_finite, _load_rocm_logits_guard
+_ROCM = replace(
+    _CUDA,
+    name="rocm",
+    unavailable_reason=_why_not_rocm,
+    load=_load_rocm,
+    load_logits_guard=_load_rocm_logits_guard,
 )
 VENDOR = Vendor(device_type="cuda", backends=(_CUDA, _ROCM), choose=_choose)

@@ -2,6 +2,7 @@
 
 import shutil
 import string
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from transformers import PreTrainedTokenizerFast
 
 BAD_TOKEN, BAD_CHARACTER = 5, "!"
 RECOVER, ABORT = ({"KVSCRUB_ON_NAN": value} for value in ("recover", "abort"))
+SEARCHING = {"KVSCRUB_BACKEND": "cuda"}
+"""The `torch` back end, which a CPU gets by default, does not search a prefill's blocks."""
 
 
 def with_bad_token(model):
@@ -52,6 +55,18 @@ def damage(layer, block_ids, num_blocks, value=torch.nan):
         tensor.unflatten(0, (num_blocks, -1))[block_ids] = value
 
 
+def hide_from_logits(layers):
+    """Have attention turn NaN into zero, as FlashAttention 3 does to a split of a long context."""
+
+    def attend(forward, *args, **kwargs):
+        return forward(*args, **kwargs).nan_to_num(0)
+
+    for name, layer in layers.items():
+        if name.endswith(".attn"):
+            # Not a forward hook, because vLLM's Transformers back end calls `forward` itself.
+            layer.forward = partial(attend, layer.forward)
+
+
 def damage_in(driver, layer, block_ids, value=torch.nan):
     damage(driver.layers[layer], block_ids, driver.pool.num_gpu_blocks, value)
 
@@ -83,6 +98,9 @@ def blocks_with_nan(driver):
 
 class Damager:
     """A `worker_extension_cls`, for engines whose workers have processes of their own."""
+
+    def hide_nans(self):
+        hide_from_logits(self.model_runner.compilation_config.static_forward_context)
 
     def damage_layer(self, name, block_ids, rank):
         layers = self.model_runner.compilation_config.static_forward_context

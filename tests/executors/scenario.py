@@ -5,12 +5,12 @@ from tests.engines import nans, scenarios
 from tests.engines.inspector import Inspector
 from tests.public_keys import EMPTY_AUDIT
 
-SETTINGS = {"KVSCRUB_MODE": "free", "KVSCRUB_ON_NAN": "recover", "KVSCRUB_BACKEND": "torch"}
+SETTINGS = {"KVSCRUB_MODE": "free", "KVSCRUB_ON_NAN": "recover", "KVSCRUB_BACKEND": "cuda"}
 PROMPT, SALT = scenarios.random_prompt(1, 18), "a tenant"
 WORKER_EXTENSION = f"{__name__}.WorkerExtension"
 
 
-class WorkerExtension(Inspector):
+class WorkerExtension(Inspector, nans.Damager):
     def damage_the_last_shard(self):
         layers = self.model_runner.compilation_config.static_forward_context
         num_blocks = self.model_runner.kv_cache_config.num_blocks
@@ -70,10 +70,13 @@ async def reach_every_worker(calls, ranks):
     cached = [(tokens, 16) for tokens, _ in uncached]
     assert await calls.generate() == cached
 
-    await calls.workers("damage_the_last_shard")
-    assert [tokens for tokens, _ in await calls.generate()] == [tokens for tokens, _ in cached]
-    assert await calls.generate() == cached
-    assert [counts["recovered"] for counts in await of_workers("nan_requests")] == [1] * len(ranks)
+    for events in (1, 2):
+        await calls.workers("damage_the_last_shard")
+        assert [tokens for tokens, _ in await calls.generate()] == [tokens for tokens, _ in cached]
+        assert await calls.generate() == cached
+        recovered = [counts["recovered"] for counts in await of_workers("nan_requests")]
+        assert recovered == [events] * len(ranks)
+        await calls.workers("hide_nans")
     assert await has_each_cleared("nan")
 
     assert (await calls.kvscrub("forget", SALT))["blocks"]

@@ -108,6 +108,13 @@ V1_DRAFTER_GROUPS: Probe[Sequence[AttentionGroup]] = Probe(
     "draft_attn_groups",
     Definition("vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer", until="0.33"),
 )
+V2_DRAFTER_LAYERS: Probe[Iterable[str]] = Probe(
+    "draft_attn_layer_names", Definition(f"{_V2_DRAFTERS}.speculator:DraftModelSpeculator")
+)
+V1_DRAFTER_LAYERS: Probe[Iterable[str]] = Probe(
+    "_draft_attn_layer_names",
+    Definition("vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer", until="0.33"),
+)
 V1_KERNEL_BLOCK_SIZES: Probe[Sequence[int]] = Probe(
     "_kernel_block_sizes", Definition(_V1_RUNNER, until="0.33")
 )

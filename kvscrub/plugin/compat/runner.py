@@ -81,6 +81,18 @@ def is_v2(runner: ModelRunner) -> bool:
     return probes.V2_ZEROER.exists_on(runner)
 
 
+def attention_layers_of_target(runner: ModelRunner) -> set[str]:
+    """Name the layers of vLLM's own attention classes in the model, and not in its drafter."""
+    from vllm.model_executor.layers.attention import Attention, MLAAttention
+
+    layers = runner.compilation_config.static_forward_context
+    names = {name for name, layer in layers.items() if isinstance(layer, Attention | MLAAttention)}
+    return names.difference(
+        probes.V2_DRAFTER_LAYERS.read(probes.V2_DRAFTER.read(runner)) or (),
+        probes.V1_DRAFTER_LAYERS.read(probes.V1_DRAFTER.read(runner)) or (),
+    )
+
+
 def request_update_method(runner: ModelRunner) -> str:
     """Name the runner's method that clears and copies a step's blocks, before any layer runs."""
     return "update_requests" if is_v2(runner) else "_update_states"

@@ -1,11 +1,16 @@
 """Typed functions over a worker."""
 
+import functools
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar, cast
 
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import KVConnector, Worker
 from kvscrub.plugin.patching import replaced
+
+T = TypeVar("T")
 
 
 def is_cache_lent(worker: Worker) -> bool:
@@ -19,6 +24,31 @@ def worker_connector() -> KVConnector | None:
     from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
     return get_kv_transfer_group() if has_kv_transfer_group() else None
+
+
+def answer_later(get_answer: Callable[[], T]) -> T:
+    """Return this from a call with `non_block`, and the executor sends `get_answer()` instead.
+
+    It treats that as it does a step's tokens: with asynchronous scheduling, the worker goes on.
+    """
+    return cast(T, _later_answer_class()(get_answer))
+
+
+@functools.cache
+def _later_answer_class() -> Callable[[Callable[[], object]], object]:
+    from vllm.v1.outputs import AsyncModelRunnerOutput
+
+    class LaterAnswer(AsyncModelRunnerOutput):
+        def __init__(self, get_answer: Callable[[], object]) -> None:
+            self._get_answer = get_answer
+
+        def get_output(self) -> object:
+            return self._get_answer()
+
+        def get_kv_connector_output(self) -> None:
+            return None
+
+    return LaterAnswer
 
 
 def allow_late_compilation() -> AbstractContextManager[None]:

@@ -81,6 +81,20 @@ def gather(config: VllmConfig, action: str, value: T) -> list[T]:
     return [json.loads(store.get(key)) for key in keys.values()]
 
 
+def union_of_ranks(config: VllmConfig, own: set[T]) -> set[T]:
+    """Share a step's result. Unlike `gather`, this has no time limit and leaves no key behind."""
+    if not is_launched_externally(config):
+        return own
+    from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
+
+    for group in (get_tp_group(), get_pcp_group(), get_pp_group()):
+        if group.world_size > 1:
+            parts = [own] * group.world_size
+            dist.all_gather_object(parts, own, group.cpu_group)
+            own = own.union(*parts)
+    return own
+
+
 def _wait_for(store: Store, keys: dict[int, str], action: str) -> list[int]:
     """Return the ranks that have not set their keys in time."""
     start, has_warned, missing = time.monotonic(), False, list(keys)

@@ -54,14 +54,16 @@ def call_workers(
     return cast("list[R]", workers.collective_rpc(call.method, args=args))
 
 
-def start_call(executor: Executor, call: WorkerCall[[], R]) -> Future[list[R]]:
+def start_call(
+    executor: Executor, call: WorkerCall[P, R], /, *args: P.args, **kwargs: P.kwargs
+) -> Future[list[R]]:
     """Queue the call behind the steps in flight. Wait for it only if the executor cannot queue."""
     answers: Future[list[R]]
     if can_queue_calls(executor):
-        answers = require(executor, "collective_rpc")(call.method, non_block=True)
+        answers = require(executor, "collective_rpc")(call.method, args=args, non_block=True)
     else:
         answers = Future()
-        answers.set_result(call_workers(executor, call))
+        answers.set_result(call_workers(executor, call, *args, **kwargs))
     return answers
 
 

@@ -97,6 +97,19 @@ def find_nans(blocks_by_group: Mapping[int, list[int]], /) -> NanScan:
 
 
 @WorkerCall
+def searched_groups() -> list[int]:
+    """Prepare `search_attention`, and return the cache groups that it can search."""
+
+
+@WorkerCall
+def search_attention(blocks_by_group: Mapping[int, IdArray], is_queued: bool, /) -> list[int]:
+    """Return the blocks in which an attention layer has a NaN or an infinity.
+
+    `is_queued` says that the call has `non_block`, so the worker need not wait for the device.
+    """
+
+
+@WorkerCall
 def undo_steps(steps_by_request: Mapping[str, int], /) -> None:
     """Tell the runner how many of each preempted request's last outputs were dropped."""
 

@@ -40,5 +40,7 @@ def patch_worker(module: ModuleType) -> None:
     worker_calls.forget.add_handler(wrapper_class, forget.forget)
     worker_calls.scan.add_handler(wrapper_class, audit.scan)
     worker_calls.find_nans.add_handler(wrapper_class, nan.find_nans)
+    worker_calls.searched_groups.add_handler(wrapper_class, nan.searched_groups)
+    worker_calls.search_attention.add_handler(wrapper_class, nan.search_attention)
     worker_calls.undo_steps.add_handler(wrapper_class, nan.undo_steps)
     worker_calls.count_nan_requests.add_handler(wrapper_class, nan.count_nan_requests)

@@ -11,6 +11,7 @@ from kvscrub.plugin.messages.connector import ConnectorStatus
 from kvscrub.plugin.messages.nan import Outcome
 from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.settings import Settings
+from kvscrub.plugin.worker.attention_search import AttentionSearch
 from kvscrub.plugin.worker.sleep import SleepTracker
 
 
@@ -38,6 +39,8 @@ class WorkerState:
     counts: Counts = field(default_factory=Counts)
     nan_requests: Counter[Outcome] = field(default_factory=Counter)
     rewinder: V1Rewinder | None = None
+    attention_search: AttentionSearch | None = None
+    """It has the same tensors as `zeroer`, and is dropped with it."""
     hooks: ExitStack = field(default_factory=ExitStack)
     """Closing it removes the hooks that would keep the runner and its model in memory."""
 
@@ -54,7 +57,7 @@ class WorkerState:
     def close_zeroer(self) -> None:
         if self.zeroer is not None:
             self.zeroer.close()
-            self.zeroer = None
+            self.zeroer = self.attention_search = None
 
 
 STATE: Attachment[WorkerState] = Attachment("state")

@@ -19,6 +19,7 @@ from kvscrub.plugin.engine.nan.blocks import (
     scan_requests,
 )
 from kvscrub.plugin.engine.nan.connector import LOADED_TOKENS, ConnectorFilter
+from kvscrub.plugin.engine.nan.prefills import PrefillSearches
 from kvscrub.plugin.engine.nan.report import Reporter, describe_origin
 from kvscrub.plugin.engine.nan.steps import HIT_TOKENS, OutputsByClient, StepFilter
 from kvscrub.plugin.messages import worker_calls
@@ -73,7 +74,7 @@ class NanRecovery:
         self._preempter = preemption.Preempter(scheduler)
         self._connector = ConnectorFilter(scheduler, plan) if plan else None
         self._reporter = Reporter()
-        self._steps = StepFilter(scheduler, self._after_step, self._events)
+        self._steps = StepFilter(scheduler, PrefillSearches(engine), self._after_step, self._events)
 
     @property
     def _engine(self) -> EngineCore:

@@ -14,6 +14,7 @@ from kvscrub.plugin.compat.protocols import (
     Scheduler,
     SchedulerOutput,
 )
+from kvscrub.plugin.engine.nan.prefills import PrefillSearches
 from kvscrub.plugin.patching import Attachment
 
 HIT_TOKENS: Attachment[int] = Attachment("hit_tokens")
@@ -26,16 +27,18 @@ class StepFilter:
     """Hooks the scheduler, and calls `after_step(requests_with_nan, outputs)` after its update.
 
     It does so for a step with a new NaN, and for every step while `open_events` is not empty.
-    In any other step it makes no Python call, since each one shows in a small model's speed. For
-    the same reason the hooks do not go through `patching.wrap`.
+    In a step that only decodes it makes no Python call, since each one shows in a small model's
+    speed. For the same reason the hooks do not go through `patching.wrap`.
     """
 
     def __init__(
         self,
         scheduler: Scheduler,
+        searches: PrefillSearches,
         after_step: Callable[[list[Request], OutputsByClient], None],
         open_events: Sized,
     ) -> None:
+        self._searches = searches
         self._after_step = after_step
         self._open_events = open_events
         self._requests = scheduler.requests
@@ -62,21 +65,29 @@ class StepFilter:
         return count
 
     def _schedule_and_note(self, *args: object, **kwargs: object) -> SchedulerOutput:
+        searches = self._searches
+        if searches.by_step:
+            searches.start_planned()
         step = self._schedule(*args, **kwargs)
         self._in_flight.append(step)
         if step.scheduled_new_reqs or self._may_resume_as_cached:
             for request_id, hit_tokens in preemption.hits_in(step):
                 HIT_TOKENS.set(self._requests[request_id], hit_tokens)
+                searches.prefilling.add(request_id)
+        if searches.prefilling:
+            searches.plan(step)
         return step
 
     def _update_without_nans(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> OutputsByClient:
         step, output, with_nan = scheduler_output, model_runner_output, []
+        searches = self._searches.by_step
         while (oldest := self._in_flight.popleft()) is not step:
             # With fault tolerance, the engine goes on after a step that gave no output.
             self._to_drop.pop(id(oldest), None)
-        if self._to_drop or output.num_nans_in_logits or output.pooler_output:
+            searches.pop(id(oldest), None)
+        if searches or self._to_drop or output.num_nans_in_logits or output.pooler_output:
             with_nan = self._remove_nans(step, output)
         outputs = self._update(step, output)
         if with_nan or self._open_events:
@@ -87,18 +98,20 @@ class StepFilter:
     def _remove_nans(self, step: SchedulerOutput, output: ModelRunnerOutput) -> list[str]:
         """Remove the tokens with or after a NaN. Return the requests whose NaN is new."""
         to_drop = self._to_drop.pop(id(step), set())
-        with_new_nan = [name for name in _requests_with_nan(output) if name not in to_drop]
+        flagged = (self._searches.finish(step) | _requests_with_nan(output)) - to_drop
+        # In the output's order, which is the same on every rank.
+        with_new_nan = [name for name in output.req_ids if name in flagged] if flagged else []
         for request_id in (*to_drop, *with_new_nan):
             preemption.drop_output(output, request_id)
             (output.num_nans_in_logits or {}).pop(request_id, None)
         return with_new_nan
 
 
-def _requests_with_nan(output: ModelRunnerOutput) -> list[str]:
+def _requests_with_nan(output: ModelRunnerOutput) -> set[str]:
     """The workers have checked the logits. Pooled outputs are on the host, so check them here."""
-    flagged = [name for name, count in (output.num_nans_in_logits or {}).items() if count]
+    flagged = {name for name, count in (output.num_nans_in_logits or {}).items() if count}
     for request_id, pooled in zip(output.req_ids, output.pooler_output or (), strict=False):
         # The maximum of a tensor that has a NaN is NaN.
         if pooled is not None and pooled.numel() and not pooled.max().item() < math.inf:
-            flagged.append(request_id)
+            flagged.add(request_id)
     return flagged

@@ -1,0 +1,136 @@
+"""A NaN in the cache that attention keeps from the logits is found by the search of a prefill."""
+
+import pytest
+import torch
+
+from kvscrub.plugin.worker.attention_search import AttentionSearch
+from tests.engines import nans, scenarios
+from tests.engines.nan_engine import expect, options_for, run_cases
+from tests.engines.nans import ABORT, RECOVER, SEARCHING
+from tests.engines.releases import FULL_GRAPHS, RUNNERS, needs_0_35
+from tests.plugin.nan import cases
+from tests.plugin.nan.test_recovery import CHUNKS, every_runner, run
+
+
+def hide_nans(engine):
+    nans.hide_from_logits(engine.driver.layers)
+
+
+def decode_steps_search_nothing(engine):
+    """Two requests share a prefix, whose blocks are read once."""
+    searched, start = [], AttentionSearch.start
+
+    def note_and_start(search, blocks_by_group):
+        searched.append(sum(map(len, blocks_by_group.values())))
+        return start(search, blocks_by_group)
+
+    engine.ask(engine.prefix, tokens=1)
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(AttentionSearch, "start", note_and_start)
+        engine.ask(engine.prefix, engine.prefix, tokens=4)
+    expect(searched, [2 + 1 + 1], "the blocks of each search")
+
+
+def nan_that_an_earlier_request_left(engine):
+    """The step zeroes those blocks, so a search that ran before it would find them."""
+    next_free = engine.driver.pool.free_block_queue.get_all_free_blocks()[:3]
+    nans.damage_in(engine.driver, engine.attention, [block.block_id for block in next_free])
+    with engine.expecting():
+        engine.ask(engine.prefix)
+
+
+def state_that_looks_like_nan(engine):
+    """Groups overlay their blocks, and these bytes are finite only in the state's own dtype."""
+    mixer = engine.driver.layer_named("mixer")
+    engine.ask(engine.prefix, tokens=1)
+    state = engine.driver.layers[mixer].kv_cache[-1]
+    with torch.inference_mode():
+        state.view(torch.int32)[nans.cached_blocks(engine.driver, mixer)] |= 0xFFFF
+    with engine.expecting():
+        (name,) = engine.ask(engine.prefix)
+    assert engine.cached_tokens(name)
+    engine.driver.worker.clear_kv_cache()
+
+
+def damage_in_the_drafters_prefix(engine):
+    drafter = max(engine.driver.layers)
+    clean = engine.ask(engine.prefix)
+    nans.damage_in(engine.driver, drafter, sorted(engine.driver.cached))
+    with engine.expecting():
+        names = engine.ask(engine.prefix)
+    assert engine.cached_tokens(*names)
+    engine.expect_same(names, clean)
+    engine.driver.worker.clear_kv_cache()
+
+
+@pytest.mark.hooks
+@every_runner
+def test_a_dense_model(cpu_host, runner):
+    to_run = [
+        hide_nans,
+        cases.damaged_prefix,
+        cases.bad_token,
+        decode_steps_search_nothing,
+        nan_that_an_earlier_request_left,
+    ]
+    run(cpu_host, "dense", runner, to_run, RECOVER | SEARCHING)
+
+
+@pytest.mark.slow
+def test_chunks_under_a_window_with_synchronous_scheduling(cpu_host):
+    to_run = [hide_nans, cases.damaged_hit_that_the_window_has_left, cases.storm]
+    settings = RECOVER | SEARCHING
+    run(cpu_host, "windowed", RUNNERS[-1], to_run, settings, async_scheduling=False, **CHUNKS)
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_is_not_read_as_attentions_values(cpu_host):
+    to_run = [state_that_looks_like_nan]
+    options = {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
+    run(cpu_host, "mamba2_hybrid", RUNNERS[-1], to_run, ABORT | SEARCHING, **options)
+
+
+@pytest.mark.slow
+def test_a_drafters_layers_are_not_searched(cpu_host):
+    drafter = {"method": "eagle", "num_speculative_tokens": 2, "model": cpu_host.model("eagle")}
+    options = {"speculative_config": drafter, "async_scheduling": False}
+    to_run = [damage_in_the_drafters_prefix]
+    run(cpu_host, "dense", RUNNERS[-1], to_run, ABORT | SEARCHING, **options)
+
+
+def damaged_long_prefix(engine):
+    engine.prefix = scenarios.random_prompt(1, 400)
+    cases.damaged_prefix(engine)
+
+
+def damage_in_a_long_decode(engine):
+    prompt = scenarios.random_prompt(1, 400)
+    clean = engine.ask(prompt, tokens=7)
+    with engine.expecting(recovered=1):
+        name = engine.add(prompt, 7)
+        engine.driver.step_until(lambda: len(engine.driver.tokens(name)) > 1)
+        first, *_ = engine.driver.blocks_of(name, engine.attention)
+        nans.damage_in(engine.driver, engine.attention, [first])
+        engine.finish()
+    engine.expect_same([name], clean)
+
+
+@needs_0_35
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["wide_dense", "wide_mla"])
+@pytest.mark.parametrize(
+    ("case", "attention"),
+    [
+        (damaged_long_prefix, {}),
+        (damage_in_a_long_decode, {"flash_attn_max_num_splits_for_cuda_graph": 1}),
+    ],
+)
+def test_vllms_default_attention(gpu_host, name, case, attention):
+    options = options_for(gpu_host, name, **FULL_GRAPHS, attention_config=attention) | {
+        "attention_backend": None,
+        "dtype": "float16",
+        "block_size": 64,
+        "max_model_len": 512,
+        "max_num_batched_tokens": 512,
+    }
+    gpu_host.run(run_cases, gpu_host.model(name), options, [case], environment=RECOVER)

@@ -5,18 +5,21 @@ It needs the V2 model runner. Arguments are vLLM's engine flags.
 
 import argparse
 import os
+import random
 import statistics
 import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from types import MethodType
-from typing import Any
+from typing import Any, TypeAlias
 
+from kvscrub.bench.hooks import core_of, step_until_idle
 from kvscrub.bench.pairs import run_rounds, share_cells
 from kvscrub.harness.engine_process import running_engine
 from kvscrub.harness.isolation import local_environment
@@ -26,57 +29,108 @@ from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.patching import replaced
 
 VOCABULARY = 128_000
-ROWS = (1, 128)
-PROMPT_TOKENS, ANSWER_TOKENS = 4, 32
+ROWS, STEPS_PER_PASS, ANSWER_TOKENS = (1, 128), 8, 500
+PROMPTS, PROMPT_TOKENS = 8, 2040
 SEARCHED_BLOCKS = 64
 OFF, OURS, VLLMS = "off", "`KVSCRUB_ON_NAN=recover`", "`VLLM_COMPUTE_NANS_IN_LOGITS=1`"
 
+Pass: TypeAlias = Callable[[str], float]
+"""Takes a variant, and returns the seconds for a step or for a batch of prompts."""
 
-def seconds_for_pass(llm: Any, rows: int, variant: str) -> float:
-    from vllm import SamplingParams
 
-    engine = llm.llm_engine
-    core = engine.engine_core.engine_core
+@contextmanager
+def running_as(llm: Any, variant: str) -> Iterator[None]:
+    """Steps may be in flight at either end. The zeroing of new blocks stays on in every variant."""
+    core = core_of(llm)
     runner = core.model_executor.driver_worker.worker.model_runner
-    model = runner.model
-    step_filter = core.scheduler.schedule.__self__
+    model, step_filter = runner.model, core.scheduler.schedule.__self__
+    step_filter._in_flight = deque(step for _, step, _ in reversed(core.batch_queue or ()))
     originals = [
         (core.scheduler, "schedule", step_filter._schedule),
         (core.scheduler, "update_from_output", step_filter._update),
         (runner, "sample_tokens", MethodType(type(runner).sample_tokens, runner)),
         (model, "compute_logits", MethodType(type(model).compute_logits, model)),
     ]
-    greedy = SamplingParams(
-        temperature=0, max_tokens=ANSWER_TOKENS, ignore_eos=True, detokenize=False
-    )
     with ExitStack() as changes:
         changes.enter_context(replaced(runner.sampler, "compute_nans", variant == VLLMS))
-        # The zeroing of new blocks stays on in every variant.
         for owner, name, original in originals if variant != OURS else ():
             changes.enter_context(replaced(owner, name, original))
-        for row in range(rows):
-            engine.add_request(str(row), {"prompt_token_ids": [9 + row] * PROMPT_TOKENS}, greedy)
-        # Leave out the prefill, so that the check's share is as large as it can be.
-        engine.step()
-        start = time.perf_counter()
-        while engine.has_unfinished_requests():
+        yield
+
+
+def greedy(tokens: int) -> Any:
+    from vllm import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+
+
+@contextmanager
+def decoding(llm: Any, rows: int) -> Iterator[Pass]:
+    """One batch goes on through many passes, so that a pass can be short and has no prefill."""
+    engine, names, steps_left = llm.llm_engine, list(map(str, range(rows))), 0
+
+    def end_batch() -> None:
+        engine.abort_request(names)
+        step_until_idle(llm)
+
+    def run_pass(variant: str) -> float:
+        nonlocal steps_left
+        if steps_left < 2 * STEPS_PER_PASS:
+            with running_as(llm, OFF):
+                end_batch()
+                for row, name in enumerate(names):
+                    engine.add_request(name, {"prompt_token_ids": [9 + row]}, greedy(ANSWER_TOKENS))
+                engine.step()
+            steps_left = ANSWER_TOKENS - 1
+        steps_left -= 1 + STEPS_PER_PASS
+        with running_as(llm, variant):
+            # This one ends the step that the last variant left in flight.
             engine.step()
-        seconds = time.perf_counter() - start
-        while core.scheduler.has_requests() or core.batch_queue:
-            engine.step()
-    return seconds
+            return timeit.timeit(engine.step, "gc.enable()", number=STEPS_PER_PASS) / STEPS_PER_PASS
+
+    yield run_pass
+    with running_as(llm, OFF):
+        end_batch()
+
+
+def prefilling(llm: Any, is_cached: bool) -> Pass:
+    def draw() -> list[dict[str, list[int]]]:
+        tokens = range(llm.llm_engine.model_config.get_vocab_size())
+        return [
+            {"prompt_token_ids": random.choices(tokens, k=PROMPT_TOKENS)} for _ in range(PROMPTS)
+        ]
+
+    cached = draw()
+
+    def run_pass(variant: str) -> float:
+        prompts = cached if is_cached else draw()
+        with running_as(llm, variant):
+            start = time.perf_counter()
+            llm.generate(prompts, greedy(1), use_tqdm=False)
+            seconds = time.perf_counter() - start
+            step_until_idle(llm)
+        return seconds
+
+    return run_pass
+
+
+def compare(load: str, run_pass: Pass, checks: list[str], seconds: float) -> Iterator[str]:
+    rounds = run_rounds({name: partial(run_pass, name) for name in (OFF, *checks)}, seconds)
+    milliseconds = statistics.median(one[OFF] for one in rounds) * 1000
+    for name in checks:
+        shares = share_cells([one[OFF] / one[name] for one in rounds])
+        yield f"| {load} | {milliseconds:.2f} ms | {name} | {shares} |"
 
 
 def measure(llm: Any, seconds: float) -> Iterator[str]:
-    yield "| Rows | Step with neither | Check | Tokens per second | 95% interval | Rounds |"
-    yield "|--:|--:|---|--:|--:|--:|"
+    yield "| Load | With neither | Check | Tokens per second | 95% interval | Rounds |"
+    yield "|---|--:|---|--:|--:|--:|"
     for rows in ROWS:
-        variants = {name: partial(seconds_for_pass, llm, rows, name) for name in (OFF, OURS, VLLMS)}
-        rounds = run_rounds(variants, seconds)
-        step_ms = statistics.median(one[OFF] for one in rounds) / ANSWER_TOKENS * 1000
-        for name in (OURS, VLLMS):
-            shares = share_cells([one[OFF] / one[name] for one in rounds])
-            yield f"| {rows} | {step_ms:.2f} ms | {name} | {shares} |"
+        with decoding(llm, rows) as run_pass:
+            yield from compare(f"A decode step of {rows}", run_pass, [OURS, VLLMS], seconds)
+    for kind in ("new", "cached"):
+        run_pass = prefilling(llm, is_cached=kind == "cached")
+        yield from compare(f"{PROMPTS} {kind} prompts", run_pass, [OURS], seconds / 4)
 
     blocks = {0: list(range(1, 1 + SEARCHED_BLOCKS))}
     search = partial(call_workers, llm, worker_calls.find_nans, blocks)
@@ -86,7 +140,7 @@ def measure(llm: Any, seconds: float) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--seconds", type=float, default=20, help="for each number of rows")
+    parser.add_argument("--seconds", type=float, default=40, help="for each number of rows")
     arguments, engine_flags = parser.parse_known_args()
     settings = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "KVSCRUB_ON_NAN": "recover"}
     os.environ.update(local_environment({}) | settings)
@@ -98,7 +152,7 @@ def main() -> None:
 
     flags = [
         f"--max-num-seqs={max(ROWS)}",
-        f"--kv-cache-memory-bytes={2 << 30}",
+        f"--kv-cache-memory-bytes={4 << 30}",
         "--gpu-memory-utilization=0.1",
     ]
     with tempfile.TemporaryDirectory() as folder:

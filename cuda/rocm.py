@@ -7,20 +7,14 @@ that is out of date could clear a live block. So torch copies the ids, and the l
 import torch
 
 from kvscrub.adapters.block_ids import PackedIds
-from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.transfer import ids_to_device
 from kvscrub.cuda.kernels import fetch_ids
 from kvscrub.cuda.logits import TritonLogitsGuard
-from kvscrub.cuda.tiles import MAX_TILES, VECTOR_BYTES
+from kvscrub.cuda.tiles import VECTOR_BYTES
 from kvscrub.cuda.zeroer import KERNELS, CudaZeroer
 
 
 class RocmZeroer(CudaZeroer):
-    def __init__(self, backend: str, layout: Layout) -> None:
-        super().__init__(backend, layout)
-        # The tiles of all the neighbours share one grid axis.
-        self._neighbours = min(self._neighbours, MAX_TILES // self._num_tiles)
-
     def _list_on_device(self, ids: PackedIds) -> torch.Tensor:
         return ids_to_device(ids, self._device)
 

@@ -17,7 +17,6 @@ TABLE_COLUMNS = 4
 # 512 GiB. The launches that are never split hold up to 32 programs for each tile of a block.
 # On ROCm 128 GiB, because HIP allows a grid axis fewer than 2^32 threads, at 256 to a program.
 MAX_TILES = 1 << 23 if torch.version.hip else 1 << 25
-_NEIGHBOURS_FOR_SHORT_RANGES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +51,16 @@ def require_few_tiles(num_tiles: int) -> None:
         )
 
 
-def count_neighbours(ranges: Ranges) -> int:
-    """How many blocks to take at once in clearing them all. Short writes far apart are slow."""
-    return 1 if ranges.lengths.max() > 2 * TILE_BYTES else _NEIGHBOURS_FOR_SHORT_RANGES
+def count_neighbours(ranges: Ranges, num_tiles: int, num_blocks: int) -> int:
+    """How many blocks to take at once in clearing them all, so that writes follow the addresses.
+
+    Short writes far apart are slow. So where a tensor's blocks are short and lie close together,
+    one tile is cleared in as many blocks as fit on a grid axis, and then the next tile.
+    """
+    if ranges.strides.max() > 2 * TILE_BYTES:
+        return 1
+    rounds = -(-num_blocks // (MAX_TILES // num_tiles))
+    return -(-num_blocks // rounds)
 
 
 def is_ragged(ranges: Ranges) -> bool:

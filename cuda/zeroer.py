@@ -47,8 +47,8 @@ class CudaZeroer(KVBlockZeroer):
         self._device = layout.device
         self._gpu_index = gpu_index(layout.device)
         self._ragged = tiles.ragged
-        self._neighbours = count_neighbours(layout.ranges)
         self._num_tiles = len(tiles.table)
+        self._neighbours = count_neighbours(layout.ranges, self._num_tiles, layout.num_blocks)
         self._table = torch.from_numpy(tiles.table).to(self._device)
         self._table_address = self._table.data_ptr()
         self._current_stream = stream_finder(self._gpu_index)
@@ -77,7 +77,7 @@ class CudaZeroer(KVBlockZeroer):
 
     def _zero_all_blocks(self) -> None:
         self._keep_table_if_captured()
-        neighbours = min(self._neighbours, self.num_blocks)
+        neighbours = self._neighbours
         for first, part, grid in split_blocks(self._num_tiles, self.num_blocks, neighbours):
             arguments = (self._table_address, part, first, neighbours)
             self._launch(kernels.zero_all_blocks, grid, arguments)

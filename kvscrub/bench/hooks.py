@@ -1,6 +1,7 @@
 """Taking kvscrub's hooks off an engine that is idle, so that it runs as in stock vLLM."""
 
 import inspect
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -43,6 +44,14 @@ class Hooks:
 
 def core_of(llm: Any) -> Any:
     return require(llm, "llm_engine.engine_core.engine_core")
+
+
+def step_until_idle(llm: Any) -> None:
+    core = core_of(llm)
+    while core.scheduler.has_requests() or core.batch_queue:
+        llm.llm_engine.step()
+        # A connector's threads need the GIL to end their stores.
+        time.sleep(0.001)
 
 
 def engine_hooks(llm: Any) -> Hooks:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
-from kvscrub.bench.hooks import as_stock_vllm, core_of
+from kvscrub.bench.hooks import as_stock_vllm, step_until_idle
 from kvscrub.bench.pairs import run_rounds
 from kvscrub.harness.engine_process import Report, running_engine, serve
 from kvscrub.harness.job import Job
@@ -78,7 +78,7 @@ def time_pass(llm: Any, load: Load, side: str) -> float:
     cleared_before = _blocks_cleared(llm)
     with as_stock_vllm(llm) if side == "stock" else nullcontext():
         speed = _tokens_per_second(llm, load)
-        _step_until_idle(llm)
+        step_until_idle(llm)
     cleared = _blocks_cleared(llm) - cleared_before
     if bool(cleared) != (side == "kvscrub"):
         raise KVScrubError(f"kvscrub cleared {cleared} blocks in a pass of the {side} side")
@@ -103,14 +103,6 @@ def _tokens_per_second(llm: Any, load: Load) -> float:
         raise KVScrubError("a request ended with an error, so its pass cannot be timed")
     counted = load["answer_tokens"] if load["answer_tokens"] > 1 else load["prompt_tokens"]
     return load["requests"] * counted / seconds
-
-
-def _step_until_idle(llm: Any) -> None:
-    core = core_of(llm)
-    while core.scheduler.has_requests() or core.batch_queue:
-        llm.llm_engine.step()
-        # A connector's threads need the GIL to end their stores.
-        time.sleep(0.001)
 
 
 def _blocks_cleared(llm: Any) -> int:

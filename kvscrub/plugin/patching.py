@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import MethodType, ModuleType
+from types import MethodType, ModuleType, SimpleNamespace
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from kvscrub.integration.attributes import MissingHookError, require
@@ -23,10 +23,10 @@ Patch = Callable[[ModuleType], None]
 
 def wrap(instance: object, name: str, around: Callable[..., object]) -> None:
     """Replace a method of one object, or a module's function, with `around(original, ...)`."""
-    get_original = _hold_original(instance, name)
+    originals, get_instance = hold_original(instance, name)
 
     def wrapper(*args: object, **kwargs: object) -> object:
-        return around(get_original(), *args, **kwargs)
+        return around(MethodType(getattr(originals, name), get_instance()), *args, **kwargs)
 
     setattr(instance, name, wrapper)
 
@@ -34,40 +34,44 @@ def wrap(instance: object, name: str, around: Callable[..., object]) -> None:
 # These two do not go through `wrap`, because several run in every step and each call costs time.
 def call_before(instance: object, name: str, callback: Callable[P, None]) -> None:
     """Call `callback` with the same arguments each time that a method of one object is called."""
-    get_original = _hold_original(instance, name)
+    originals, get_instance = hold_original(instance, name)
 
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> object:
         callback(*args, **kwargs)
-        return get_original()(*args, **kwargs)
+        return getattr(originals, name)(get_instance(), *args, **kwargs)
 
     setattr(instance, name, wrapper)
 
 
 def call_after(instance: object, name: str, callback: Callable[[T], None]) -> None:
     """Call `callback(result)` each time that a method of one object returns."""
-    get_original: Callable[[], Callable[..., T]] = _hold_original(instance, name)
+    originals, get_instance = hold_original(instance, name)
 
     def wrapper(*args: object, **kwargs: object) -> T:
-        result = get_original()(*args, **kwargs)
+        result: T = getattr(originals, name)(get_instance(), *args, **kwargs)
         callback(result)
         return result
 
     setattr(instance, name, wrapper)
 
 
-def _hold_original(instance: object, name: str) -> Callable[[], Callable[..., Any]]:
-    """Return a function that gives the method without its wrapper, and keeps no object alive.
+def hold_original(instance: object, name: str) -> tuple[Any, Callable[[], Any]]:
+    """Return what a wrapper needs to call the present method: `originals.name(get_instance())`.
 
-    A reference cycle would keep the object, and any cache that it holds, in memory until the next
-    garbage collection. A class's method is looked up at each call, since it can be replaced later.
+    Neither keeps the instance alive. A reference cycle would keep it, and any cache that it holds,
+    in memory until the next garbage collection. For a class's method, `originals` is the class,
+    since the method can be replaced there later.
     """
-    original = require(instance, name)
-    if not (inspect.ismethod(original) and original.__self__ is instance):
-        return lambda: original
-    function, get_instance, owner = original.__func__, weakref.ref(instance), type(instance)
-    if name in vars(instance):
-        return lambda: MethodType(function, get_instance())
-    return lambda: getattr(owner, name).__get__(get_instance(), owner)
+    original, get_instance = require(instance, name), weakref.ref(instance)
+    is_method = inspect.ismethod(original) and original.__self__ is instance
+    if is_method and name not in vars(instance):
+        return type(instance), get_instance
+
+    def without_instance(instance: object, /, *args: object, **kwargs: object) -> object:
+        return original(*args, **kwargs)
+
+    function = original.__func__ if is_method else without_instance
+    return SimpleNamespace(**{name: function}), get_instance
 
 
 class replaced:

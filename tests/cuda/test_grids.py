@@ -39,7 +39,7 @@ def test_a_grid_is_within_cudas_limits_and_holds_every_id(count):
 @pytest.mark.parametrize("count", [9, 41])
 def test_ids_that_spill_onto_the_third_axis(monkeypatch, count):
     monkeypatch.setattr(launcher, "_MAX_GRID_Y", 7)
-    monkeypatch.setattr(tiles, "_NEIGHBOURS_FOR_SHORT_RANGES", 2)
+    monkeypatch.setattr(tiles, "MAX_TILES", 2)
     arena = Arena(100 * 32)
     view, block_ids = arena.view((95, 32)), range(1, 2 * count, 2)
     zeroer = create_zeroer(view, 95, "cuda")
@@ -57,7 +57,8 @@ def test_ids_that_spill_onto_the_third_axis(monkeypatch, count):
         (1, MAX_BLOCKS, 64),
         (3, MAX_BLOCKS, 64),
         (1 << 15, 1 << 16, 1),
-        (3 << 20, 1000, 64),
+        (3 << 20, 1000, 10),
+        (1, MAX_BLOCKS, tiles.MAX_TILES),
         (tiles.MAX_TILES, 1000, 1),
     ],
 )
@@ -88,7 +89,7 @@ def test_calls_that_are_split_reach_every_block(monkeypatch, device):
 
     monkeypatch.setattr(kernel_class, "__getitem__", with_small_grid)
     monkeypatch.setattr(launcher, "_MAX_PROGRAMS", 14)
-    monkeypatch.setattr(tiles, "_NEIGHBOURS_FOR_SHORT_RANGES", 4)
+    monkeypatch.setattr(tiles, "MAX_TILES", 4)
     arena = Arena(40 * 32, device)
     view, kept = arena.view((37, 32)), [0, 14, 27, 36]
     block_ids = [block_id for block_id in reversed(range(37)) if block_id not in kept]

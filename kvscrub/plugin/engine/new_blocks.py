@@ -6,7 +6,7 @@ from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.engine import block_tables, call_before_connector_metadata
 from kvscrub.plugin.compat.protocols import KVCacheBlock, Scheduler, SchedulerOutput
 from kvscrub.plugin.engine.zero_list import ZeroList, ZeroListEditor
-from kvscrub.plugin.patching import call_after
+from kvscrub.plugin.patching import call_after, hold_original
 
 
 def send_new_blocks(
@@ -19,6 +19,7 @@ def send_new_blocks(
     Beside a KV connector, each of `editors` is called once in every step, in the order given.
     """
     new_ids: list[int] = []
+    originals, get_scheduler = hold_original(scheduler, "schedule")
 
     def record(blocks: list[KVCacheBlock]) -> None:
         new_ids.extend([block.block_id for block in blocks])
@@ -36,11 +37,18 @@ def send_new_blocks(
             edit(zero_list)
         zero_list.write_to_step()
 
+    # Not `call_after`: most steps allocate nothing, and each call shows in a small model's speed.
+    def schedule(*args: object, **kwargs: object) -> SchedulerOutput:
+        step: SchedulerOutput = originals.schedule(get_scheduler(), *args, **kwargs)
+        if new_ids:
+            add_to_step(step)
+        return step
+
     call_after(scheduler.kv_cache_manager.block_pool, "get_new_blocks", record)
     if (connector := scheduler.get_kv_connector()) is not None:
         # Some connectors read the list while they build their metadata, so complete it first.
         call_before_connector_metadata(connector, edit_and_add_to_step if editors else add_to_step)
-    call_after(scheduler, "schedule", add_to_step)
+    vars(scheduler)["schedule"] = schedule
     if with_groups:
         call_after(scheduler, "schedule", _add_groups)
 

@@ -11,7 +11,7 @@ from kvscrub.adapters.errors import KVScrubError
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.messages.nan import NAN_ERROR
-from kvscrub.plugin.patching import when_imported, wrap
+from kvscrub.plugin.patching import when_imported
 
 
 class NanOutputError(KVScrubError, RuntimeError):
@@ -24,25 +24,31 @@ def show_errors_to_callers() -> None:
 
 
 def _patch_output_processor(module: ModuleType) -> None:
-    wrap(require(module, "RequestState"), "make_request_output", _make_output_or_error)
+    make_output: Callable[..., object] = require(module, "RequestState.make_request_output")
+
+    def make_output_or_error(
+        state: object,
+        new_token_ids: list[int],
+        pooling_output: torch.Tensor | None,
+        finish_reason: object,
+        stop_reason: int | str | None,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        output = make_output(
+            state, new_token_ids, pooling_output, finish_reason, stop_reason, *args, **kwargs
+        )
+        if stop_reason != NAN_ERROR or output is None or new_token_ids:
+            return output
+        return _with_error(state, output, is_pooling=pooling_output is not None)
+
+    # Not `patching.wrap`, which would add two calls for every token.
+    module.RequestState.make_request_output = make_output_or_error
 
 
-def _make_output_or_error(
-    make_output: Callable[..., object],
-    state: object,
-    new_token_ids: list[int],
-    pooling_output: torch.Tensor | None,
-    finish_reason: object,
-    stop_reason: int | str | None,
-    *args: object,
-    **kwargs: object,
-) -> object:
-    output = make_output(
-        state, new_token_ids, pooling_output, finish_reason, stop_reason, *args, **kwargs
-    )
-    if stop_reason != NAN_ERROR or output is None or new_token_ids:
-        return output
-    is_pooling, is_async = pooling_output is not None, require(state, "queue") is not None
+def _with_error(state: object, output: object, is_pooling: bool) -> object:
+    """Return what to give a request's caller in place of its last output."""
+    is_async = require(state, "queue") is not None
     # A pooling output has no finish reason, and before 0.33 none ends a session of streamed input.
     if is_async and (is_pooling or require(state, "streaming_input")):
         # An `AsyncLLM` raises an exception that it is given in place of an output.

@@ -11,14 +11,11 @@ This can go when the oldest supported release has none of these. 0.35 has the la
 
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Concatenate, ParamSpec, Protocol
+from typing import Protocol
 
 import torch
 
 from kvscrub.integration.attributes import require
-from kvscrub.plugin.patching import wrap
-
-P = ParamSpec("P")
 
 
 class _EngineCoreOutput(Protocol):
@@ -49,15 +46,15 @@ class _OutputProcessorOutput(Protocol):
 def patch_output_processor(module: ModuleType) -> None:
     abort: int = require(module, "FinishReason.ABORT")
     require(module, "RequestOutputCollector.close")
+    process_outputs: Callable[..., _OutputProcessorOutput] = require(
+        module, "OutputProcessor.process_outputs"
+    )
 
     def finish_aborted_requests(
-        process_outputs: Callable[
-            Concatenate[_OutputProcessor, Sequence[_EngineCoreOutput], P], _OutputProcessorOutput
-        ],
         processor: _OutputProcessor,
         engine_core_outputs: Sequence[_EngineCoreOutput],
-        *args: P.args,
-        **kwargs: P.kwargs,
+        *args: object,
+        **kwargs: object,
     ) -> _OutputProcessorOutput:
         sessions = []
         for output in engine_core_outputs:
@@ -75,7 +72,8 @@ def patch_output_processor(module: ModuleType) -> None:
         processed.reqs_to_abort.extend(sessions)
         return processed
 
-    wrap(require(module, "OutputProcessor"), "process_outputs", finish_aborted_requests)
+    # Not `patching.wrap`, which would add two calls to every step.
+    module.OutputProcessor.process_outputs = finish_aborted_requests
 
 
 def _end_input(session: _RequestState) -> None:

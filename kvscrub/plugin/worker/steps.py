@@ -1,19 +1,14 @@
 """Checks, in each step that lists blocks to clear, that the worker protects what it says."""
 
-import weakref
-from collections.abc import Callable
-from typing import Concatenate, NoReturn, ParamSpec, TypeVar, cast
+from typing import NoReturn
 
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat.protocols import SchedulerOutput
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages.strict import StrictModeError
-from kvscrub.plugin.patching import wrap
+from kvscrub.plugin.patching import hold_original
 from kvscrub.plugin.worker.bindings import follow_new_tensors
 from kvscrub.plugin.worker.state import WorkerState
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def check_steps(state: WorkerState, runner: ModelRunner) -> None:
@@ -23,23 +18,21 @@ def check_steps(state: WorkerState, runner: ModelRunner) -> None:
     did not receive the whole list. In strict mode, any limit then stops the worker.
     """
     counts, is_strict = state.counts, state.settings.strict
-    get_runner = cast("Callable[[], ModelRunner]", weakref.ref(runner))
+    originals, get_runner = hold_original(runner, "execute_model")
 
+    # Not `wrap`: most steps list no block, and each call shows in a small model's speed.
     def execute_and_check(
-        execute_model: Callable[Concatenate[SchedulerOutput, P], R],
-        scheduler_output: SchedulerOutput,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
-        if not (block_ids := scheduler_output.new_block_ids_to_zero):
-            return execute_model(scheduler_output, *args, **kwargs)
+        scheduler_output: SchedulerOutput, *args: object, **kwargs: object
+    ) -> object:
         runner = get_runner()
+        if not (block_ids := scheduler_output.new_block_ids_to_zero):
+            return originals.execute_model(runner, scheduler_output, *args, **kwargs)
         if state.bindings and not state.bindings.look_unchanged():
             follow_new_tensors(state, runner)
         if is_strict:
             _stop_if_limited(state, runner)
         expected_ids = counts.ids_from_steps + len(block_ids)
-        output = execute_model(scheduler_output, *args, **kwargs)
+        output = originals.execute_model(runner, scheduler_output, *args, **kwargs)
         if counts.ids_from_steps < expected_ids and not state.step_limit:
             state.step_limit = f"{type(runner).__name__} did not clear a step's new blocks"
             logger.warning("kvscrub is NOT protecting this worker: %s.", state.step_limit)
@@ -47,7 +40,7 @@ def check_steps(state: WorkerState, runner: ModelRunner) -> None:
             _stop_if_limited(state, runner)
         return output
 
-    wrap(runner, "execute_model", execute_and_check)
+    vars(runner)["execute_model"] = execute_and_check
 
 
 def _stop_if_limited(state: WorkerState, runner: ModelRunner) -> None:

@@ -22,7 +22,7 @@ INLINE_WORDS = 16
 
 _COLUMNS = tl.constexpr(tiles.TABLE_COLUMNS)
 _IDS_PER_FETCH = tl.constexpr(2048)
-_LINE = tl.constexpr(tiles.LINE_BYTES)
+_WARP = tl.constexpr(tiles.WARP_BYTES)
 _TILE = tl.constexpr(tiles.TILE_BYTES)
 _VECTOR = tl.constexpr(tiles.VECTOR_BYTES)
 
@@ -58,7 +58,7 @@ def _locate(row: tl.tuple, block_id: tl.tensor) -> tuple[tl.tensor, ...]:
     start, stride, length, offset = row
     begin = start + block_id.to(tl.int64) * stride
     end = begin + length
-    tile = begin - (begin & (_LINE - 1)) + offset
+    tile = begin - (begin & (_WARP - 1)) + offset
     return (
         tile,
         tl.maximum(begin - tile, 0).to(tl.int32),

@@ -16,7 +16,7 @@ INLINE_RUNS = 3
 
 _SCAN = tl.constexpr(128)
 _TILE = tl.constexpr(tiles.TILE_BYTES)
-_LONGEST_LEAD = tl.constexpr(tiles.LINE_BYTES - 1)
+_LONGEST_LEAD = tl.constexpr(tiles.WARP_BYTES - 1)
 
 
 @triton.jit

@@ -10,8 +10,9 @@ from kvscrub.adapters.ranges import Int64Array, Ranges
 
 # The widest store that a thread can issue. Its address must be a multiple of its size.
 VECTOR_BYTES = 16
-# Tiles start on cache lines, wherever their range starts, so that no two warps share a line.
-LINE_BYTES = 128
+# What one store of a warp covers. Tiles start at multiples of it, wherever their range starts,
+# because a store across such a boundary is slower.
+WARP_BYTES = 512
 TILE_BYTES = 16 * 1024
 TABLE_COLUMNS = 4
 # 512 GiB. The launches that are never split hold up to 32 programs for each tile of a block.
@@ -22,16 +23,16 @@ MAX_TILES = 1 << 23 if torch.version.hip else 1 << 25
 @dataclass(frozen=True, eq=False)
 class Tiles:
     table: Int64Array
-    """A row per tile: its range's start, stride and length, then its offset from the line in
-    which the range starts."""
+    """A row per tile: its range's start, stride and length, then its offset from the last
+    multiple of `WARP_BYTES` at or before the range's start."""
     ragged: bool
     """Whether a range of some block starts or ends inside a vector."""
 
 
 def cut_into_tiles(ranges: Ranges) -> Tiles:
-    # Where in a line a range starts changes from block to block, in steps of this size.
-    step = np.gcd(ranges.strides, LINE_BYTES)
-    longest_lead = ranges.starts % step + LINE_BYTES - step
+    # A range's distance from such a multiple changes from block to block, in steps of this size.
+    step = np.gcd(ranges.strides, WARP_BYTES)
+    longest_lead = ranges.starts % step + WARP_BYTES - step
     counts = -(-(longest_lead + ranges.lengths) // TILE_BYTES)
     require_few_tiles(int(counts.sum()))
 
@@ -59,6 +60,7 @@ def count_neighbours(ranges: Ranges, num_tiles: int, num_blocks: int) -> int:
     """
     if ranges.strides.max() > 2 * TILE_BYTES:
         return 1
+    # Rounds of equal size leave few programs idle.
     rounds = -(-num_blocks // (MAX_TILES // num_tiles))
     return -(-num_blocks // rounds)
 
@@ -68,5 +70,5 @@ def is_ragged(ranges: Ranges) -> bool:
 
 
 def most_tiles_in(length: int) -> int:
-    """Enough for a range that starts anywhere in a line."""
-    return -(-(LINE_BYTES - 1 + length) // TILE_BYTES)
+    """Enough for a range that starts at any address."""
+    return -(-(WARP_BYTES - 1 + length) // TILE_BYTES)

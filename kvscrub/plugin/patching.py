@@ -56,10 +56,11 @@ def call_after(instance: object, name: str, callback: Callable[[T], None]) -> No
 
 
 def hold_original(instance: object, name: str) -> tuple[Any, Callable[[], Any]]:
-    """Return what a wrapper needs to call the present method: `originals.name(get_instance())`.
+    """Return an object that has the present method, unbound, and a weak reference to `instance`.
 
+    A wrapper of `schedule` then calls `originals.schedule(get_instance(), ...)`.
     Neither keeps the instance alive. A reference cycle would keep it, and any cache that it holds,
-    in memory until the next garbage collection. For a class's method, `originals` is the class,
+    in memory until the next garbage collection. For a class's method, the object is the class,
     since the method can be replaced there later.
     """
     original, get_instance = require(instance, name), weakref.ref(instance)

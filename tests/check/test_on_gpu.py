@@ -76,4 +76,5 @@ def test_a_nan_request_with_vllms_default_attention(tmp_path, model, flags, is_h
     )
     assert stock["nan_request"]["stale_bytes"] > 0
     assert bool(stock["nan_request"]["changed_answers"]) == is_harmed
-    assert stock["nan_in_prefix"] == "NaN"
+    # With MLA, FlashAttention 3 splits even one block from the next, and hides its NaN.
+    assert stock["nan_in_prefix"] == ("wrong" if model == "wide_mla" else "NaN")

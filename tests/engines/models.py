@@ -41,6 +41,7 @@ CONFIGS = {
     "retrained_dense": lambda: transformers.LlamaConfig(
         **COMMON | {"num_key_value_heads": 2, "initializer_range": 0.3}
     ),
+    "eight_layers": lambda: transformers.LlamaConfig(**COMMON | {"num_hidden_layers": 8}),
     "eagle": lambda: transformers.LlamaConfig(
         **COMMON | {"num_key_value_heads": 2, "num_hidden_layers": 1}
     ),

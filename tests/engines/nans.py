@@ -13,8 +13,8 @@ from transformers import PreTrainedTokenizerFast
 
 BAD_TOKEN, BAD_CHARACTER = 5, "!"
 RECOVER, ABORT = ({"KVSCRUB_ON_NAN": value} for value in ("recover", "abort"))
-SEARCHING = {"KVSCRUB_BACKEND": "cuda"}
-"""The `torch` back end, which a CPU gets by default, does not search a prefill's blocks."""
+WITHOUT_SEARCH = {"KVSCRUB_BACKEND": "torch"}
+"""That back end does not search a prefill's blocks, so only the logits can show a NaN."""
 
 
 def with_bad_token(model):

@@ -5,7 +5,7 @@ from tests.engines import nans, scenarios
 from tests.engines.inspector import Inspector
 from tests.public_keys import EMPTY_AUDIT
 
-SETTINGS = {"KVSCRUB_MODE": "free", "KVSCRUB_ON_NAN": "recover", "KVSCRUB_BACKEND": "cuda"}
+SETTINGS = {"KVSCRUB_MODE": "free", "KVSCRUB_ON_NAN": "recover"}
 PROMPT, SALT = scenarios.random_prompt(1, 18), "a tenant"
 WORKER_EXTENSION = f"{__name__}.WorkerExtension"
 
@@ -70,7 +70,8 @@ async def reach_every_worker(calls, ranks):
     cached = [(tokens, 16) for tokens, _ in uncached]
     assert await calls.generate() == cached
 
-    for events in (1, 2):
+    # The `cuda` back end also finds a NaN that attention hides, on the one rank that has it.
+    for events in (1, 2) if "cuda" in await of_workers("backend") else (1,):
         await calls.workers("damage_the_last_shard")
         assert [tokens for tokens, _ in await calls.generate()] == [tokens for tokens, _ in cached]
         assert await calls.generate() == cached

@@ -25,13 +25,13 @@ TORCHRUN = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.
 EXTERNAL = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
 
 
-@pytest.fixture
-def run(cpu_host, cpu_environment, tmp_path):
+@pytest.fixture(params=["torch", "cuda"])
+def run(request, cpu_host, cpu_environment, tmp_path):
     def run(modules, options, **variables):
         options = options | {"skip_tokenizer_init": True, "worker_extension_cls": WORKER_EXTENSION}
         arguments = cpu_host.model("dense"), json.dumps(cpu_host.engine_defaults | options)
         search_path = [cpu_environment["PYTHONPATH"], str(Path(sys.prefix, "ray"))]
-        environment = cpu_environment | SETTINGS | variables
+        environment = cpu_environment | SETTINGS | {"KVSCRUB_BACKEND": request.param} | variables
         environment |= {
             "PYTHONPATH": os.pathsep.join(search_path),
             "RAY_AUTH_MODE": "token",

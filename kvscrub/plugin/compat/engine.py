@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Concatenate, ParamSpec
 
 import numpy as np
@@ -24,6 +25,10 @@ from kvscrub.plugin.compat.protocols import (
 from kvscrub.plugin.patching import call_before, wrap
 
 P = ParamSpec("P")
+
+_CALLS_PER_STEP = 2
+# Between machines, vLLM's queues of calls and of answers have six slots each.
+_CALLS_THAT_ALWAYS_FIT = 12
 
 
 def has_busy_loop(engine: EngineCore) -> bool:
@@ -60,6 +65,21 @@ def can_queue_calls(executor: Executor) -> bool:
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
     return isinstance(executor, MultiprocExecutor | UniProcExecutor)
+
+
+def make_room_for_step_and_call(engine: EngineCore) -> None:
+    """Read the workers' oldest answers, so that a step and one more call cannot block for ever.
+
+    Without asynchronous scheduling, a worker stops reading calls while its answers are unread, and
+    the engine reads none until its pipeline is full. The queues between them hold only so many.
+    """
+    unanswered = probes.UNANSWERED_CALLS.read(engine.model_executor)
+    if unanswered and not require(engine, "vllm_config.scheduler_config.async_scheduling"):
+        most = max(_CALLS_THAT_ALWAYS_FIT, _CALLS_PER_STEP * require(engine, "batch_queue_size"))
+        while len(unanswered) + _CALLS_PER_STEP + 1 > most:
+            # The future keeps an error for the code that made the call.
+            with suppress(Exception):
+                unanswered[-1].result()
 
 
 def wrap_collective_rpc(engine: EngineCore, around: Callable[..., object]) -> None:
@@ -103,6 +123,11 @@ def waits_for_load(request: Request) -> bool:
     from vllm.v1.request import RequestStatus
 
     return bool(request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+
+
+def block_sizes(manager: KVCacheManager) -> list[int]:
+    """Return the tokens in a block of each cache group."""
+    return [require(one, "block_size") for one in manager.coordinator.single_type_managers]
 
 
 def cache_groups_of(block_hashes: Iterable[bytes]) -> IdArray:

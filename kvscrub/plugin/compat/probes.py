@@ -1,6 +1,7 @@
 """Every attribute that only some of vLLM's releases or classes have, and where it is defined."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 import torch
@@ -107,6 +108,9 @@ V1_DRAFTER: Probe[object] = Probe("drafter", Definition(_V1_RUNNER, until="0.33"
 V1_DRAFTER_GROUPS: Probe[Sequence[AttentionGroup]] = Probe(
     "draft_attn_groups",
     Definition("vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer", until="0.33"),
+)
+UNANSWERED_CALLS: Probe[Sequence[Future[object]]] = Probe(
+    "futures_queue", Definition("vllm.v1.executor.multiproc_executor:MultiprocExecutor")
 )
 V2_DRAFTER_LAYERS: Probe[Iterable[str]] = Probe(
     "draft_attn_layer_names", Definition(f"{_V2_DRAFTERS}.speculator:DraftModelSpeculator")

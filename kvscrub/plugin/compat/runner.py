@@ -81,16 +81,28 @@ def is_v2(runner: ModelRunner) -> bool:
     return probes.V2_ZEROER.exists_on(runner)
 
 
-def attention_layers_of_target(runner: ModelRunner) -> set[str]:
-    """Name the layers of vLLM's own attention classes in the model, and not in its drafter."""
+def attention_layers_of_target(runner: ModelRunner) -> list[str]:
+    """Name the layers that have a cache of their own, except recurrent ones and a drafter's."""
+    from vllm.v1.kv_cache_interface import MambaSpec
+
+    of_drafter = {
+        *(probes.V2_DRAFTER_LAYERS.read(probes.V2_DRAFTER.read(runner)) or ()),
+        *(probes.V1_DRAFTER_LAYERS.read(probes.V1_DRAFTER.read(runner)) or ()),
+    }
+    return [
+        name
+        for group in views.layer_specs(runner.kv_cache_config)
+        for name, spec in group.items()
+        if name not in of_drafter and not isinstance(spec, MambaSpec)
+    ]
+
+
+def caches_keys_and_values(runner: ModelRunner, layer_name: str) -> bool:
+    """Whether the layer is an `Attention` or an `MLAAttention`, and not a model's own class."""
     from vllm.model_executor.layers.attention import Attention, MLAAttention
 
-    layers = runner.compilation_config.static_forward_context
-    names = {name for name, layer in layers.items() if isinstance(layer, Attention | MLAAttention)}
-    return names.difference(
-        probes.V2_DRAFTER_LAYERS.read(probes.V2_DRAFTER.read(runner)) or (),
-        probes.V1_DRAFTER_LAYERS.read(probes.V1_DRAFTER.read(runner)) or (),
-    )
+    layer = runner.compilation_config.static_forward_context[layer_name]
+    return isinstance(layer, Attention | MLAAttention)
 
 
 def request_update_method(runner: ModelRunner) -> str:

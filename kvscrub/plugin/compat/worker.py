@@ -27,9 +27,10 @@ def worker_connector() -> KVConnector | None:
 
 
 def answer_later(get_answer: Callable[[], T]) -> T:
-    """Return this from a call with `non_block`, and the executor sends `get_answer()` instead.
+    """Return a placeholder, which vLLM replaces with `get_answer()` before it answers the call.
 
-    It treats that as it does a step's tokens: with asynchronous scheduling, the worker goes on.
+    The call must have `non_block`. With asynchronous scheduling, the worker goes on to the next
+    step while `get_answer` waits for the device.
     """
     return cast(T, _later_answer_class()(get_answer))
 

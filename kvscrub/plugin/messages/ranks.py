@@ -81,8 +81,11 @@ def gather(config: VllmConfig, action: str, value: T) -> list[T]:
     return [json.loads(store.get(key)) for key in keys.values()]
 
 
-def union_of_ranks(config: VllmConfig, own: set[T]) -> set[T]:
-    """Share a step's result. Unlike `gather`, this has no time limit and leaves no key behind."""
+def union_over_ranks(config: VllmConfig, own: set[T]) -> set[T]:
+    """Return the union of every rank's set, or `own` if there is no `external_launcher`.
+
+    This is for a step, which all ranks take. `gather` is too slow there, and leaves keys behind.
+    """
     if not is_launched_externally(config):
         return own
     from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group

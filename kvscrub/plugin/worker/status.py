@@ -20,6 +20,8 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
     details = zeroer.details if zeroer else {}
     if state.connector is not None:
         details = details | state.connector.details
+    if state.attention_search is not None:
+        details = details | {"nan_search": state.attention_search.coverage}
 
     counts = {cause: count.copy() for cause, count in state.counts.by_cause.items()}
     return WorkerStatus(

@@ -5,8 +5,10 @@ import torch
 
 from kvscrub.plugin.worker.attention_search import AttentionSearch
 from tests.engines import nans, scenarios
-from tests.engines.nan_engine import expect, options_for, run_cases
-from tests.engines.nans import ABORT, RECOVER, SEARCHING
+from tests.engines.driver import driving
+from tests.engines.nan_engine import Engine, expect, options_for, run_cases
+from tests.engines.nans import ABORT, BAD_TOKEN, RECOVER, WITHOUT_SEARCH
+from tests.engines.offloading import connector_config
 from tests.engines.releases import FULL_GRAPHS, RUNNERS, needs_0_35
 from tests.plugin.nan import cases
 from tests.plugin.nan.test_recovery import CHUNKS, every_runner, run
@@ -37,6 +39,19 @@ def nan_that_an_earlier_request_left(engine):
     nans.damage_in(engine.driver, engine.attention, [block.block_id for block in next_free])
     with engine.expecting():
         engine.ask(engine.prefix)
+
+
+def output_that_has_no_step(engine):
+    """After a fault, vLLM's fault tolerance passes on a connector's output in this way."""
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
+
+    with engine.expecting(failed=1):
+        engine.add([BAD_TOKEN, 11])
+        engine.driver.step()
+        no_step = SchedulerOutput.make_empty()
+        engine.driver.scheduler.update_from_output(no_step, EMPTY_MODEL_RUNNER_OUTPUT)
+        engine.finish()
 
 
 def state_that_looks_like_nan(engine):
@@ -72,22 +87,28 @@ def test_a_dense_model(cpu_host, runner):
         cases.bad_token,
         decode_steps_search_nothing,
         nan_that_an_earlier_request_left,
+        output_that_has_no_step,
     ]
-    run(cpu_host, "dense", runner, to_run, RECOVER | SEARCHING)
+    status = run(cpu_host, "dense", runner, to_run)
+    assert status["details"]["nan_search"] == "2 of 2 attention layers"
+
+
+def test_without_the_search_the_logits_still_show_a_damaged_prefix(cpu_host):
+    status = run(cpu_host, "dense", RUNNERS[-1], [cases.damaged_prefix], RECOVER | WITHOUT_SEARCH)
+    assert status["details"]["nan_search"] == "0 of 2 attention layers"
 
 
 @pytest.mark.slow
 def test_chunks_under_a_window_with_synchronous_scheduling(cpu_host):
     to_run = [hide_nans, cases.damaged_hit_that_the_window_has_left, cases.storm]
-    settings = RECOVER | SEARCHING
-    run(cpu_host, "windowed", RUNNERS[-1], to_run, settings, async_scheduling=False, **CHUNKS)
+    run(cpu_host, "windowed", RUNNERS[-1], to_run, async_scheduling=False, **CHUNKS)
 
 
 @pytest.mark.slow
 def test_a_recurrent_state_is_not_read_as_attentions_values(cpu_host):
     to_run = [state_that_looks_like_nan]
     options = {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
-    run(cpu_host, "mamba2_hybrid", RUNNERS[-1], to_run, ABORT | SEARCHING, **options)
+    run(cpu_host, "mamba2_hybrid", RUNNERS[-1], to_run, ABORT, **options)
 
 
 @pytest.mark.slow
@@ -95,7 +116,29 @@ def test_a_drafters_layers_are_not_searched(cpu_host):
     drafter = {"method": "eagle", "num_speculative_tokens": 2, "model": cpu_host.model("eagle")}
     options = {"speculative_config": drafter, "async_scheduling": False}
     to_run = [damage_in_the_drafters_prefix]
-    run(cpu_host, "dense", RUNNERS[-1], to_run, ABORT | SEARCHING, **options)
+    run(cpu_host, "dense", RUNNERS[-1], to_run, ABORT, **options)
+
+
+def endings_after_a_bad_prompt(model, options):
+    from tests.engines.third_party import NeverFlushes, Shared
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(NeverFlushes, "shared", Shared(), raising=False)
+        patches.setattr(NeverFlushes, "request_finished", lambda *arguments: (False, None))
+        with driving(nans.with_bad_token(model), options, watched=False) as driver:
+            engine = Engine(driver)
+            prompts = [[BAD_TOKEN, *engine.prefix], *[cases.BYSTANDER] * 5]
+            return [engine.ending(*engine.ask(prompt, tokens=1))[0] for prompt in prompts]
+
+
+@pytest.mark.slow
+def test_a_nan_behind_the_tokens_of_a_spared_block_ends_no_request(cpu_host):
+    connector = connector_config("NeverFlushes", "tests.engines.third_party")
+    small = {"num_gpu_blocks_override": 6, "max_model_len": 64}
+    options = options_for(cpu_host, "dense", kv_transfer_config=connector, **small)
+    arguments = cpu_host.model("dense"), options
+    endings = cpu_host.run(endings_after_a_bad_prompt, *arguments, environment=ABORT)
+    assert endings == ["error", *["length"] * 5]
 
 
 def damaged_long_prefix(engine):

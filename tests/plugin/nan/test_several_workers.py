@@ -1,11 +1,13 @@
 """A NaN in one worker of two."""
 
+import faulthandler
+
 import pytest
 
 import kvscrub
 from tests.engines import nans, scenarios
 from tests.engines.processes import FORKED
-from tests.engines.releases import RELEASE, RUNNERS, selecting
+from tests.engines.releases import RELEASE, RUNNERS, needs_0_35, selecting
 
 PROMPT = scenarios.random_prompt(1, 35)
 LAYER = "model.layers.1.self_attn.attn"
@@ -34,10 +36,35 @@ def test_a_nan_on_the_second_rank_is_found_and_cured(cpu_host, is_hidden, kind, 
         "enable_prefix_caching": True,
         "worker_extension_cls": f"{nans.__name__}.Damager",
     }
-    environment = FORKED | nans.RECOVER | selecting(runner) | (nans.SEARCHING if is_hidden else {})
+    environment = (
+        FORKED | nans.RECOVER | selecting(runner) | ({} if is_hidden else nans.WITHOUT_SEARCH)
+    )
     clean, healed, hit, statuses, audit = cpu_host.run(
         answer_around_damage, cpu_host.model("dense"), options, is_hidden, environment=environment
     )
     assert (healed, hit, audit["non_finite"]) == (clean, 32, [])
     assert [status["nan_requests"]["recovered"] for status in statuses] == [1, 1]
     assert f"first in layer {LAYER} on rank 1, in block 2 " in cpu_host.last_log
+
+
+def prefill_in_many_steps(model, options):
+    with scenarios.engine(model, options) as llm:
+        faulthandler.dump_traceback_later(60, exit=True)
+        outputs = scenarios.generate(llm, [scenarios.random_prompt(seed, 48) for seed in range(4)])
+        faulthandler.cancel_dump_traceback_later()
+        return [output.outputs[0].finish_reason for output in outputs]
+
+
+@pytest.mark.long
+@needs_0_35
+def test_searches_do_not_fill_the_queues_of_a_deep_pipeline(cpu_host):
+    options = cpu_host.engine_defaults | {
+        "pipeline_parallel_size": 8,
+        "async_scheduling": False,
+        "enable_chunked_prefill": True,
+        "max_num_batched_tokens": 16,
+        "num_gpu_blocks_override": 32,
+    }
+    arguments = cpu_host.model("eight_layers"), options
+    endings = cpu_host.run(prefill_in_many_steps, *arguments, environment=FORKED | nans.RECOVER)
+    assert endings == ["length"] * 4

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kvscrub.integration.attributes import require
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat import probes
-from kvscrub.plugin.compat.engine import call_before_release
+from kvscrub.plugin.compat.engine import block_sizes, call_before_release
 from kvscrub.plugin.compat.protocols import (
     KVCacheBlocks,
     KVConnector,
@@ -84,8 +83,7 @@ class UnorderedLoads:
         self, scheduler: Scheduler, connector: KVConnector, members: Sequence[KVConnector]
     ) -> None:
         """`members` are the connector itself, or those of its members, with unordered loads."""
-        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-        self._block_sizes: list[int] = [require(manager, "block_size") for manager in managers]
+        self._block_sizes = block_sizes(scheduler.kv_cache_manager)
         self._blocks = scheduler.kv_cache_manager.block_pool.blocks
         self._matches: dict[str, _Match] = {}
         self._synchronous_blocks: set[int] = set()

@@ -31,6 +31,8 @@ class ConnectorPlan:
         """Members whose loads can write before a worker has cleared the blocks."""
         self.with_unflushed_stores = self.with_stores(Stores.NEVER_FLUSHED)
         """Members that can go on storing a block even after a step has reused it."""
+        self.spares_blocks = bool(self.with_unordered_loads or self.with_unflushed_stores)
+        """Whether a request can receive a block that was not cleared."""
         untracked = Stores.FLUSHED_ON_REUSE, Stores.NEVER_FLUSHED, Stores.UNKNOWN
         self.with_untracked_stores = self.with_stores(*untracked)
         self.with_untracked_transfers = self.with_untracked_stores + self.with_unordered_loads

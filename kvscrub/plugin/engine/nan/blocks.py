@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvscrub.integration.attributes import require
+from kvscrub.plugin.compat.engine import block_sizes
 from kvscrub.plugin.compat.protocols import EngineCore, KVCacheManager, Request, Scheduler
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.nan import Layer
@@ -114,7 +114,7 @@ def _blocks_of(request: Request, manager: KVCacheManager) -> list[Block]:
     """Return the blocks that the request holds, and the others that have its prefix hashes."""
     by_id = {block.block_id: block for block in _cached_blocks_of(request, manager)}
     tables = manager.get_blocks(request.request_id).blocks
-    for group, (table, size) in enumerate(zip(tables, _block_sizes(manager), strict=True)):
+    for group, (table, size) in enumerate(zip(tables, block_sizes(manager), strict=True)):
         for index, block in enumerate(table):
             if not block.is_null:
                 start = index * size
@@ -124,12 +124,8 @@ def _blocks_of(request: Request, manager: KVCacheManager) -> list[Block]:
 
 def _cached_blocks_of(request: Request, manager: KVCacheManager) -> Iterator[Block]:
     pool = manager.block_pool
-    for group, size in enumerate(_block_sizes(manager)):
+    for group, size in enumerate(block_sizes(manager)):
         for index, block_hash in enumerate(request.block_hashes):
             for block in pool.get_cached_block(block_hash, [group]) or ():
                 end = (index + 1) * pool.hash_block_size
                 yield Block(block.block_id, group, (end - 1) // size * size, end, False)
-
-
-def _block_sizes(manager: KVCacheManager) -> list[int]:
-    return [require(one, "block_size") for one in manager.coordinator.single_type_managers]

@@ -14,10 +14,11 @@ import numpy as np
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.zeroer import NULL_BLOCK
-from kvscrub.plugin.compat.engine import can_queue_calls
+from kvscrub.plugin.compat.engine import block_sizes, can_queue_calls, make_room_for_step_and_call
 from kvscrub.plugin.compat.protocols import EngineCore, SchedulerOutput
+from kvscrub.plugin.engine.connector.plan import ConnectorPlan
 from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.messages.ranks import gather, union_of_ranks
+from kvscrub.plugin.messages.ranks import gather, union_over_ranks
 from kvscrub.plugin.messages.rpc import call_workers, start_call
 
 
@@ -29,47 +30,66 @@ class Search:
 
 
 class PrefillSearches:
-    def __init__(self, engine: EngineCore) -> None:
+    """The caller adds each admitted request to `prefilling`, and then uses the three methods.
+
+    It calls one only if `prefilling` or `by_step` has an entry, so a decode step pays no call.
+    """
+
+    def __init__(self, engine: EngineCore, plan: ConnectorPlan | None) -> None:
         self._engine: EngineCore = weakref.proxy(engine)
         self._can_queue = can_queue_calls(engine.model_executor)
+        self._spares_blocks = plan is not None and plan.spares_blocks
         own = call_workers(engine, worker_calls.searched_groups)
         self._groups = set[int]().union(*chain(*gather(engine.vllm_config, "start", own)))
         self.prefilling: set[str] = set()
-        """The requests that have been admitted, until the last chunk of their prefill."""
         self.by_step: dict[int, Search] = {}
         """By the `id` of a step in flight."""
 
     def plan(self, step: SchedulerOutput) -> None:
-        """Note the blocks of the prefills in a step that has just been scheduled."""
-        scheduler = self._engine.scheduler
+        """Record the blocks of a new step's prefills, and drop ended prefills from `prefilling`."""
+        requests = self._engine.scheduler.requests
         in_step = self.prefilling.intersection(step.num_scheduled_tokens)
         if in_step and self._groups:
-            get_block_ids = scheduler.kv_cache_manager.get_block_ids
-            self.by_step[id(step)] = Search({name: get_block_ids(name) for name in in_step})
+            self.by_step[id(step)] = Search({name: self._blocks_of(name) for name in in_step})
         self.prefilling = {
-            name
-            for name in self.prefilling
-            if name in scheduler.requests and scheduler.requests[name].is_prefill_chunk
+            name for name in self.prefilling if name in requests and requests[name].is_prefill_chunk
         }
 
-    def start_planned(self) -> None:
-        """Queue each search behind its step, before a later step can reuse the blocks."""
+    def queue_planned(self) -> None:
+        """Send the last step's search before the next step, which could reuse its blocks.
+
+        If the executor cannot queue a call, leave it to `finish`.
+        """
         if self._can_queue:
+            make_room_for_step_and_call(self._engine)
             for search in self.by_step.values():
                 search.answers = search.answers or self._start(search)
 
     def finish(self, step: SchedulerOutput) -> set[str]:
-        """Return the requests that had a NaN in their blocks when this step ended."""
+        """Start the step's search if need be, wait for it, and return the requests with a NaN."""
         if (search := self.by_step.pop(id(step), None)) is None:
             return set()
         own = set[int]().union(*(search.answers or self._start(search)).result())
-        if not (bad_blocks := union_of_ranks(self._engine.vllm_config, own)):
+        if not (bad_blocks := union_over_ranks(self._engine.vllm_config, own)):
             return set()
+        get_block_ids = self._engine.scheduler.kv_cache_manager.get_block_ids
         return {
             name
             for name, table in search.tables.items()
-            if not bad_blocks.isdisjoint(chain(*table))
+            if (its_own := bad_blocks.intersection(chain(*table)))
+            # A search that was not queued ran after later steps, which may have reused a block.
+            and (self._can_queue or not its_own.isdisjoint(chain(*get_block_ids(name))))
         }
+
+    def _blocks_of(self, request_id: str) -> Sequence[list[int]]:
+        manager = self._engine.scheduler.kv_cache_manager
+        tables = manager.get_block_ids(request_id)
+        if not self._spares_blocks:
+            return tables
+        # Until a spared block is full, it has an earlier request's bytes.
+        tokens = self._engine.scheduler.requests[request_id].num_computed_tokens
+        sizes = block_sizes(manager)
+        return [table[: tokens // size] for table, size in zip(tables, sizes, strict=True)]
 
     def _start(self, search: Search) -> Future[list[list[int]]]:
         blocks: dict[int, IdArray] = {}

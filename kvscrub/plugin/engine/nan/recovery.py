@@ -74,7 +74,9 @@ class NanRecovery:
         self._preempter = preemption.Preempter(scheduler)
         self._connector = ConnectorFilter(scheduler, plan) if plan else None
         self._reporter = Reporter()
-        self._steps = StepFilter(scheduler, PrefillSearches(engine), self._after_step, self._events)
+        self._steps = StepFilter(
+            scheduler, PrefillSearches(engine, plan), self._after_step, self._events
+        )
 
     @property
     def _engine(self) -> EngineCore:

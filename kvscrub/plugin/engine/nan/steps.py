@@ -67,7 +67,7 @@ class StepFilter:
     def _schedule_and_note(self, *args: object, **kwargs: object) -> SchedulerOutput:
         searches = self._searches
         if searches.by_step:
-            searches.start_planned()
+            searches.queue_planned()
         step = self._schedule(*args, **kwargs)
         self._in_flight.append(step)
         if step.scheduled_new_reqs or self._may_resume_as_cached:
@@ -83,10 +83,10 @@ class StepFilter:
     ) -> OutputsByClient:
         step, output, with_nan = scheduler_output, model_runner_output, []
         searches = self._searches.by_step
-        while (oldest := self._in_flight.popleft()) is not step:
-            # With fault tolerance, the engine goes on after a step that gave no output.
-            self._to_drop.pop(id(oldest), None)
-            searches.pop(id(oldest), None)
+        if self._in_flight and self._in_flight[0] is step:
+            self._in_flight.popleft()
+        else:
+            self._skip_failed_steps(step)
         if searches or self._to_drop or output.num_nans_in_logits or output.pooler_output:
             with_nan = self._remove_nans(step, output)
         outputs = self._update(step, output)
@@ -94,6 +94,13 @@ class StepFilter:
             known = (self._requests[name] for name in with_nan if name in self._requests)
             self._after_step([request for request in known if not request.is_finished()], outputs)
         return outputs
+
+    def _skip_failed_steps(self, step: SchedulerOutput) -> None:
+        """With fault tolerance, steps can give no output, and an output can have no real step."""
+        if any(one is step for one in self._in_flight):
+            while (failed := self._in_flight.popleft()) is not step:
+                self._to_drop.pop(id(failed), None)
+                self._searches.by_step.pop(id(failed), None)
 
     def _remove_nans(self, step: SchedulerOutput, output: ModelRunnerOutput) -> list[str]:
         """Remove the tokens with or after a NaN. Return the requests whose NaN is new."""

@@ -127,7 +127,7 @@ def endings_after_a_bad_prompt(model, options):
         patches.setattr(NeverFlushes, "request_finished", lambda *arguments: (False, None))
         with driving(nans.with_bad_token(model), options, watched=False) as driver:
             engine = Engine(driver)
-            prompts = [[BAD_TOKEN, *engine.prefix], *[cases.BYSTANDER] * 5]
+            prompts = [[BAD_TOKEN] * (3 * engine.block_size - 1), *[cases.BYSTANDER] * 5]
             return [engine.ending(*engine.ask(prompt, tokens=1))[0] for prompt in prompts]
 
 

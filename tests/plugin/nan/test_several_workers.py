@@ -1,6 +1,6 @@
 """A NaN in one worker of two."""
 
-import faulthandler
+import signal
 
 import pytest
 
@@ -49,9 +49,10 @@ def test_a_nan_on_the_second_rank_is_found_and_cured(cpu_host, is_hidden, kind, 
 
 def prefill_in_many_steps(model, options):
     with scenarios.engine(model, options) as llm:
-        faulthandler.dump_traceback_later(60, exit=True)
+        signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the engine waits for ever"))
+        signal.alarm(60)
         outputs = scenarios.generate(llm, [scenarios.random_prompt(seed, 48) for seed in range(4)])
-        faulthandler.cancel_dump_traceback_later()
+        signal.alarm(0)
         return [output.outputs[0].finish_reason for output in outputs]
 
 

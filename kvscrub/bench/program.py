@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import nullcontext
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -55,7 +56,8 @@ def run(folder: Path, kind: str, seconds: float, job: Job, report: Report) -> Ru
     from kvscrub.bench.models import describe_model
 
     with running_engine(job, partial(describe_model, kind, folder), report) as llm:
-        worker = status(llm)[0]
+        # A pipeline stage can have no cache.
+        worker = max(status(llm), key=itemgetter("bytes_per_block"))
         if not worker["bytes_per_block"]:
             reason = "; ".join(worker["limits"]) or "it has no block to clear"
             raise InvalidValueError(f"kvscrub has no cost to measure here, because {reason}")

@@ -105,6 +105,15 @@ def test_calls_that_are_split_reach_every_block(monkeypatch, device):
     arena.assert_cleared_exactly([view], 37, range(37))
 
 
+@pytest.mark.parametrize(
+    ("row_bytes", "num_tiles", "neighbours"),
+    [(4096, 240, 1000), (4096, tiles.MAX_TILES // 999, 500), (65_536, 4, 1)],
+)
+def test_short_blocks_are_cleared_in_equal_rounds_that_fit_a_grid(row_bytes, num_tiles, neighbours):
+    ranges = plan_layout(torch.empty(2, row_bytes, dtype=torch.uint8), 2).ranges
+    assert tiles.count_neighbours(ranges, num_tiles, 1000) == neighbours
+
+
 @needs_interpreter
 def test_a_block_with_too_many_tiles_for_any_launch_is_refused(monkeypatch):
     monkeypatch.setattr(tiles, "MAX_TILES", 2)

@@ -23,10 +23,10 @@ Patch = Callable[[ModuleType], None]
 
 def wrap(instance: object, name: str, around: Callable[..., object]) -> None:
     """Replace a method of one object, or a module's function, with `around(original, ...)`."""
-    originals, get_instance = hold_original(instance, name)
+    originals, get_self = hold_original(instance, name)
 
     def wrapper(*args: object, **kwargs: object) -> object:
-        return around(MethodType(getattr(originals, name), get_instance()), *args, **kwargs)
+        return around(MethodType(getattr(originals, name), get_self()), *args, **kwargs)
 
     setattr(instance, name, wrapper)
 
@@ -34,21 +34,21 @@ def wrap(instance: object, name: str, around: Callable[..., object]) -> None:
 # These two do not go through `wrap`, because several run in every step and each call costs time.
 def call_before(instance: object, name: str, callback: Callable[P, None]) -> None:
     """Call `callback` with the same arguments each time that a method of one object is called."""
-    originals, get_instance = hold_original(instance, name)
+    originals, get_self = hold_original(instance, name)
 
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> object:
         callback(*args, **kwargs)
-        return getattr(originals, name)(get_instance(), *args, **kwargs)
+        return getattr(originals, name)(get_self(), *args, **kwargs)
 
     setattr(instance, name, wrapper)
 
 
 def call_after(instance: object, name: str, callback: Callable[[T], None]) -> None:
     """Call `callback(result)` each time that a method of one object returns."""
-    originals, get_instance = hold_original(instance, name)
+    originals, get_self = hold_original(instance, name)
 
     def wrapper(*args: object, **kwargs: object) -> T:
-        result: T = getattr(originals, name)(get_instance(), *args, **kwargs)
+        result: T = getattr(originals, name)(get_self(), *args, **kwargs)
         callback(result)
         return result
 
@@ -56,23 +56,20 @@ def call_after(instance: object, name: str, callback: Callable[[T], None]) -> No
 
 
 def hold_original(instance: object, name: str) -> tuple[Any, Callable[[], Any]]:
-    """Return an object that has the present method, unbound, and a weak reference to `instance`.
+    """Return an object that has the present method, unbound, and a function that gives its `self`.
 
-    A wrapper of `schedule` then calls `originals.schedule(get_instance(), ...)`.
+    A wrapper of `schedule` then calls `originals.schedule(get_self(), ...)`.
     Neither keeps the instance alive. A reference cycle would keep it, and any cache that it holds,
     in memory until the next garbage collection. For a class's method, the object is the class,
     since the method can be replaced there later.
     """
-    original, get_instance = require(instance, name), weakref.ref(instance)
-    is_method = inspect.ismethod(original) and original.__self__ is instance
-    if is_method and name not in vars(instance):
-        return type(instance), get_instance
-
-    def without_instance(instance: object, /, *args: object, **kwargs: object) -> object:
-        return original(*args, **kwargs)
-
-    function = original.__func__ if is_method else without_instance
-    return SimpleNamespace(**{name: function}), get_instance
+    original = require(instance, name)
+    if not (inspect.ismethod(original) and original.__self__ is instance):
+        # Any other callable, such as an earlier wrapper, is the `self` of its own `__call__`.
+        return SimpleNamespace(**{name: type(original).__call__}), lambda: original
+    if name in vars(instance):
+        return SimpleNamespace(**{name: original.__func__}), weakref.ref(instance)
+    return type(instance), weakref.ref(instance)
 
 
 class replaced:

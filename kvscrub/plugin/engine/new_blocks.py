@@ -19,7 +19,7 @@ def send_new_blocks(
     Beside a KV connector, each of `editors` is called once in every step, in the order given.
     """
     new_ids: list[int] = []
-    originals, get_scheduler = hold_original(scheduler, "schedule")
+    originals, get_self = hold_original(scheduler, "schedule")
 
     def record(blocks: list[KVCacheBlock]) -> None:
         new_ids.extend([block.block_id for block in blocks])
@@ -39,7 +39,7 @@ def send_new_blocks(
 
     # Not `call_after`: most steps allocate nothing, and each call shows in a small model's speed.
     def schedule(*args: object, **kwargs: object) -> SchedulerOutput:
-        step: SchedulerOutput = originals.schedule(get_scheduler(), *args, **kwargs)
+        step: SchedulerOutput = originals.schedule(get_self(), *args, **kwargs)
         if new_ids:
             add_to_step(step)
         return step

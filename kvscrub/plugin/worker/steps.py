@@ -1,6 +1,8 @@
 """Checks, in each step that lists blocks to clear, that the worker protects what it says."""
 
-from typing import NoReturn
+import weakref
+from collections.abc import Callable
+from typing import NoReturn, cast
 
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat.protocols import SchedulerOutput
@@ -18,21 +20,22 @@ def check_steps(state: WorkerState, runner: ModelRunner) -> None:
     did not receive the whole list. In strict mode, any limit then stops the worker.
     """
     counts, is_strict = state.counts, state.settings.strict
-    originals, get_runner = hold_original(runner, "execute_model")
+    originals, get_self = hold_original(runner, "execute_model")
+    get_runner = cast("Callable[[], ModelRunner]", weakref.ref(runner))
 
     # Not `wrap`: most steps list no block, and each call shows in a small model's speed.
     def execute_and_check(
         scheduler_output: SchedulerOutput, *args: object, **kwargs: object
     ) -> object:
-        runner = get_runner()
         if not (block_ids := scheduler_output.new_block_ids_to_zero):
-            return originals.execute_model(runner, scheduler_output, *args, **kwargs)
+            return originals.execute_model(get_self(), scheduler_output, *args, **kwargs)
+        runner = get_runner()
         if state.bindings and not state.bindings.look_unchanged():
             follow_new_tensors(state, runner)
         if is_strict:
             _stop_if_limited(state, runner)
         expected_ids = counts.ids_from_steps + len(block_ids)
-        output = originals.execute_model(runner, scheduler_output, *args, **kwargs)
+        output = originals.execute_model(get_self(), scheduler_output, *args, **kwargs)
         if counts.ids_from_steps < expected_ids and not state.step_limit:
             state.step_limit = f"{type(runner).__name__} did not clear a step's new blocks"
             logger.warning("kvscrub is NOT protecting this worker: %s.", state.step_limit)

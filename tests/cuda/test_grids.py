@@ -58,6 +58,7 @@ def test_ids_that_spill_onto_the_third_axis(monkeypatch, count):
         (3, MAX_BLOCKS, 64),
         (1 << 15, 1 << 16, 1),
         (3 << 20, 1000, 10),
+        (3 << 20, 1000, 64),
         (1, MAX_BLOCKS, tiles.MAX_TILES),
         (tiles.MAX_TILES, 1000, 1),
     ],

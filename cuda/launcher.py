@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -55,6 +55,13 @@ def compile_kernel(kernel: Any, *constants: int) -> Launch:
         )
         return through_dispatcher
     return direct
+
+
+@cache
+def compile_once(index: int, kernel: Any, *constants: int) -> Launch:
+    """Compile a kernel on this GPU, or return the launch that an earlier call made."""
+    with torch.cuda.device(index):
+        return compile_kernel(kernel, *constants)
 
 
 def grid_for_blocks(num_tiles: int, count: int) -> Grid:

@@ -10,7 +10,7 @@ from kvscrub.adapters.ranges import Ranges, ranges_of
 from kvscrub.adapters.transfer import ids_to_device
 from kvscrub.adapters.views import ResolvedView
 from kvscrub.cuda.kernels import flag_non_finite_blocks
-from kvscrub.cuda.launcher import compile_kernel, gpu_index, split_blocks, stream_finder
+from kvscrub.cuda.launcher import compile_once, gpu_index, split_blocks, stream_finder
 from kvscrub.cuda.tiles import cut_into_tiles
 
 
@@ -31,7 +31,7 @@ def find_non_finite(view: ResolvedView, block_ids: IdArray) -> IdArray:
 def _plan(ranges: Ranges, dtype: torch.dtype, device: torch.device) -> FlagBlocks:
     tiles = cut_into_tiles(ranges)
     table = torch.from_numpy(tiles.table).to(device)
-    launch = compile_kernel(flag_non_finite_blocks, dtype.itemsize, tiles.ragged)
+    launch = compile_once(gpu_index(device), flag_non_finite_blocks, dtype.itemsize, tiles.ragged)
     current_stream = stream_finder(gpu_index(device))
 
     def flag_blocks(block_ids: IdArray) -> torch.Tensor:

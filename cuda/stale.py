@@ -1,6 +1,5 @@
 """Launching the kernels that clear stale states."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -9,7 +8,7 @@ from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.ranges import even_runs
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.cuda import stale_kernels
-from kvscrub.cuda.launcher import Launch, compile_kernel, gpu_index, stream_finder
+from kvscrub.cuda.launcher import compile_once, gpu_index, stream_finder
 from kvscrub.cuda.tiles import is_ragged, most_tiles_in, require_few_tiles
 
 # About what a large GPU runs at once. More would only add to the cost of a step with no new row.
@@ -50,7 +49,7 @@ def plan_stale_clear(layout: Layout) -> Callable[[StaleRows], None]:
         require_few_tiles(num_tiles)
         launches.append((num_tiles, len(batch), sum(words, ())))
     index, num_blocks = gpu_index(layout.device), layout.num_blocks
-    launch = _compile_for_runs(index, is_ragged(layout.ranges))
+    launch = compile_once(index, stale_kernels.zero_stale_runs, is_ragged(layout.ranges))
     current_stream = stream_finder(index)
 
     def clear(rows: StaleRows) -> None:
@@ -62,9 +61,3 @@ def plan_stale_clear(layout: Layout) -> Callable[[StaleRows], None]:
                 launch(grid, stream, (*arguments, *words))
 
     return clear
-
-
-@functools.cache
-def _compile_for_runs(index: int, ragged: bool) -> Launch:
-    with torch.cuda.device(index):
-        return compile_kernel(stale_kernels.zero_stale_runs, ragged)

@@ -77,9 +77,8 @@ class CudaZeroer(KVBlockZeroer):
 
     def _zero_all_blocks(self) -> None:
         self._keep_table_if_captured()
-        neighbours = self._neighbours
-        for first, part, grid in split_blocks(self._num_tiles, self.num_blocks, neighbours):
-            arguments = (self._table_address, part, first, neighbours)
+        for first, part, grid in split_blocks(self._num_tiles, self.num_blocks, self._neighbours):
+            arguments = (self._table_address, part, first, self._neighbours)
             self._launch(kernels.zero_all_blocks, grid, arguments)
 
     def _flag_dirty_blocks(self) -> torch.Tensor:

@@ -11,7 +11,7 @@ from kvscrub import KVScrubError, clear_stale_decode_states, create_zeroer
 from kvscrub.adapters.selection import backend_for, select_backend
 from kvscrub.adapters.views import resolve_views
 from kvscrub.conformance.suite.arena import Arena
-from kvscrub.cuda import kernels, launcher, staging, stale
+from kvscrub.cuda import kernels, launcher, staging
 from tests.cuda.test_grids import needs_interpreter
 from tests.engines import scenarios
 from tests.engines.host import HostError
@@ -60,7 +60,7 @@ def test_a_first_launch_that_fails(monkeypatch, call):
     fail_every_launch(monkeypatch)
     # Other tests use the process's own, and would find a slot taken or a kernel compiled.
     monkeypatch.setattr(staging, "ring", staging.ring.__wrapped__)
-    monkeypatch.setattr(stale, "_compile_for_runs", stale._compile_for_runs.__wrapped__)
+    launcher.compile_once.cache_clear()
     monkeypatch.setattr("kvscrub.adapters.layer_states._plans", {})
     arena = Arena(BLOCKS * 16)
     with pytest.raises(KVScrubError, match=f"{KUNLUNS_ERROR}.*{ADVICE}") as raised:

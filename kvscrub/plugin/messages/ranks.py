@@ -82,11 +82,11 @@ def gather(config: VllmConfig, action: str, value: T) -> list[T]:
 
 
 def union_over_ranks(config: VllmConfig, own: set[T]) -> set[T]:
-    """Return the union of every rank's set, or `own` if there is no `external_launcher`.
+    """Return the union of every rank's set, or `own` if no other rank is in step.
 
     This is for a step, which all ranks take. `gather` is too slow there, and leaves keys behind.
     """
-    if not is_launched_externally(config):
+    if not ranks_in_step(config):
         return own
     from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
 

@@ -58,7 +58,7 @@ def inspect_blocks(worker: Any, ids_by_group: Sequence[list[int]]) -> Exposure:
 
 @torch.inference_mode()
 def fill_blocks(worker: Any, first: int, count: int, poison: bool) -> None:
-    """Set every bit, which is NaN in any float type, or clear it."""
+    """Set every bit, which is NaN in any float type but AMD's fp8, or clear it."""
     for view in _views(adapter_for(worker.model_runner).cache_views()):
         blocks = _blocks(view, first, count)
         bits = torch.full((blocks.element_size(),), 0xFF if poison else 0, dtype=torch.uint8)

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import kvscrub
 from kvscrub.bench.hooks import as_stock_vllm
 from kvscrub.bench.pairs import run_rounds, share_cells
+from kvscrub.bench.requests import greedy
 from kvscrub.harness.engine_process import running_engine
 from kvscrub.harness.isolation import local_environment
 from kvscrub.harness.job import Job
@@ -97,11 +98,8 @@ class Passes:
         return self._random.choices(range(9, 999), k=self._load.prompt_tokens + 1)
 
     def _add(self, prompt: Prompt, tokens: int) -> str:
-        from vllm import SamplingParams
-
         name = next(self._names)
-        greedy = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
-        self._engine.add_request(name, {"prompt_token_ids": prompt}, greedy)
+        self._engine.add_request(name, {"prompt_token_ids": prompt}, greedy(tokens))
         return name
 
     def _run(self, prompts: list[Prompt], tokens: int, expected_hits: int) -> Timing:

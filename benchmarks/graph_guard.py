@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import kvscrub
+from kvscrub.bench.requests import greedy
 from kvscrub.harness.isolation import local_environment, rendezvous_through_files
 from kvscrub.harness.tiny_model import mamba2_hybrid_config, save_random_model
 
@@ -23,13 +24,10 @@ STEPS = 10
 
 
 def microseconds_per_step(llm: Any, rows: int) -> dict[str, list[float]]:
-    from vllm import SamplingParams
-
     engine = llm.llm_engine
     (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
     variants = {"without": type(runner).execute_model.__get__(runner), "with": runner.execute_model}
-    tokens = (2 * ROUNDS + 2) * STEPS
-    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+    sampling = greedy((2 * ROUNDS + 2) * STEPS)
     for row in range(rows):
         engine.add_request(f"{rows}-{row}", {"prompt_token_ids": [5, 6]}, sampling)
     for _ in range(STEPS):

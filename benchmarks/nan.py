@@ -5,11 +5,9 @@ It needs the V2 model runner. Arguments are vLLM's engine flags.
 
 import argparse
 import os
-import random
 import statistics
 import sys
 import tempfile
-import time
 import timeit
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -21,6 +19,7 @@ from typing import Any, TypeAlias
 
 from kvscrub.bench.hooks import core_of, step_until_idle
 from kvscrub.bench.pairs import run_rounds, share_cells
+from kvscrub.bench.requests import greedy, random_prompts, seconds_to_answer
 from kvscrub.harness.engine_process import running_engine
 from kvscrub.harness.isolation import local_environment
 from kvscrub.harness.job import Job
@@ -58,12 +57,6 @@ def running_as(llm: Any, variant: str) -> Iterator[None]:
         yield
 
 
-def greedy(tokens: int) -> Any:
-    from vllm import SamplingParams
-
-    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
-
-
 @contextmanager
 def decoding(llm: Any, rows: int) -> Iterator[Pass]:
     """One batch goes on through many passes, so that a pass can be short and has no prefill."""
@@ -94,20 +87,13 @@ def decoding(llm: Any, rows: int) -> Iterator[Pass]:
 
 
 def prefilling(llm: Any, is_cached: bool) -> Pass:
-    def draw() -> list[dict[str, list[int]]]:
-        tokens = range(llm.llm_engine.model_config.get_vocab_size())
-        return [
-            {"prompt_token_ids": random.choices(tokens, k=PROMPT_TOKENS)} for _ in range(PROMPTS)
-        ]
-
+    draw = partial(random_prompts, llm, PROMPTS, PROMPT_TOKENS)
     cached = draw()
 
     def run_pass(variant: str) -> float:
         prompts = cached if is_cached else draw()
         with running_as(llm, variant):
-            start = time.perf_counter()
-            llm.generate(prompts, greedy(1), use_tqdm=False)
-            seconds = time.perf_counter() - start
+            seconds = seconds_to_answer(llm, prompts, answer_tokens=1)
             step_until_idle(llm)
         return seconds
 

@@ -19,6 +19,7 @@ from typing import Any
 import kvscrub
 from kvscrub.bench.hooks import Hooks, engine_hooks
 from kvscrub.bench.pairs import run_rounds, share_cells
+from kvscrub.bench.requests import greedy
 from kvscrub.harness.engine_process import running_engine
 from kvscrub.harness.isolation import local_environment
 from kvscrub.harness.job import Job
@@ -36,12 +37,8 @@ _names = map(str, itertools.count())
 
 def seconds_for_requests(llm: Any, count: int, rows: int) -> float:
     """Keep up a steady load, in which each request has its own salt and ends as another starts."""
-    from vllm import SamplingParams
-
     engine, prompt = llm.llm_engine, random.choices(range(9, 999), k=PROMPT_TOKENS)
-    sampling = SamplingParams(
-        temperature=0, ignore_eos=True, detokenize=False, max_tokens=rows * STEPS_PER_REQUEST
-    )
+    sampling = greedy(rows * STEPS_PER_REQUEST)
     start = time.perf_counter()
     for name in itertools.islice(_names, count):
         engine.add_request(name, {"prompt_token_ids": prompt, "cache_salt": name}, sampling)

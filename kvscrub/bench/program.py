@@ -3,9 +3,7 @@
 Its arguments are a folder that all the engines share, a kind of model, and the seconds for a load.
 """
 
-import random
 import sys
-import time
 from contextlib import nullcontext
 from functools import partial
 from operator import itemgetter
@@ -15,6 +13,7 @@ from typing import Any, TypedDict
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
 from kvscrub.bench.hooks import as_stock_vllm, step_until_idle
 from kvscrub.bench.pairs import run_rounds
+from kvscrub.bench.requests import random_prompts, seconds_to_answer
 from kvscrub.harness.engine_process import Report, running_engine, serve
 from kvscrub.harness.job import Job
 from kvscrub.harness.launcher import SIDES
@@ -89,20 +88,9 @@ def time_pass(llm: Any, load: Load, side: str) -> float:
 
 def _tokens_per_second(llm: Any, load: Load) -> float:
     """Count the answers' tokens, or the prompts' if an answer is one token."""
-    from vllm import SamplingParams
-
     # New prompts for every pass, so that none hits the prefix cache.
-    tokens = range(llm.llm_engine.model_config.get_vocab_size())
-    draw = partial(random.choices, tokens, k=load["prompt_tokens"])
-    prompts = [{"prompt_token_ids": draw()} for _ in range(load["requests"])]
-    greedy = SamplingParams(
-        temperature=0, max_tokens=load["answer_tokens"], ignore_eos=True, detokenize=False
-    )
-    started_at = time.perf_counter()
-    outputs = llm.generate(prompts, greedy, use_tqdm=False)
-    seconds = time.perf_counter() - started_at
-    if any(output.outputs[0].finish_reason == "error" for output in outputs):
-        raise KVScrubError("a request ended with an error, so its pass cannot be timed")
+    prompts = random_prompts(llm, load["requests"], load["prompt_tokens"])
+    seconds = seconds_to_answer(llm, prompts, load["answer_tokens"])
     counted = load["answer_tokens"] if load["answer_tokens"] > 1 else load["prompt_tokens"]
     return load["requests"] * counted / seconds
 

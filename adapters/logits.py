@@ -1,6 +1,20 @@
 """Finding and replacing the logits that a sampler cannot use."""
 
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
+
 import torch
+
+ComputeLogits: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
+CheckedLogits: TypeAlias = tuple[torch.Tensor, memoryview]
+"""Logits whose NaNs are replaced, and their flags, as from `replace_and_flag_nans`."""
+
+
+class LogitsGraphs(Protocol):
+    most_rows: int
+
+    def replay(self, hidden_states: torch.Tensor) -> CheckedLogits | None:
+        """Return None if no graph takes this tensor. The next call overwrites the logits."""
 
 
 class LogitsGuard:
@@ -23,6 +37,15 @@ class LogitsGuard:
         Read the flags after the device has run this call, and before 64 more calls.
         """
         return self._replace(logits).any(-1).to("cpu", non_blocking=True).numpy().data
+
+    def capture(
+        self, compute_logits: ComputeLogits, hidden_states: torch.Tensor
+    ) -> LogitsGraphs | None:
+        """Capture `compute_logits` and the check in graphs. None if this back end has no graphs.
+
+        They keep `hidden_states` as their input, and take at most as many rows as it has.
+        """
+        return None
 
     def _replace(self, logits: torch.Tensor) -> torch.Tensor:
         is_nan = ~(logits < torch.inf)

@@ -32,6 +32,7 @@ ROWS, STEPS_PER_PASS, ANSWER_TOKENS = (1, 128), 8, 500
 PROMPTS, PROMPT_TOKENS = 8, 2040
 SEARCHED_BLOCKS = 64
 OFF, OURS, VLLMS = "off", "`KVSCRUB_ON_NAN=recover`", "`VLLM_COMPUTE_NANS_IN_LOGITS=1`"
+NO_GRAPHS = "The same, without its graphs"
 
 Pass: TypeAlias = Callable[[str], float]
 """Takes a variant, and returns the seconds for a step or for a batch of prompts."""
@@ -52,7 +53,10 @@ def running_as(llm: Any, variant: str) -> Iterator[None]:
     ]
     with ExitStack() as changes:
         changes.enter_context(replaced(runner.sampler, "compute_nans", variant == VLLMS))
-        for owner, name, original in originals if variant != OURS else ():
+        if variant == NO_GRAPHS:
+            # kvscrub does not replay its graphs once the processor has changed in any way.
+            changes.enter_context(replaced(model.logits_processor, "has_changed", True))
+        for owner, name, original in originals if variant in (OFF, VLLMS) else ():
             changes.enter_context(replaced(owner, name, original))
         yield
 
@@ -113,7 +117,8 @@ def measure(llm: Any, seconds: float) -> Iterator[str]:
     yield "|---|--:|---|--:|--:|--:|"
     for rows in ROWS:
         with decoding(llm, rows) as run_pass:
-            yield from compare(f"A decode step of {rows}", run_pass, [OURS, VLLMS], seconds)
+            checks = [OURS, NO_GRAPHS, VLLMS]
+            yield from compare(f"A decode step of {rows}", run_pass, checks, seconds)
     for kind in ("new", "cached"):
         run_pass = prefilling(llm, is_cached=kind == "cached")
         yield from compare(f"{PROMPTS} {kind} prompts", run_pass, [OURS], seconds / 4)

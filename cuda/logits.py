@@ -1,16 +1,17 @@
-"""The logits guard of the `cuda` back end: one launch a step, and no copy."""
+"""The logits guard of the `cuda` back end: one launch a step, and no copy to the host."""
 
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
 
 import torch
 
-from kvscrub.adapters.logits import LogitsGuard
+from kvscrub.adapters.logits import ComputeLogits, LogitsGraphs, LogitsGuard
 from kvscrub.adapters.non_finite import NON_FINITE_BITS
 from kvscrub.cuda.kernels import INTERPRETED
-from kvscrub.cuda.launcher import Grid, Launch, compile_kernel, gpu_index, stream_finder
+from kvscrub.cuda.launcher import Grid, Launch, compile_once, gpu_index, stream_finder
+from kvscrub.cuda.logits_graphs import CudaLogitsGraphs
 from kvscrub.cuda.logits_kernel import replace_nan_logits
 from kvscrub.cuda.tiles import TILE_BYTES, VECTOR_BYTES
 
@@ -41,12 +42,10 @@ class TritonLogitsGuard(LogitsGuard):
     def __init__(self, device: torch.device) -> None:
         index = gpu_index(device)
         self._current_stream = stream_finder(index)
-        with torch.cuda.device(index):
-            launches = {
-                variant: compile_kernel(replace_nan_logits, *variant)
-                for variant in itertools.product([False, True], repeat=2)
-            }
-        self._plan = functools.cache(functools.partial(_plan_launch, launches))
+        self._compile = functools.partial(compile_once, index, replace_nan_logits)
+        for wide, ragged in itertools.product([False, True], repeat=2):
+            self._compile(wide, ragged, False)
+        self._plan = functools.cache(functools.partial(_plan_launch, self._compile))
 
     def replace_nans(self, logits: torch.Tensor) -> None:
         address = logits.data_ptr()
@@ -74,20 +73,36 @@ class CudaLogitsGuard(TritonLogitsGuard):
         launch(grid, self._current_stream(), (address, slot_address, *arguments))
         return flags
 
+    def capture(
+        self, compute_logits: ComputeLogits, hidden_states: torch.Tensor
+    ) -> LogitsGraphs | None:
+        if INTERPRETED or self._plan_for_graph(compute_logits(hidden_states[:1])) is None:
+            return None
+        return CudaLogitsGraphs(compute_logits, hidden_states, self._check_in_graph, self._slots)
+
+    def _check_in_graph(self, logits: torch.Tensor, address_of_flags: int) -> None:
+        launch, grid, arguments, _ = cast(_Plan, self._plan_for_graph(logits))
+        launch(grid, self._current_stream(), (logits.data_ptr(), address_of_flags, *arguments))
+
+    def _plan_for_graph(self, logits: torch.Tensor) -> _Plan | None:
+        layout = logits.shape, logits.stride(), logits.dtype, logits.data_ptr() % VECTOR_BYTES
+        return _plan_launch(self._compile, *layout, is_indirect=True)
+
 
 def _plan_launch(
-    launches: dict[tuple[bool, ...], Launch],
+    compile_variant: Callable[[bool, bool, bool], Launch],
     shape: torch.Size,
     strides: tuple[int, ...],
     dtype: torch.dtype,
     misalignment: int,
+    is_indirect: bool = False,
 ) -> _Plan | None:
     if dtype not in _INFINITY_BITS or strides[1:] != (1,) or not 0 < shape[0] <= _ROWS_IN_SLOT:
         return None
     row_stride, row_bytes = strides[0] * dtype.itemsize, shape[1] * dtype.itemsize
     is_ragged = (misalignment | row_stride | row_bytes) % VECTOR_BYTES != 0
     return _Plan(
-        launches[dtype.itemsize == 4, is_ragged],
+        compile_variant(dtype.itemsize == 4, is_ragged, is_indirect),
         grid=(shape[0], -(-row_bytes // TILE_BYTES), 1),
         arguments=(row_stride, row_bytes, _INFINITY_BITS[dtype]),
         no_flags=bytes(shape[0]),

@@ -15,7 +15,7 @@ from kvscrub.cuda import kernels, staging, stale, stale_kernels
 from kvscrub.cuda.launcher import (
     Grid,
     Launch,
-    compile_kernel,
+    compile_once,
     current_gpu,
     gpu_index,
     split_blocks,
@@ -120,8 +120,7 @@ class CudaZeroer(KVBlockZeroer):
 
     def _compile_one(self, kernel: Any) -> Launch:
         constants = () if kernel is kernels.fetch_ids else (self._ragged,)
-        with torch.cuda.device(self._gpu_index):
-            launch = self._launches[kernel.__name__] = compile_kernel(kernel, *constants)
+        launch = self._launches[kernel.__name__] = compile_once(self._gpu_index, kernel, *constants)
         return launch
 
     def _keep_table_if_captured(self) -> None:

@@ -72,7 +72,7 @@ def test_the_launch_that_compiles_the_kernel_touches_no_memory(target):
     from kvscrub.cuda.logits_kernel import replace_nan_logits
 
     memory = torch.ones(1 << 13, dtype=torch.int16, device=target.device)
-    replace_nan_logits[1, 1](memory.data_ptr(), 0, 0, 0, 0, False, False)
+    replace_nan_logits[1, 1](memory.data_ptr(), 0, 0, 0, 0, False, False, False)
     assert memory.all()
 
 

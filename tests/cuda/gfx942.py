@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from kvscrub.adapters.layout import MAX_BLOCKS, plan_layout
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.views import resolve_views
-from kvscrub.cuda import kernels, launcher, tiles
+from kvscrub.cuda import kernels, launcher, logits_kernel, tiles
 from kvscrub.cuda.non_finite import find_non_finite
 from kvscrub.cuda.rocm import RocmLogitsGuard, RocmZeroer
 from kvscrub.cuda.stale import plan_stale_clear
@@ -67,8 +67,9 @@ def make_every_call():
     zeroer.clear_all()
     zeroer.dirty_block_ids()
     RocmLogitsGuard(cache.device).replace_and_flag_nans(cache)
-    # The only kernel that this back end does not use.
+    # The only kernels that this back end does not use.
     launcher.compile_kernel(kernels.fetch_ids)
+    launcher.compile_kernel(logits_kernel.set_graph_inputs)
 
 
 def main():

@@ -29,9 +29,10 @@ for width in (1, 2, 4):
         constants = {"WIDTH": width, "RAGGED": ragged}
         accesses[f"scan {width} {ragged}"] = accesses_of(scan, constants)
 for wide in (False, True):
-    constants = {"WIDE": wide, "RAGGED": False}
+    constants = {"WIDE": wide, "RAGGED": False, "INDIRECT": False}
     accesses[f"logits {wide}"] = accesses_of(logits_kernel.replace_nan_logits, constants)
-accesses_of(logits_kernel.replace_nan_logits, {"WIDE": False, "RAGGED": True})
+accesses_of(logits_kernel.replace_nan_logits, {"WIDE": False, "RAGGED": True, "INDIRECT": True})
+accesses_of(logits_kernel.set_graph_inputs, {})
 print(json.dumps(accesses))
 """
 

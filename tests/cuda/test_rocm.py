@@ -130,14 +130,15 @@ def test_every_kernel_compiles_and_goes_through_the_public_launcher(gfx942):
         for member in members
         if isinstance(member, type(kernels.fetch_ids)) and kernels.run_time_parameters(member.fn)
     }
-    variants = {"fetch_ids": 1, "flag_non_finite_blocks": 6, "replace_nan_logits": 4}
+    variants = {"flag_non_finite_blocks": 6, "replace_nan_logits": 4}
+    variants |= {"fetch_ids": 1, "set_graph_inputs": 1}
     compiled = Counter(variant["name"] for variant in gfx942["variants"])
     assert compiled == dict.fromkeys(names, 2) | variants
     assert all("gfx942" in variant["assembly"] for variant in gfx942["variants"])
 
     assert {threads for _, threads, _ in gfx942["launches"]} == {THREADS}
     with_work = {name for name, _, grid in gfx942["launches"] if math.prod(grid) > 1}
-    assert with_work == names - {"fetch_ids"}
+    assert with_work == names - {"fetch_ids", "set_graph_inputs"}
 
 
 def test_no_launch_has_2_to_the_32_threads(gfx942):

@@ -144,6 +144,14 @@ COMPUTE_LOGITS: Probe[object] = Probe(
     "compute_logits",
     Definition("vllm.model_executor.models.interfaces_base:VllmModelForTextGeneration"),
 )
+HEAD_DTYPE: Probe[torch.dtype] = Probe(
+    "head_dtype",
+    Definition("vllm.model_executor.layers.logits_processor:LogitsProcessor", since="0.26"),
+)
+OPAQUE_HEAD: Probe[object] = Probe(
+    "opaque_head",
+    Definition("vllm.model_executor.models.transformers.causal:CausalMixin", since="0.35"),
+)
 COMPUTE_SAMPLE_LOGITS: Probe[object] = Probe(
     "compute_sample_logits",
     Definition("vllm.v1.worker.gpu.model_states.interface:ModelState", since="0.34"),

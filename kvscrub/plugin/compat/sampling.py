@@ -7,6 +7,7 @@ from typing import Protocol, TypeAlias
 
 import torch
 
+from kvscrub.adapters.logits import CheckedLogits
 from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
@@ -20,6 +21,8 @@ Requests are in the order of the output's `req_ids`. A tensor is on the host, an
 by the time that the step's tokens are.
 """
 Check: TypeAlias = Callable[[torch.Tensor], memoryview]
+Replay: TypeAlias = Callable[[torch.Tensor], CheckedLogits | None]
+"""Computes and checks the logits of some hidden states, or returns None if it cannot."""
 Report: TypeAlias = Callable[[object, memoryview, RowOffsets], None]
 _SampleTokens: TypeAlias = Callable[[object], object]
 
@@ -67,14 +70,17 @@ def call_on_draft_logits(runner: ModelRunner, callback: Callable[[torch.Tensor],
 # hooks do not go through `patching.wrap`. They keep the runner alive until `hooks` is closed.
 
 
-def check_logits(runner: ModelRunner, check: Check, report: Report, hooks: ExitStack) -> None:
+def check_logits(
+    runner: ModelRunner, check: Check, replay: Replay | None, report: Report, hooks: ExitStack
+) -> None:
     """In each step, call `check(logits)` before a grammar or a sampler sees the logits.
 
     Then call `report(output, flags, row_offsets)` with its result and that of `sample_tokens`.
+    The V2 runner first tries `replay`, in place of both `compute_logits` and `check`.
     """
     require(runner, "execute_model_state")
     wrapper = (
-        _v2_sample_tokens(runner, check, report, hooks)
+        _v2_sample_tokens(runner, check, replay, report, hooks)
         if is_v2(runner)
         else _v1_sample_tokens(runner, check, report)
     )
@@ -100,7 +106,7 @@ def _v1_sample_tokens(runner: ModelRunner, check: Check, report: Report) -> _Sam
 
 
 def _v2_sample_tokens(
-    runner: ModelRunner, check: Check, report: Report, hooks: ExitStack
+    runner: ModelRunner, check: Check, replay: Replay | None, report: Report, hooks: ExitStack
 ) -> _SampleTokens:
     """V2 computes the logits inside `sample_tokens`. Any that it computes later are a prompt's."""
     sample_tokens: _SampleTokens = require(runner, "sample_tokens")
@@ -110,8 +116,12 @@ def _v2_sample_tokens(
     def check_result_of(owner: object, method: str) -> None:
         compute: Callable[..., torch.Tensor] = require(owner, method)
 
-        def compute_then_check(*args: object, **kwargs: object) -> torch.Tensor:
+        def compute_then_check(*args: torch.Tensor, **kwargs: object) -> torch.Tensor:
             nonlocal awaits_logits, flags
+            can_replay = awaits_logits and len(args) == 1 and not kwargs
+            if replay and can_replay and (checked := replay(*args)):
+                awaits_logits, (logits, flags) = False, checked
+                return logits
             logits = compute(*args, **kwargs)
             if awaits_logits:
                 awaits_logits, flags = False, check(logits)
@@ -134,12 +144,12 @@ def _v2_sample_tokens(
 
     has_pcp = probes.PCP_MANAGER.read(runner) is not None
     check_result_of(require(runner, "model"), "compute_logits")
-    if _has_own_way_to_logits(model_state := require(runner, "model_state")):
+    if has_own_way_to_logits(model_state := require(runner, "model_state")):
         check_result_of(model_state, probes.COMPUTE_SAMPLE_LOGITS.name)
     return sample_checked_logits
 
 
-def _has_own_way_to_logits(model_state: object) -> bool:
+def has_own_way_to_logits(model_state: object) -> bool:
     """Whether its class overrides the method that otherwise calls the model's `compute_logits`."""
     name = probes.COMPUTE_SAMPLE_LOGITS.name
     return sum(name in vars(cls) for cls in type(model_state).__mro__) > 1

@@ -29,6 +29,7 @@ from kvscrub.plugin.worker.cache_access import (
     require_zeroer,
     synchronized,
 )
+from kvscrub.plugin.worker.logits_graphs import capture_logits_later
 from kvscrub.plugin.worker.state import STATE, WorkerState
 
 
@@ -52,7 +53,10 @@ def guard_logits(state: WorkerState, runner: ModelRunner) -> None:
     if sampling.samples_tokens(runner):
         backend = backend_for(runner.device, state.settings.backend)
         guard = backend.load_logits_guard()(runner.device)
-        sampling.check_logits(runner, guard.replace_and_flag_nans, _create_report(), state.hooks)
+        replay = capture_logits_later(state, runner, guard)
+        sampling.check_logits(
+            runner, guard.replace_and_flag_nans, replay, _create_report(), state.hooks
+        )
         # A NaN in the drafter's probabilities would make the rejection sampler pick any token.
         sampling.call_on_draft_logits(runner, guard.replace_nans)
 

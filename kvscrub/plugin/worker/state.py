@@ -38,6 +38,7 @@ class WorkerState:
     sleep: SleepTracker = field(default_factory=SleepTracker)
     counts: Counts = field(default_factory=Counts)
     nan_requests: Counter[Outcome] = field(default_factory=Counter)
+    rows_in_logits_graphs: int = 0
     rewinder: V1Rewinder | None = None
     attention_search: AttentionSearch | None = None
     """It has the same tensors as `zeroer`, and is dropped with it."""

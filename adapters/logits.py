@@ -12,6 +12,8 @@ CheckedLogits: TypeAlias = tuple[torch.Tensor, memoryview]
 
 class LogitsGraphs(Protocol):
     most_rows: int
+    num_bytes: int
+    """Of the device's memory."""
 
     def replay(self, hidden_states: torch.Tensor) -> CheckedLogits | None:
         """Return None if no graph takes this tensor. The next call overwrites the logits."""
@@ -41,9 +43,10 @@ class LogitsGuard:
     def capture(
         self, compute_logits: ComputeLogits, hidden_states: torch.Tensor
     ) -> LogitsGraphs | None:
-        """Capture `compute_logits` and the check in graphs. None if this back end has no graphs.
+        """Capture `compute_logits` and the check in graphs. Return None if that cannot be done.
 
-        They keep `hidden_states` as their input, and take at most as many rows as it has.
+        They keep `hidden_states` as their input, and take at most as many rows as it has. The
+        logits must be 16- or 32-bit floats, with no gaps inside a row.
         """
         return None
 

@@ -26,10 +26,12 @@ from kvscrub.harness.job import Job
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.patching import replaced
+from kvscrub.plugin.worker.state import STATE
 
 VOCABULARY = 128_000
 ROWS, STEPS_PER_PASS, ANSWER_TOKENS = (1, 128), 8, 500
-PROMPTS, PROMPT_TOKENS = 8, 2040
+# The number of prompts, the tokens in each, and the tokens of each answer.
+ONE_USER, LONG_PROMPTS = (1, 64, 48), (8, 2040, 1)
 SEARCHED_BLOCKS = 64
 OFF, OURS, VLLMS = "off", "`KVSCRUB_ON_NAN=recover`", "`VLLM_COMPUTE_NANS_IN_LOGITS=1`"
 NO_GRAPHS = "The same, without its graphs"
@@ -54,8 +56,8 @@ def running_as(llm: Any, variant: str) -> Iterator[None]:
     with ExitStack() as changes:
         changes.enter_context(replaced(runner.sampler, "compute_nans", variant == VLLMS))
         if variant == NO_GRAPHS:
-            # kvscrub does not replay its graphs once the processor has changed in any way.
-            changes.enter_context(replaced(model.logits_processor, "has_changed", True))
+            replayer = STATE.get(core.model_executor.driver_worker).logits_replayer
+            changes.enter_context(replaced(replayer, "graphs", None))
         for owner, name, original in originals if variant in (OFF, VLLMS) else ():
             changes.enter_context(replaced(owner, name, original))
         yield
@@ -90,14 +92,15 @@ def decoding(llm: Any, rows: int) -> Iterator[Pass]:
         end_batch()
 
 
-def prefilling(llm: Any, is_cached: bool) -> Pass:
-    draw = partial(random_prompts, llm, PROMPTS, PROMPT_TOKENS)
+def answering(llm: Any, sizes: tuple[int, int, int], is_cached: bool = False) -> Pass:
+    count, prompt_tokens, answer_tokens = sizes
+    draw = partial(random_prompts, llm, count, prompt_tokens)
     cached = draw()
 
     def run_pass(variant: str) -> float:
         prompts = cached if is_cached else draw()
         with running_as(llm, variant):
-            seconds = seconds_to_answer(llm, prompts, answer_tokens=1)
+            seconds = seconds_to_answer(llm, prompts, answer_tokens)
             step_until_idle(llm)
         return seconds
 
@@ -119,9 +122,10 @@ def measure(llm: Any, seconds: float) -> Iterator[str]:
         with decoding(llm, rows) as run_pass:
             checks = [OURS, NO_GRAPHS, VLLMS]
             yield from compare(f"A decode step of {rows}", run_pass, checks, seconds)
+    yield from compare("One user's request", answering(llm, ONE_USER), [OURS], seconds / 4)
     for kind in ("new", "cached"):
-        run_pass = prefilling(llm, is_cached=kind == "cached")
-        yield from compare(f"{PROMPTS} {kind} prompts", run_pass, [OURS], seconds / 4)
+        run_pass = answering(llm, LONG_PROMPTS, is_cached=kind == "cached")
+        yield from compare(f"{LONG_PROMPTS[0]} {kind} prompts", run_pass, [OURS], seconds / 4)
 
     blocks = {0: list(range(1, 1 + SEARCHED_BLOCKS))}
     search = partial(call_workers, llm, worker_calls.find_nans, blocks)

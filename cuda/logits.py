@@ -3,20 +3,22 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
+from kvscrub.adapters.errors import KVScrubError
 from kvscrub.adapters.logits import ComputeLogits, LogitsGraphs, LogitsGuard
 from kvscrub.adapters.non_finite import NON_FINITE_BITS
 from kvscrub.cuda.kernels import INTERPRETED
 from kvscrub.cuda.launcher import Grid, Launch, compile_once, gpu_index, stream_finder
-from kvscrub.cuda.logits_graphs import CudaLogitsGraphs
+from kvscrub.cuda.logits_graphs import LEAST_FREE_BYTES, CudaLogitsGraphs
 from kvscrub.cuda.logits_kernel import replace_nan_logits
 from kvscrub.cuda.tiles import TILE_BYTES, VECTOR_BYTES
 
 _SLOTS = 64
 _ROWS_IN_SLOT = 16_384
+_DIRECT, _INDIRECT = False, True
 _INFINITY_BITS = {
     dtype: NON_FINITE_BITS[dtype].pattern
     for dtype in (torch.bfloat16, torch.float16, torch.float32)
@@ -44,8 +46,8 @@ class TritonLogitsGuard(LogitsGuard):
         self._current_stream = stream_finder(index)
         self._compile = functools.partial(compile_once, index, replace_nan_logits)
         for wide, ragged in itertools.product([False, True], repeat=2):
-            self._compile(wide, ragged, False)
-        self._plan = functools.cache(functools.partial(_plan_launch, self._compile))
+            self._compile(wide, ragged, _DIRECT)
+        self._plan = functools.cache(functools.partial(_plan_launch, self._compile, _DIRECT))
 
     def replace_nans(self, logits: torch.Tensor) -> None:
         address = logits.data_ptr()
@@ -76,26 +78,26 @@ class CudaLogitsGuard(TritonLogitsGuard):
     def capture(
         self, compute_logits: ComputeLogits, hidden_states: torch.Tensor
     ) -> LogitsGraphs | None:
-        if INTERPRETED or self._plan_for_graph(compute_logits(hidden_states[:1])) is None:
+        if INTERPRETED or torch.cuda.mem_get_info()[0] < LEAST_FREE_BYTES:
             return None
         return CudaLogitsGraphs(compute_logits, hidden_states, self._check_in_graph, self._slots)
 
-    def _check_in_graph(self, logits: torch.Tensor, address_of_flags: int) -> None:
-        launch, grid, arguments, _ = cast(_Plan, self._plan_for_graph(logits))
-        launch(grid, self._current_stream(), (logits.data_ptr(), address_of_flags, *arguments))
-
-    def _plan_for_graph(self, logits: torch.Tensor) -> _Plan | None:
+    def _check_in_graph(self, logits: torch.Tensor, flags_pointer: torch.Tensor) -> None:
+        """The flags go to the address that `flags_pointer` holds when the kernel runs."""
         layout = logits.shape, logits.stride(), logits.dtype, logits.data_ptr() % VECTOR_BYTES
-        return _plan_launch(self._compile, *layout, is_indirect=True)
+        if (plan := _plan_launch(self._compile, _INDIRECT, *layout)) is None:
+            raise KVScrubError(f"a graph cannot check logits with the layout {layout}")
+        addresses = logits.data_ptr(), flags_pointer.data_ptr()
+        plan.launch(plan.grid, self._current_stream(), (*addresses, *plan.arguments))
 
 
 def _plan_launch(
     compile_variant: Callable[[bool, bool, bool], Launch],
+    is_indirect: bool,
     shape: torch.Size,
     strides: tuple[int, ...],
     dtype: torch.dtype,
     misalignment: int,
-    is_indirect: bool = False,
 ) -> _Plan | None:
     if dtype not in _INFINITY_BITS or strides[1:] != (1,) or not 0 < shape[0] <= _ROWS_IN_SLOT:
         return None

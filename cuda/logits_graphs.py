@@ -16,6 +16,8 @@ from kvscrub.cuda.logits_kernel import HALF_WORDS_PER_PROGRAM, set_graph_inputs
 MOST_ROWS = 256
 """A step with more takes so long that a launch does not show."""
 MOST_LOGITS_BYTES = 64 << 20
+LEAST_FREE_BYTES = 1 << 30
+"""With less, the engine may need the memory that the graphs would keep."""
 
 
 class _Graph(NamedTuple):
@@ -30,15 +32,15 @@ class _Graph(NamedTuple):
 class CudaLogitsGraphs:
     """One graph for each number of rows, since padding could change how the logits are rounded.
 
-    `check(logits, address)` launches the check, which writes its flags wherever the int64 at
-    `address` points. `slots` gives each step's flags, with their address.
+    `check(logits, flags_pointer)` launches the check, which finds the address of its flags in that
+    tensor. `slots` gives each step's flags, with their address.
     """
 
     def __init__(
         self,
         compute_logits: ComputeLogits,
         hidden_states: torch.Tensor,
-        check: Callable[[torch.Tensor, int], None],
+        check: Callable[[torch.Tensor, torch.Tensor], None],
         slots: Iterator[tuple[memoryview, int]],
     ) -> None:
         index = gpu_index(hidden_states.device)
@@ -46,22 +48,25 @@ class CudaLogitsGraphs:
         self._current_stream = stream_finder(index)
         self._slots = slots
         self._hidden_states = hidden_states
-        self._flags_address = hidden_states.new_zeros(1, dtype=torch.int64)
-        self._inputs = hidden_states.data_ptr(), self._flags_address.data_ptr()
+        self._flags_pointer = hidden_states.new_zeros(1, dtype=torch.int64)
+        self._inputs = hidden_states.data_ptr(), self._flags_pointer.data_ptr()
 
         def compute_and_check(rows: int) -> torch.Tensor:
             logits = compute_logits(hidden_states[:rows])
-            check(logits, self._flags_address.data_ptr())
+            check(logits, self._flags_pointer)
             return logits
 
         rows_that_fit = MOST_LOGITS_BYTES // compute_and_check(1).untyped_storage().nbytes()
         self.most_rows = min(len(hidden_states), MOST_ROWS, rows_that_fit)
+        free_before = _free_bytes()
         self._graphs = {
             _layout_of(hidden_states[:rows]): self._describe(graph, logits)
             for rows, graph, logits in _capture(compute_and_check, self.most_rows)
         }
+        self.num_bytes = max(0, free_before - _free_bytes())
 
     def replay(self, hidden_states: torch.Tensor) -> CheckedLogits | None:
+        """Return None if no graph takes this tensor. The next call overwrites the logits."""
         if (found := self._graphs.get(_layout_of(hidden_states))) is None:
             return None
         graph, logits, grid, half_words, no_flags = found
@@ -79,6 +84,11 @@ class CudaLogitsGraphs:
         return _Graph(graph, logits, grid, half_words, no_flags=bytes(len(logits)))
 
 
+def _free_bytes() -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
 def _layout_of(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype
 
@@ -86,13 +96,17 @@ def _layout_of(tensor: torch.Tensor) -> tuple[object, ...]:
 def _capture(
     compute: Callable[[int], torch.Tensor], most_rows: int
 ) -> Iterator[tuple[int, torch.cuda.CUDAGraph, torch.Tensor]]:
-    """Give each number of rows with its graph and its output. All outputs share one buffer."""
+    """Give each number of rows with its graph and its output.
+
+    The largest is captured first, so that the others' outputs fit in the memory of its own.
+    """
     sizes = range(most_rows, 0, -1)
     for rows in sizes:
         # A size can need a kernel of its own, which cannot be compiled during a capture.
         compute(rows)
-    # On a new stream, cuBLAS takes its workspace from the graphs' pool, where it cannot be reused.
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    # On a stream that it has not seen, cuBLAS takes its workspace from the graphs' pool, where no
+    # one else can get it. Torch hands out streams in rotation, but vLLM's have normal priority.
+    stream = torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
     pool = torch.cuda.graph_pool_handle()
     for rows in sizes:
         graph = torch.cuda.CUDAGraph()
@@ -103,7 +117,10 @@ def _capture(
 
 
 def _without_ownership(tensor: torch.Tensor) -> torch.Tensor:
-    """The graphs' pool keeps the memory, and gives it to the next capture too."""
+    """Return an alias that leaves the memory free for the next capture.
+
+    It is valid for as long as any of the pool's graphs exists.
+    """
     storage = tensor.untyped_storage()
     borrowed = torch._C._construct_storage_from_data_pointer(
         storage.data_ptr(), tensor.device, storage.nbytes()

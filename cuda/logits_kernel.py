@@ -57,12 +57,16 @@ def set_graph_inputs(
     half_words: tl.int64,
     flags: tl.int64,
     graphs_hidden_states: tl.int64,
-    graphs_flags: tl.int64,
+    graphs_flags_pointer: tl.int64,
 ) -> None:
-    """Copy a step's hidden states, and the address of its flags, to where a graph reads them."""
+    """Copy a step's hidden states, and the address of its flags, to where a graph reads them.
+
+    `half_words` is the size of the hidden states in units of two bytes. It is 0 only in the launch
+    that compiles this kernel, which must write nothing.
+    """
     lanes = tl.program_id(0) * _HALF_WORDS + tl.arange(0, _HALF_WORDS)
     inside = lanes < half_words
     values = tl.load(pointer(hidden_states, tl.int16) + lanes, mask=inside)
     tl.store(pointer(graphs_hidden_states, tl.int16) + lanes, values, mask=inside)
     if (tl.program_id(0) == 0) & (half_words != 0):
-        tl.store(pointer(graphs_flags, tl.int64), flags)
+        tl.store(pointer(graphs_flags_pointer, tl.int64), flags)

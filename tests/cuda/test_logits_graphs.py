@@ -88,6 +88,12 @@ def test_other_hidden_states_are_refused():
 
 
 @pytest.mark.cuda
+def test_nothing_is_captured_when_memory_is_short(monkeypatch):
+    monkeypatch.setattr("kvscrub.cuda.logits.LEAST_FREE_BYTES", 1 << 50)
+    assert capture(2)[0] is None
+
+
+@pytest.mark.cuda
 def test_the_graphs_share_one_buffer_that_nothing_else_is_given():
     graphs, compute = capture(1)
     torch.cuda.empty_cache()
@@ -96,7 +102,7 @@ def test_the_graphs_share_one_buffer_that_nothing_else_is_given():
     torch.cuda.empty_cache()
     workspace_and_rounding = 40 << 20
     added = torch.cuda.memory_reserved() - before
-    assert added < logits_graphs.MOST_LOGITS_BYTES + workspace_and_rounding
+    assert 256 * VOCABULARY * 2 <= added < logits_graphs.MOST_LOGITS_BYTES + workspace_and_rounding
 
     others = [torch.ones(VOCABULARY << power, device="cuda") for power in range(8)]
     for rows in (256, 1):

@@ -101,7 +101,7 @@ def test_one_launch_clears_all_layers(count):
 
 
 @pytest.mark.parametrize("direct", [True, False], ids=["direct", "through-dispatcher"])
-def test_nothing_compiles_after_warmup(monkeypatch, recwarn, direct):
+def test_nothing_compiles_after_warmup(request, monkeypatch, recwarn, direct):
     import triton
 
     from kvscrub.cuda import launcher, zeroer
@@ -113,6 +113,8 @@ def test_nothing_compiles_after_warmup(monkeypatch, recwarn, direct):
         monkeypatch.setattr(launcher, "_bypass_dispatcher", changed_interface)
     for kernel in zeroer.KERNELS:
         kernel.device_caches.clear()
+    launcher.compile_once.cache_clear()
+    request.addfinalizer(launcher.compile_once.cache_clear)
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event)

@@ -1,11 +1,13 @@
-"""Whether a CUDA graph can stand in for a model's `compute_logits`.
+"""Whether a CUDA graph can stand in for a model's `compute_logits`, and when to capture it.
 
 A graph repeats the kernels that it captured, and none of the Python code. So it must be certain
 that the code would launch the same kernels on the same weight in every step.
 """
 
-import copy
 import inspect
+import operator
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Protocol
 
 import torch
@@ -16,8 +18,9 @@ from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.runner import is_v2
 from kvscrub.plugin.compat.sampling import has_own_way_to_logits
+from kvscrub.plugin.patching import replaced
 
-# The only attributes and globals that the code of `compute_logits` may name, in their order.
+# All the attributes and globals that the code of `compute_logits` may name, in their order.
 _CALLS_PROCESSOR = {
     ("logits_processor", "lm_head"),
     ("logits_processor", "lm_head", "bias"),
@@ -35,65 +38,104 @@ class _LmHead(Protocol):
 
 class _LanguageModel(Protocol):
     lm_head: _LmHead
-    logits_processor: object
+    logits_processor: torch.nn.Module
 
 
 class PlainLmHead:
-    """A `compute_logits` that only gives an unquantized weight to vLLM's `LogitsProcessor`."""
+    """A `compute_logits` that only gives an unquantized weight to vLLM's `LogitsProcessor`.
 
-    def __init__(self, compute_logits: ComputeLogits, model: _LanguageModel) -> None:
+    `model` has both. In a multimodal model, `inner_models` are those that the call goes through.
+    """
+
+    def __init__(
+        self, compute_logits: ComputeLogits, model: _LanguageModel, inner_models: list[object]
+    ) -> None:
         self.compute_logits = compute_logits
-        self._model, self._head, self._processor = model, model.lm_head, model.logits_processor
-        self._addresses = self._read_addresses()
-        self._settings = {name: copy.copy(value) for name, value in vars(self._processor).items()}
+        self._model, self._inner_models = model, inner_models
+        self._objects, self._addresses = self._read_objects(), self._read_addresses()
 
     def new_hidden_states(self, rows: int) -> torch.Tensor:
-        return self._head.weight.new_zeros(rows, self._head.weight.shape[1])
+        weight = self._model.lm_head.weight
+        return weight.new_zeros(rows, weight.shape[1])
 
     def is_unchanged(self) -> bool:
-        """False once a parameter has moved, or the processor has another setting or a hook."""
+        """Whether the call's layers, settings, hooks and addresses are as when it was found."""
+        objects = self._read_objects()
         return (
-            self._model.lm_head is self._head
-            and self._model.logits_processor is self._processor
+            len(objects) == len(self._objects)
+            and all(map(operator.is_, objects, self._objects))
             and self._read_addresses() == self._addresses
-            and vars(self._processor) == self._settings
         )
+
+    def _read_objects(self) -> list[object]:
+        processor = self._model.logits_processor
+        return [
+            self._model.lm_head.quant_method,
+            *vars(processor).values(),
+            *_forward_hooks(processor),
+            *[vars(inner).get("compute_logits") for inner in self._inner_models],
+        ]
 
     def _read_addresses(self) -> list[int]:
         # `parameters()` takes several times as long, and this runs in every step.
-        return [one.data_ptr() for one in self._head._parameters.values() if one is not None]
+        parameters = self._model.lm_head._parameters.values()
+        return [one.data_ptr() for one in parameters if one is not None]
 
 
 def find_plain_lm_head(runner: ModelRunner) -> PlainLmHead | None:
-    """Call this before any hook is on the model's `compute_logits`."""
+    """Return None if the head is not plain, or if this runner's logits cannot come from a graph.
+
+    Call this before any hook is on the model's `compute_logits`.
+    """
     if (
+        # V1's logits are checked in `sample_tokens`, which does not compute them.
         not is_v2(runner)
         or has_own_way_to_logits(require(runner, "model_state"))
+        # Gathering the ranks' logits would be a collective in the graph.
         or runner.parallel_config.tensor_parallel_size > 1
     ):
         return None
     method = compute_logits = require(runner, "model.compute_logits")
+    inner_models = []
     while _names_in(method) == _CALLS_LANGUAGE_MODEL:
-        method = method.__self__.language_model.compute_logits
+        inner_models.append(method.__self__.language_model)
+        method = inner_models[-1].compute_logits
     if _names_in(method) in _CALLS_PROCESSOR and _has_plain_layers(method.__self__, runner.device):
-        return PlainLmHead(compute_logits, method.__self__)
+        return PlainLmHead(compute_logits, method.__self__, inner_models)
     return None
 
 
-def most_rows_in_graphs(runner: ModelRunner) -> int:
-    """As many as vLLM's own graphs take. Read it after vLLM has captured those."""
+def call_after_capture(
+    runner: ModelRunner, capture: Callable[[int], int], hooks: ExitStack
+) -> None:
+    """Call `capture(tokens in vLLM's largest graph)` whenever vLLM has captured the model.
+
+    It returns the bytes that it took, which vLLM then counts as its own graphs' memory. By then
+    vLLM has tuned its kernels, and has yet to size an extensible cache by the free memory.
+    """
+    if not probes.CAPTURE_MODEL.exists_on(runner):
+        return
+    capture_model: Callable[..., int] = require(runner, probes.CAPTURE_MODEL.name)
     config = require(runner, "compilation_config")
-    return 0 if config.cudagraph_mode.name == "NONE" else int(config.max_cudagraph_capture_size)
+
+    def capture_both(*args: object, **kwargs: object) -> int:
+        num_bytes = capture_model(*args, **kwargs)
+        if config.cudagraph_mode.name == "NONE":
+            return num_bytes
+        return num_bytes + capture(config.max_cudagraph_capture_size)
+
+    hooks.enter_context(replaced(runner, probes.CAPTURE_MODEL.name, capture_both))
 
 
 def _names_in(method: object) -> tuple[str, ...]:
-    """Empty for anything but a method whose function has no closure."""
+    """Empty for anything but an undecorated method of vLLM's own.
+
+    Names do not show all that code does, and only vLLM's methods are known to do no more.
+    """
     function = method.__func__ if inspect.ismethod(method) else None
-    return (
-        function.__code__.co_names
-        if inspect.isfunction(function) and not function.__closure__
-        else ()
-    )
+    if not inspect.isfunction(function) or function.__closure__:
+        return ()
+    return function.__code__.co_names if function.__module__.startswith("vllm.") else ()
 
 
 def _has_plain_layers(model: _LanguageModel, device: torch.device) -> bool:
@@ -114,10 +156,11 @@ def _has_plain_layers(model: _LanguageModel, device: torch.device) -> bool:
         and head.weight.device == device
         # With another dtype, the graphs could keep a converted copy of the weight.
         and probes.HEAD_DTYPE.read(processor) in (None, head.weight.dtype)
-        and not any(map(_is_hook, vars(processor).values()))
+        and not _forward_hooks(processor)
+        # A callable attribute is a method that someone has replaced.
+        and not any(map(callable, vars(processor).values()))
     )
 
 
-def _is_hook(attribute: object) -> bool:
-    """True for a replaced method, and for one of torch's tables of hooks that has an entry."""
-    return callable(attribute) or (isinstance(attribute, dict) and bool(attribute))
+def _forward_hooks(module: torch.nn.Module) -> list[object]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

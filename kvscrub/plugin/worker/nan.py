@@ -15,7 +15,7 @@ from kvscrub.adapters.selection import backend_for
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.zeroer import NULL_BLOCK
-from kvscrub.plugin.compat import sampling
+from kvscrub.plugin.compat import lm_head, sampling
 from kvscrub.plugin.compat.protocols import ModelRunnerOutput, WorkerWrapperBase
 from kvscrub.plugin.compat.runner import is_v2
 from kvscrub.plugin.compat.v1_requests import V1Rewinder
@@ -29,7 +29,7 @@ from kvscrub.plugin.worker.cache_access import (
     require_zeroer,
     synchronized,
 )
-from kvscrub.plugin.worker.logits_graphs import capture_logits_later
+from kvscrub.plugin.worker.logits_replay import LogitsReplayer
 from kvscrub.plugin.worker.state import STATE, WorkerState
 
 
@@ -53,7 +53,11 @@ def guard_logits(state: WorkerState, runner: ModelRunner) -> None:
     if sampling.samples_tokens(runner):
         backend = backend_for(runner.device, state.settings.backend)
         guard = backend.load_logits_guard()(runner.device)
-        replay = capture_logits_later(state, runner, guard)
+        replay = None
+        if head := lm_head.find_plain_lm_head(runner):
+            replayer = state.logits_replayer = LogitsReplayer(head, guard)
+            lm_head.call_after_capture(runner, replayer.capture, state.hooks)
+            replay = replayer.replay
         sampling.check_logits(
             runner, guard.replace_and_flag_nans, replay, _create_report(), state.hooks
         )

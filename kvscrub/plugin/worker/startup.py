@@ -151,6 +151,6 @@ def _allow_reset_and_audit(wrapper: WorkerWrapperBase, num_blocks: int) -> None:
 def _close_then_shut_down(state: WorkerState, shutdown: Callable[[], object]) -> object:
     """Close the zeroer first, so that vLLM's shutdown drops the last reference to the cache."""
     state.close_zeroer()
-    state.bindings = None
+    state.bindings = state.logits_replayer = None
     state.hooks.close()
     return shutdown()

@@ -12,6 +12,7 @@ from kvscrub.plugin.messages.nan import Outcome
 from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.settings import Settings
 from kvscrub.plugin.worker.attention_search import AttentionSearch
+from kvscrub.plugin.worker.logits_replay import LogitsReplayer
 from kvscrub.plugin.worker.sleep import SleepTracker
 
 
@@ -38,7 +39,7 @@ class WorkerState:
     sleep: SleepTracker = field(default_factory=SleepTracker)
     counts: Counts = field(default_factory=Counts)
     nan_requests: Counter[Outcome] = field(default_factory=Counter)
-    rows_in_logits_graphs: int = 0
+    logits_replayer: LogitsReplayer | None = None
     rewinder: V1Rewinder | None = None
     attention_search: AttentionSearch | None = None
     """It has the same tensors as `zeroer`, and is dropped with it."""

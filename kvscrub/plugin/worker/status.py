@@ -22,8 +22,8 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         details = details | state.connector.details
     if state.attention_search is not None:
         details = details | {"nan_search": state.attention_search.coverage}
-    if rows := state.rows_in_logits_graphs:
-        details = details | {"nan_graphs": f"captured for up to {rows} rows"}
+    if state.logits_replayer is not None:
+        details = details | state.logits_replayer.details
 
     counts = {cause: count.copy() for cause, count in state.counts.by_cause.items()}
     return WorkerStatus(

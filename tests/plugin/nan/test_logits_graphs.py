@@ -1,6 +1,5 @@
 """A graph stands in for `compute_logits` only while it computes the same thing."""
 
-import re
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType, SimpleNamespace
@@ -8,6 +7,8 @@ from types import MethodType, SimpleNamespace
 import pytest
 import torch
 
+from kvscrub.cuda.logits import CudaLogitsGuard
+from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.lm_head import find_plain_lm_head
 from kvscrub.plugin.patching import replaced
 from tests.conftest import SMALL_GPU_ENGINE
@@ -15,10 +16,12 @@ from tests.engines.driver import driving
 from tests.engines.host import Host
 from tests.engines.nan_engine import expect, options_for, run_cases
 from tests.engines.nans import RECOVER
-from tests.engines.releases import FULL_GRAPHS, selecting
+from tests.engines.releases import FULL_GRAPHS, needs_0_35, selecting
+from tests.plugin.nan import cases
 from tests.plugin.nan.cases import BYSTANDER
 
 FAVOURITE = 77
+ON_V2 = RECOVER | selecting("V2")
 
 
 @contextmanager
@@ -32,57 +35,158 @@ def favour_one_token(module, inputs, logits):
     logits[:, FAVOURITE] = 1000
 
 
+def rolled_logits(weight, hidden_states, *rest):
+    return hidden_states @ weight.roll(1, 0).T
+
+
+def logits_of_a_plugins_model(self, hidden_states):
+    return self.logits_processor(self.lm_head, hidden_states[:, 8:])
+
+
 def later_changes(model):
     """What a user can do to a running engine, each as a function that gives a context manager."""
     processor, weight = model.logits_processor, model.lm_head.weight
     return {
         "a hook": partial(processor.register_forward_hook, favour_one_token),
-        "a scale": partial(replaced, processor, "scale", -1.0),
+        "a scale": partial(patched, processor, "scale", -1.0),
         "a method": partial(replaced, processor, "_get_logits", partial(rolled_logits, weight)),
         "a weight": partial(patched, weight, "data", weight.flip(0)),
     }
 
 
-def rolled_logits(weight, hidden_states, *rest):
-    return hidden_states @ weight.roll(1, 0).T
+def other_changes(model):
+    head, processor = model.lm_head, model.logits_processor
+    bias = torch.nn.Parameter(torch.zeros(len(head.weight)))
+    return {
+        "a bias": partial(patched, head, "_parameters", head._parameters | {"bias": bias}),
+        "a tensor of scales": partial(patched, processor, "scale", bias.data),
+        "quantization": partial(patched, head, "quant_method", object()),
+        "a wrapper": partial(replaced, model, "compute_logits", partial(model.compute_logits)),
+    }
+
+
+def other_engines(runner, model):
+    from vllm.model_executor.models.gemma2 import Gemma2ForCausalLM
+
+    def with_method(function):
+        return partial(replaced, model, "compute_logits", MethodType(function, model))
+
+    processor = model.logits_processor
+    subclass = type("Processor", (type(processor),), {})
+    changes = {
+        "other code of vLLM's": with_method(Gemma2ForCausalLM.compute_logits),
+        "a plugin's code": with_method(logits_of_a_plugins_model),
+        "a plugin's processor": partial(patched, processor, "__class__", subclass),
+        "two ranks": partial(patched, runner.parallel_config, "tensor_parallel_size", 2),
+    }
+    if probes.HEAD_DTYPE.exists_on(processor):
+        changes["another dtype"] = partial(patched, processor, "head_dtype", torch.float64)
+    if probes.OPAQUE_HEAD.exists_on(model):
+        changes["an opaque head"] = partial(replaced, model, "opaque_head", torch.nn.Identity())
+    return changes
 
 
 def what_can_be_captured(model, options):
-    from vllm.model_executor.models.gemma2 import Gemma2ForCausalLM
-    from vllm.model_executor.models.llava import LlavaForConditionalGeneration
+    """The engine's model is put inside a multimodal one, which passes the call on to it."""
+    from vllm.model_executor.models.blip2 import Blip2ForConditionalGeneration
 
     with driving(model, options, watched=False) as driver:
         runner = driver.worker.model_runner
-        model, head = runner.model, find_plain_lm_head(runner)
-        expect(head.is_unchanged(), True, "at first")
-        for name, change in later_changes(model).items():
-            with change():
-                expect(head.is_unchanged(), False, f"with {name}")
-            expect(head.is_unchanged(), True, f"after {name}")
+        model, outer = runner.model, SimpleNamespace(language_model=runner.model)
+        outer.compute_logits = MethodType(Blip2ForConditionalGeneration.compute_logits, outer)
+        assert find_plain_lm_head(runner)
+        with replaced(runner, "model", outer):
+            head, changes = find_plain_lm_head(runner), later_changes(model) | other_changes(model)
+            for name, change in changes.items():
+                expect(head.is_unchanged(), True, f"before {name}")
+                with change():
+                    expect(head.is_unchanged(), False, f"with {name}")
 
-        outer = SimpleNamespace(language_model=model)
-        outer.compute_logits = MethodType(LlavaForConditionalGeneration.compute_logits, outer)
-        another_way = MethodType(Gemma2ForCausalLM.compute_logits, model)
-        changes = later_changes(model) | {
-            "a multimodal model": partial(replaced, runner, "model", outer),
-            "other code": partial(replaced, model, "compute_logits", another_way),
-            "a wrapper": partial(replaced, model, "compute_logits", partial(model.compute_logits)),
-            "quantization": partial(replaced, model.lm_head, "quant_method", object()),
-            "two ranks": partial(replaced, runner.parallel_config, "tensor_parallel_size", 2),
-        }
-        accepted = set()
-        for name, change in changes.items():
-            with change():
-                if find_plain_lm_head(runner):
-                    accepted.add(name)
-        return accepted
+            accepted = set()
+            for name, change in (changes | other_engines(runner, model)).items():
+                with change():
+                    if find_plain_lm_head(runner):
+                        accepted.add(name)
+            return accepted
 
 
 @pytest.mark.hooks
 def test_only_a_plain_lm_head_is_captured_and_a_later_change_is_noticed(cpu_host):
     arguments = cpu_host.model("dense"), options_for(cpu_host, "dense")
     accepted = cpu_host.run(what_can_be_captured, *arguments, environment=selecting("V2"))
-    assert accepted == {"a scale", "a weight", "a multimodal model"}
+    assert accepted == {"a scale", "a tensor of scales", "a weight", "a bias"}
+
+
+def answers(engine, **options):
+    names = engine.ask(BYSTANDER, BYSTANDER[:3], BYSTANDER[:2], tokens=5, **options)
+    return [engine.driver.answer(name) for name in names]
+
+
+class GraphsOnTheCpu:
+    """Computes anew what a graph would replay, for steps of up to two rows."""
+
+    most_rows, num_bytes, replays = 2, 1000, 0
+
+    def __init__(self, guard, compute_logits, hidden_states):
+        self._guard, self._compute_logits = guard, compute_logits
+
+    def replay(self, hidden_states):
+        if len(hidden_states) > self.most_rows:
+            return None
+        GraphsOnTheCpu.replays += 1
+        logits = self._compute_logits(hidden_states)
+        return logits, self._guard.replace_and_flag_nans(logits)
+
+
+def capture_on_the_cpu(engine):
+    from vllm.config import CUDAGraphMode
+
+    runner = engine.driver.worker.model_runner
+    config = runner.compilation_config
+    with patched(CudaLogitsGuard, "capture", lambda *arguments: GraphsOnTheCpu(*arguments)):
+        expect(runner.capture_model(), 0, "the bytes while vLLM's graphs are off")
+        with (
+            patched(config, "cudagraph_mode", CUDAGraphMode.FULL),
+            patched(config, "max_cudagraph_capture_size", 2),
+        ):
+            expect([runner.capture_model() for _ in range(2)], [1000, 0], "the bytes")
+
+
+def only_a_steps_own_logits_are_replayed(engine):
+    before = GraphsOnTheCpu.replays
+    engine.ask(BYSTANDER[:2], tokens=1, prompt_logprobs=0)
+    expect(GraphsOnTheCpu.replays - before, 1, "replays")
+    with later_changes(engine.driver.worker.model_runner.model)["a hook"]():
+        expect(engine.ending(*engine.ask(BYSTANDER, tokens=1))[1], [FAVOURITE], "the answer")
+        assert engine.driver.status["details"]["nan_graphs"].startswith("not in use")
+    expect(GraphsOnTheCpu.replays - before, 1, "replays")
+
+
+@needs_0_35
+def test_the_worker_replays_what_it_has_captured(cpu_host):
+    to_run = [
+        capture_on_the_cpu,
+        only_a_steps_own_logits_are_replayed,
+        cases.damage_in_mid_decode,
+    ]
+    arguments = cpu_host.model("dense"), options_for(cpu_host, "dense"), to_run
+    status = cpu_host.run(run_cases, *arguments, environment=ON_V2)
+    assert status["details"]["nan_graphs"] == "in use for up to 2 rows"
+
+
+def start_on_the_standalone_cpu_runner(model, options):
+    from vllm.platforms import current_platform
+
+    choice = type(current_platform), "uses_standalone_cpu_model_runner", staticmethod(lambda: True)
+    with patched(*choice), driving(model, options, watched=False) as driver:
+        return type(driver.worker.model_runner).__name__, driver.status["on_nan"]
+
+
+@needs_0_35
+def test_a_runner_that_cannot_capture_starts(cpu_host):
+    arguments = cpu_host.model("dense"), options_for(cpu_host, "dense")
+    started = cpu_host.run(start_on_the_standalone_cpu_runner, *arguments, environment=ON_V2)
+    assert started == ("StandaloneCPUModelRunner", "recover")
 
 
 @contextmanager
@@ -97,11 +201,6 @@ def counting_computations(model):
 
     with patched(kind, "forward", count):
         yield calls
-
-
-def answers(engine, **options):
-    names = engine.ask(BYSTANDER, BYSTANDER[:3], BYSTANDER[:2], tokens=5, **options)
-    return [engine.driver.answer(name) for name in names]
 
 
 def graphs_change_no_answer(engine):
@@ -137,11 +236,14 @@ def nan_in_one_row_of_the_lm_head(engine):
 
 def graphs_outlast_sleep(engine):
     llm, clean = engine.driver.llm, answers(engine)
-    llm.sleep()
-    llm.wake_up()
-    with counting_computations(engine.driver.worker.model_runner.model) as calls:
-        expect(answers(engine), clean, "after sleep")
-    expect(len(calls), 0, "computations outside the graphs")
+    for level in (1, 2):
+        llm.sleep(level)
+        llm.wake_up()
+        if level == 2:
+            llm.collective_rpc("reload_weights")
+        with counting_computations(engine.driver.worker.model_runner.model) as calls:
+            expect(answers(engine), clean, f"after sleep at level {level}")
+        expect(len(calls), 0, "computations outside the graphs")
 
 
 @pytest.fixture
@@ -154,12 +256,12 @@ def gpu_host(engine_environment, tmp_path):
 @pytest.mark.cuda
 def test_an_engine_with_graphs(gpu_host):
     options = options_for(gpu_host, "dense", **FULL_GRAPHS, enable_sleep_mode=True)
+    options |= {"max_num_seqs": 4, "max_cudagraph_capture_size": 4}
     to_run = [
         graphs_change_no_answer,
         later_changes_take_effect,
         nan_in_one_row_of_the_lm_head,
         graphs_outlast_sleep,
     ]
-    arguments = gpu_host.model("dense"), options, to_run
-    status = gpu_host.run(run_cases, *arguments, environment=RECOVER | selecting("V2"))
-    assert re.fullmatch(r"captured for up to \d+ rows", status["details"]["nan_graphs"])
+    status = gpu_host.run(run_cases, gpu_host.model("dense"), options, to_run, environment=ON_V2)
+    assert status["details"]["nan_graphs"] == "in use for up to 4 rows"

@@ -14,7 +14,7 @@ from kvscrub.cuda.launcher import Grid, compile_once, gpu_index, stream_finder
 from kvscrub.cuda.logits_kernel import HALF_WORDS_PER_PROGRAM, set_graph_inputs
 
 MOST_ROWS = 256
-"""A step with more takes so long that a launch does not show."""
+"""A step with more takes so long that a launch hardly shows."""
 MOST_LOGITS_BYTES = 64 << 20
 LEAST_FREE_BYTES = 1 << 30
 """With less, the engine may need the memory that the graphs would keep."""

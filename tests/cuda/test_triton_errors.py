@@ -31,6 +31,8 @@ def fail_every_launch(patches):
     patches.setattr(type(kernels.fetch_ids), "run", fail)
     # Under the interpreter, nothing is launched ahead of its use.
     patches.setattr(launcher, "INTERPRETED", False)
+    # An earlier test in this process may have compiled the kernels.
+    launcher.compile_once.cache_clear()
 
 
 def zeroer(cache):
@@ -58,9 +60,8 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_a_first_launch_that_fails(monkeypatch, call):
     fail_every_launch(monkeypatch)
-    # Other tests use the process's own, and would find a slot taken or a kernel compiled.
+    # Other tests use the process's own, and would find a slot taken.
     monkeypatch.setattr(staging, "ring", staging.ring.__wrapped__)
-    launcher.compile_once.cache_clear()
     monkeypatch.setattr("kvscrub.adapters.layer_states._plans", {})
     arena = Arena(BLOCKS * 16)
     with pytest.raises(KVScrubError, match=f"{KUNLUNS_ERROR}.*{ADVICE}") as raised:

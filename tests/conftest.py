@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from kvscrub.harness.interpreter import ENGINE_DEFAULTS, interpreter_environment
 from kvscrub.harness.isolation import local_environment
@@ -74,6 +75,14 @@ def example_vendor(tmp_path_factory):
 def installed_environment(users_environment):
     """Gives a user's environment in which these folders, and not the checkout, are searched."""
     return lambda *folders: users_environment | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+@pytest.fixture(scope="session")
+def pretrained_model():
+    """Its name on the hub. It is downloaded here, because the tests' engines are offline."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    return name
 
 
 @pytest.fixture

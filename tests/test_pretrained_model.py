@@ -4,12 +4,10 @@ import json
 import subprocess
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from kvscrub.harness.interpreter import interpreter_environment
 from kvscrub.harness.isolation import local_environment
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMPLETE = """
 import json, sys
 from pathlib import Path
@@ -27,14 +25,15 @@ print(json.dumps([list(answer.token_ids), answer.text, *kvscrub.status(llm), kvs
 
 
 @pytest.mark.slow
-def test_the_same_tokens_with_the_plugin_as_without(wheel_environment, users_environment, tmp_path):
-    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+def test_the_same_tokens_with_the_plugin_as_without(
+    pretrained_model, wheel_environment, users_environment, tmp_path
+):
     users_environment.pop("PYTHONPATH", None)
     environment = interpreter_environment(local_environment(users_environment), tmp_path)
     environment |= {"KVSCRUB_BACKEND": "cuda", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
     def complete(mode):
-        command = [wheel_environment / "bin/python", "-c", COMPLETE, model]
+        command = [wheel_environment / "bin/python", "-c", COMPLETE, pretrained_model]
         options = {"env": environment | {"KVSCRUB_MODE": mode}, "cwd": tmp_path, "text": True}
         lines = subprocess.check_output(command, **options).splitlines()
         (result,) = [line for line in lines if line.startswith("[[")]

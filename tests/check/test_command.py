@@ -90,7 +90,9 @@ def test_a_flag_that_vllm_does_not_know(users_environment, tmp_path):
 
 
 @pytest.mark.long
-def test_a_pasted_line_with_a_pretrained_model_and_a_store(users_environment, tmp_path):
+def test_a_pasted_line_with_a_pretrained_model_and_a_store(
+    pretrained_model, users_environment, tmp_path
+):
     store = tmp_path / "store"
     store.mkdir()
     connector = {
@@ -98,7 +100,7 @@ def test_a_pasted_line_with_a_pretrained_model_and_a_store(users_environment, tm
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"shared_storage_path": str(store)},
     }
-    line = "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --api-key s3cr3t --max-model-len 8192"
+    line = f"vllm serve {pretrained_model} --api-key s3cr3t --max-model-len 8192"
     command = [*CHECK, "--json", *line.split(), "--kv-transfer-config", json.dumps(connector)]
     result = subprocess.run(command, env=users_environment, **PIPES)
 

@@ -1,7 +1,6 @@
 import os
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from kvscrub.harness.interpreter import ENGINE_DEFAULTS, interpreter_environment
 from kvscrub.harness.isolation import local_environment
@@ -80,6 +79,9 @@ def installed_environment(users_environment):
 @pytest.fixture(scope="session")
 def pretrained_model():
     """Its name on the hub. It is downloaded here, because the tests' engines are offline."""
+    # It reads HF_HUB_OFFLINE at import, which the model of the NPU sets after this file loads.
+    from huggingface_hub import snapshot_download
+
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     return name

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.engines.host import ROOT, process_group
-from tests.engines.releases import RUNNERS, selecting
+from tests.engines.releases import RELEASE, RUNNERS, selecting
 from tests.executors.scenario import SETTINGS, WORKER_EXTENSION
 
 pytestmark = pytest.mark.long
@@ -64,6 +64,17 @@ def run(request, cpu_host, cpu_environment, tmp_path):
 def test_behind_one_front_end(run, options):
     output = run(["tests.executors.front_end"], options, VLLM_ENABLE_V1_MULTIPROCESSING="1")
     assert "every worker was reached" in output
+
+
+@pytest.mark.skipif(RELEASE > (0, 26), reason="it is tested with 0.26, and 0.35 does not have it")
+def test_behind_rays_older_executor(run):
+    options = {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
+    older = {
+        "VLLM_USE_RAY_V2_EXECUTOR_BACKEND": "0",
+        "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE": "shm",
+    }
+    variables = older | selecting("V1") | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    assert "every worker was reached" in run(["tests.executors.front_end"], options, **variables)
 
 
 def test_the_ranks_of_an_external_launcher_stay_in_step(run):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kvscrub.plugin.engine.nan import prefills
 from kvscrub.plugin.worker.attention_search import AttentionSearch
 from tests.engines import nans, scenarios
 from tests.engines.driver import driving
@@ -139,6 +140,28 @@ def test_a_nan_behind_the_tokens_of_a_spared_block_ends_no_request(cpu_host):
     arguments = cpu_host.model("dense"), options
     endings = cpu_host.run(endings_after_a_bad_prompt, *arguments, environment=ABORT)
     assert endings == ["error", *["length"] * 5]
+
+
+def endings_with_late_searches(model, options):
+    """As under Ray's older executor, each search runs after the steps that were in flight."""
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(prefills, "can_queue_calls", lambda executor: False)
+        with driving(nans.with_bad_token(model), options, watched=False) as driver:
+            engine = Engine(driver)
+            hide_nans(engine)
+            bad = scenarios.random_prompt(1, 32) + [BAD_TOKEN] * 20
+            names = engine.ask(bad, scenarios.random_prompt(2, 30), tokens=2)
+            return [engine.ending(name)[0] for name in names]
+
+
+@pytest.mark.slow
+def test_a_late_search_does_not_blame_a_blocks_last_owner(cpu_host):
+    """The first step fills the pool. In the next, the bad request takes the other's blocks."""
+    small = {"num_gpu_blocks_override": 5, "max_model_len": 64, "async_scheduling": True}
+    chunks = CHUNKS | {"max_num_batched_tokens": 64, "long_prefill_token_threshold": 32}
+    arguments = cpu_host.model("dense"), options_for(cpu_host, "dense", **small, **chunks)
+    endings = cpu_host.run(endings_with_late_searches, *arguments, environment=ABORT)
+    assert endings == ["error", "length"]
 
 
 def damaged_long_prefix(engine):

@@ -1,5 +1,7 @@
 """A graph stands in for `compute_logits` only while it computes the same thing."""
 
+import gc
+import weakref
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType, SimpleNamespace
@@ -11,10 +13,11 @@ from kvscrub.cuda.logits import CudaLogitsGuard
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.lm_head import find_plain_lm_head
 from kvscrub.plugin.patching import replaced
+from kvscrub.plugin.worker.state import STATE
 from tests.conftest import SMALL_GPU_ENGINE
 from tests.engines.driver import driving
 from tests.engines.host import Host
-from tests.engines.nan_engine import expect, options_for, run_cases
+from tests.engines.nan_engine import Engine, expect, options_for, run_cases
 from tests.engines.nans import RECOVER
 from tests.engines.releases import FULL_GRAPHS, needs_0_35, selecting
 from tests.plugin.nan import cases
@@ -172,6 +175,26 @@ def test_the_worker_replays_what_it_has_captured(cpu_host):
     arguments = cpu_host.model("dense"), options_for(cpu_host, "dense"), to_run
     status = cpu_host.run(run_cases, *arguments, environment=ON_V2)
     assert status["details"]["nan_graphs"] == "in use for up to 2 rows"
+
+
+def what_outlives_shutdown(model, options):
+    with driving(model, options, watched=False) as driver:
+        capture_on_the_cpu(Engine(driver))
+        replayer = STATE.get(driver.core.model_executor.driver_worker).logits_replayer
+        kept = {
+            "the graphs": weakref.ref(replayer.graphs),
+            "the LM head": weakref.ref(driver.worker.model_runner.model.lm_head),
+        }
+        del replayer
+    # The engine is still alive here, as it can be in a user's process.
+    gc.collect()
+    return [name for name, reference in kept.items() if reference() is not None]
+
+
+@needs_0_35
+def test_shutdown_frees_the_graphs_and_the_lm_head(cpu_host):
+    arguments = cpu_host.model("dense"), options_for(cpu_host, "dense")
+    assert cpu_host.run(what_outlives_shutdown, *arguments, environment=ON_V2) == []
 
 
 def start_on_the_standalone_cpu_runner(model, options):

@@ -50,6 +50,8 @@ class LogitsGuard:
         """
         return None
 
+    # Ray's older executor samples outside inference mode, where the logits cannot be changed.
+    @torch.inference_mode()
     def _replace(self, logits: torch.Tensor) -> torch.Tensor:
         is_nan = ~(logits < torch.inf)
         logits.masked_fill_(is_nan, 0)

@@ -55,6 +55,14 @@ def test_transposed_logits_and_none_at_all(target, guard):
     assert (flags.tolist(), no_flags.tolist()) == ([False, True], [])
 
 
+def test_the_caller_need_not_be_in_inference_mode(target, guard):
+    with torch.inference_mode():
+        logits = torch.tensor([[1.0, 2.0], [torch.nan, 3.0]]).to(target.device)
+    flags = guard.replace_and_flag_nans(logits)
+    assert logits.tolist() == [[1, 2], [0, 3]]
+    assert flags.tolist() == [False, True]
+
+
 def test_a_flag_does_not_come_back_in_a_later_call(target, guard):
     logits = torch.full((1, 8), torch.nan).to(target.device)
     guard.replace_and_flag_nans(logits)

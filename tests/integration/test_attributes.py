@@ -4,7 +4,11 @@ from tests.engines.host import ROOT
 
 FOLDERS = ("kvscrub/plugin", "kvscrub/integration", "ascend")
 HOME_OF_PROBES = ROOT / "kvscrub/integration/attributes.py"
-TABLES_OF_PROBES = [ROOT / "kvscrub/plugin/compat/probes.py", ROOT / "ascend/integration/probes.py"]
+TABLES_OF_PROBES = [
+    ROOT / "kvscrub/plugin/compat/connector_probes.py",
+    ROOT / "kvscrub/plugin/compat/probes.py",
+    ROOT / "ascend/integration/probes.py",
+]
 
 
 def files_that_call(is_wanted):

@@ -10,7 +10,7 @@ from kvscrub.integration import connectors as kinds
 from kvscrub.integration.attributes import require
 from kvscrub.integration.connectors import ConnectorTable, Loads, Stores, Transfers
 from kvscrub.integration.selection import integration_for
-from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat import connector_probes
 from kvscrub.plugin.compat.protocols import KVConnector
 from kvscrub.plugin.compat.versions import leading_numbers
 
@@ -94,13 +94,17 @@ _METHODS_THAT_TRANSFER_NOTHING = frozenset(
 def with_members(connector: KVConnector) -> Iterator[KVConnector]:
     """Yield the connector, then every member of a `MultiConnector`, at any depth."""
     yield connector
-    for member in probes.MEMBER_CONNECTORS.read(connector) or ():
+    for member in connector_probes.MEMBER_CONNECTORS.read(connector) or ():
         yield from with_members(member)
 
 
 def without_multi(connector: KVConnector) -> list[KVConnector]:
     """Return the connector, or for a `MultiConnector` the members that do the transfers."""
-    return [one for one in with_members(connector) if not probes.MEMBER_CONNECTORS.exists_on(one)]
+    return [
+        one
+        for one in with_members(connector)
+        if not connector_probes.MEMBER_CONNECTORS.exists_on(one)
+    ]
 
 
 def overrides(connector: object, method: str) -> bool:

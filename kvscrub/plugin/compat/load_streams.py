@@ -3,7 +3,7 @@
 import torch
 
 from kvscrub.integration.attributes import require
-from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat import connector_probes
 from kvscrub.plugin.compat.connectors import dotted_name, with_members
 from kvscrub.plugin.compat.features import offloading_loads_wait_for_compute
 from kvscrub.plugin.compat.protocols import KVConnector
@@ -26,7 +26,7 @@ def streams_that_must_wait(connector: KVConnector) -> list[torch.Stream] | None:
         # Compare exact classes, because a subclass can copy in some other way.
         name = dotted_name(type(member))
         if name == _SIMPLE:
-            stream = probes.SIMPLE_LOAD_STREAM.read(require(member, "worker_handler"))
+            stream = connector_probes.SIMPLE_LOAD_STREAM.read(require(member, "worker_handler"))
             if not isinstance(stream, torch.Stream):
                 return None
             streams.append(stream)

@@ -8,7 +8,7 @@ import torch
 
 from kvscrub.integration.attributes import Definition, Probe
 from kvscrub.integration.protocols import AttentionGroup, KVCacheSpec, VllmConfig
-from kvscrub.plugin.compat.protocols import KVCacheBlock, KVConnector, LLMEngine
+from kvscrub.plugin.compat.protocols import KVCacheBlock, LLMEngine
 
 
 class BlockCopy(Protocol):
@@ -30,8 +30,6 @@ _V2_MODULE = "vllm.v1.worker.gpu.model_runner"
 _V2_RUNNER = f"{_V2_MODULE}:GPUModelRunner"
 _V2_DRAFTERS = "vllm.v1.worker.gpu.spec_decode"
 _QWEN4 = "vllm.models.qwen4_exp.common"
-_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
-_OFFLOADING = f"{_CONNECTORS}.offloading.scheduler:OffloadingConnectorScheduler"
 
 # Signs of danger. If one of these is renamed, kvscrub clears or reads what it must not.
 SINK_LENGTH: Probe[int] = Probe(
@@ -43,9 +41,6 @@ HOST_RESIDENT: Probe[bool] = Probe(
     Definition(f"{_SPECS}:KVCacheGroupSpec", since="0.30", until="0.34"),
     Definition(f"{_SPECS}:KVCacheGroup", since="0.35"),
 )
-MEMBER_CONNECTORS: Probe[Sequence[KVConnector]] = Probe(
-    "_connectors", Definition(f"{_CONNECTORS}.multi_connector:MultiConnector")
-)
 EXTENSIBLE_CACHE: Probe[ExtensibleKVCache] = Probe(
     "extensible_kv_cache", Definition(_V2_RUNNER, since="0.34")
 )
@@ -53,18 +48,6 @@ SLEEP: Probe[object] = Probe("sleep", Definition(_WORKER))
 DISCARD: Probe[object] = Probe("discard", Definition(_WORKER, since="0.31"))
 POP_BLOCKS_FOR_FREE: Probe[object] = Probe(
     "pop_blocks_for_free", Definition("vllm.v1.core.kv_cache_manager:KVCacheManager", since="0.24")
-)
-OFFLOADING_REUSED_BLOCKS: Probe[set[int]] = Probe(
-    "_current_batch_allocated_block_ids", Definition(_OFFLOADING)
-)
-OFFLOADING_REQUESTS: Probe[Mapping[str, object]] = Probe("_req_status", Definition(_OFFLOADING))
-SIMPLE_LOAD_STREAM: Probe[object] = Probe(
-    "load_stream", Definition("vllm.v1.simple_kv_offload.worker:SimpleCPUOffloadWorker")
-)
-NIXL_NEW_LEASES: Probe[Mapping[str, float]] = Probe(
-    "_reqs_need_send",
-    Definition(f"{_CONNECTORS}.nixl.scheduler:NixlConnectorScheduler", until="0.23"),
-    Definition(f"{_CONNECTORS}.nixl.base_scheduler:NixlBaseConnectorScheduler", since="0.24"),
 )
 
 # The front end and the engine core.
@@ -176,14 +159,6 @@ LAST_STEPS_REQUESTS: Probe[set[str]] = Probe(
 POOLING_ERROR: Probe[object] = Probe(
     "error", Definition("vllm.outputs:PoolingRequestOutput", since="0.32")
 )
-SIMPLE_OFFLOAD_SCHEDULER: Probe[object] = Probe(
-    "scheduler_manager",
-    Definition(f"{_CONNECTORS}.simple_cpu_offload_connector:SimpleCPUOffloadConnector"),
-)
-SIMPLE_STORE_COMPLETION: Probe[object] = Probe(
-    "_process_store_completion",
-    Definition("vllm.v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler"),
-)
 
 # The cache's plan and its views.
 SPECS_BY_LAYER: Probe[Mapping[str, KVCacheSpec]] = Probe(
@@ -217,10 +192,6 @@ ROPE_POSITIONS: Probe[torch.Tensor] = Probe(
 HIT_PER_GROUP: Probe[object] = Probe(
     "find_longest_cache_hit_per_group",
     Definition("vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator", since="0.24"),
-)
-OFFLOADING_JOBS: Probe[Mapping[int, object]] = Probe("_jobs", Definition(_OFFLOADING, until="0.34"))
-OFFLOADING_JOBS_TO_FLUSH: Probe[set[int]] = Probe(
-    "_current_batch_jobs_to_flush", Definition(_OFFLOADING)
 )
 REFERENCE_WINDOW: Probe[int] = Probe(
     "rswa_window", Definition("vllm.v1.core.single_type_kv_cache_manager:RSWAManager", since="0.25")

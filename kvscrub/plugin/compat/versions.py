@@ -2,7 +2,7 @@
 
 import re
 
-OLDEST, NEWEST = (0, 23), (0, 35)
+OLDEST, NEWEST = (0, 23), (0, 36)
 
 
 def leading_numbers(version: str) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from itertools import compress
 
 from kvscrub.integration.attributes import require
-from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat import connector_probes
 from kvscrub.plugin.compat.connectors import with_members
 from kvscrub.plugin.compat.protocols import BlockPool, KVConnector
 from kvscrub.plugin.patching import wrap
@@ -18,8 +18,8 @@ from kvscrub.plugin.patching import wrap
 
 def discard_stores_of_evicted_blocks(connector: KVConnector, gpu_pool: BlockPool) -> None:
     for member in with_members(connector):
-        manager = probes.SIMPLE_OFFLOAD_SCHEDULER.read(member)
-        if probes.SIMPLE_STORE_COMPLETION.exists_on(manager):
+        manager = connector_probes.SIMPLE_OFFLOAD_SCHEDULER.read(member)
+        if connector_probes.SIMPLE_STORE_COMPLETION.exists_on(manager):
             _filter_completed_stores(manager, gpu_pool)
 
 
@@ -41,4 +41,4 @@ def _filter_completed_stores(manager: object, gpu_pool: BlockPool) -> None:
         lists = gpu_block_ids, cpu_block_ids, *more_for_each_block
         complete(*(items and list(compress(items, is_cached)) for items in lists))
 
-    wrap(manager, probes.SIMPLE_STORE_COMPLETION.name, complete_those_still_cached)
+    wrap(manager, connector_probes.SIMPLE_STORE_COMPLETION.name, complete_those_still_cached)

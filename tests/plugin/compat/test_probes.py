@@ -2,14 +2,14 @@
 
 import pytest
 
-from kvscrub.plugin.compat import features, probes
+from kvscrub.plugin.compat import connector_probes, features, probes
 from kvscrub.plugin.compat.engine import cache_groups_of
 from tests import sources
 from tests.engines.releases import RELEASE
 
 pytestmark = pytest.mark.hooks
 
-PROBES = sources.probes_in(probes)
+PROBES = sources.probes_in(probes) | sources.probes_in(connector_probes)
 
 
 @pytest.mark.parametrize("name", PROBES)

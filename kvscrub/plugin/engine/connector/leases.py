@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from kvscrub.integration.attributes import require
-from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat import connector_probes
 from kvscrub.plugin.compat.engine import call_before_connector_metadata, call_before_release
 from kvscrub.plugin.compat.protocols import (
     KVCacheBlock,
@@ -30,7 +30,7 @@ def track_expired_leases(scheduler: Scheduler, connectors: Sequence[KVConnector]
     expired: set[int] = set()
 
     def watch(connector: KVConnector) -> None:
-        path = f"connector_scheduler.{probes.NIXL_NEW_LEASES.name}"
+        path = f"connector_scheduler.{connector_probes.NIXL_NEW_LEASES.name}"
         require(connector, path)
 
         def note_leases(scheduler_output: SchedulerOutput) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvscrub.integration.connectors import Loads, Stores
 from kvscrub.integration.protocols import VllmConfig
-from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat import connector_probes
 from kvscrub.plugin.compat.connectors import dotted_name, transfers_of, with_members
 from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
@@ -111,5 +111,5 @@ PLAN: Attachment[ConnectorPlan] = Attachment("connector_plan")
 
 def _describe(connector: KVConnector) -> str:
     """Return the class's name, with a `MultiConnector`'s members in brackets."""
-    name, members = type(connector).__name__, probes.MEMBER_CONNECTORS.read(connector)
+    name, members = type(connector).__name__, connector_probes.MEMBER_CONNECTORS.read(connector)
     return f"{name}({', '.join(map(_describe, members))})" if members else name

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
 from kvscrub.integration.attributes import require
-from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat import connector_probes
 from kvscrub.plugin.compat.engine import call_before_connector_metadata
 from kvscrub.plugin.compat.protocols import KVConnector, Scheduler, SchedulerOutput
 from kvscrub.plugin.engine.connector.releases import call_on_early_release
@@ -41,17 +41,19 @@ class OffloadingFlusher(StoreFlusher):
     def __init__(self, connector: KVConnector) -> None:
         super().__init__()
         self._offloading: object = require(connector, "connector_scheduler")
-        require(self._offloading, probes.OFFLOADING_REUSED_BLOCKS.name)
-        require(self._offloading, probes.OFFLOADING_REQUESTS.name)
+        require(self._offloading, connector_probes.OFFLOADING_REUSED_BLOCKS.name)
+        require(self._offloading, connector_probes.OFFLOADING_REQUESTS.name)
         call_before_connector_metadata(connector, self._report_reuse)
 
     def may_read_freed_blocks(self) -> bool:
         # It tracks a request until the last of its stores has ended.
-        return bool(probes.OFFLOADING_REQUESTS.read(self._offloading))
+        return bool(connector_probes.OFFLOADING_REQUESTS.read(self._offloading))
 
     def _report_reuse(self, scheduler_output: SchedulerOutput) -> None:
         if scheduler_output.new_block_ids_to_zero or self._freed:
-            reused: set[int] = getattr(self._offloading, probes.OFFLOADING_REUSED_BLOCKS.name)
+            reused: set[int] = getattr(
+                self._offloading, connector_probes.OFFLOADING_REUSED_BLOCKS.name
+            )
             reused.update(self._take_blocks_to_clear(scheduler_output))
 
 

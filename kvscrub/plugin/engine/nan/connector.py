@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.connectors import Stores
-from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat import connector_probes
 from kvscrub.plugin.compat.protocols import Request, Scheduler
 from kvscrub.plugin.engine.connector.plan import ConnectorPlan
 from kvscrub.plugin.patching import Attachment, call_after, call_before, wrap
@@ -47,7 +47,7 @@ class ConnectorFilter:
     def refuse_stores(self, request: Request) -> None:
         """An `OffloadingConnector` stores a request's last blocks even if it ends with an error."""
         for offloading in self._offloading:
-            states = require(offloading, probes.OFFLOADING_REQUESTS.name)
+            states = require(offloading, connector_probes.OFFLOADING_REQUESTS.name)
             if request.request_id in states:
                 require(states[request.request_id], "max_offload_tokens")
                 states[request.request_id].max_offload_tokens = 0

@@ -1,0 +1,37 @@
+"""The private attributes of KV connectors that kvscrub uses, and where each is defined."""
+
+from collections.abc import Mapping, Sequence
+
+from kvscrub.integration.attributes import Definition, Probe
+from kvscrub.plugin.compat.protocols import KVConnector
+
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
+_OFFLOADING = f"{_CONNECTORS}.offloading.scheduler:OffloadingConnectorScheduler"
+
+MEMBER_CONNECTORS: Probe[Sequence[KVConnector]] = Probe(
+    "_connectors", Definition(f"{_CONNECTORS}.multi_connector:MultiConnector")
+)
+OFFLOADING_REUSED_BLOCKS: Probe[set[int]] = Probe(
+    "_current_batch_allocated_block_ids", Definition(_OFFLOADING)
+)
+OFFLOADING_REQUESTS: Probe[Mapping[str, object]] = Probe("_req_status", Definition(_OFFLOADING))
+SIMPLE_LOAD_STREAM: Probe[object] = Probe(
+    "load_stream", Definition("vllm.v1.simple_kv_offload.worker:SimpleCPUOffloadWorker")
+)
+NIXL_NEW_LEASES: Probe[Mapping[str, float]] = Probe(
+    "_reqs_need_send",
+    Definition(f"{_CONNECTORS}.nixl.scheduler:NixlConnectorScheduler", until="0.23"),
+    Definition(f"{_CONNECTORS}.nixl.base_scheduler:NixlBaseConnectorScheduler", since="0.24"),
+)
+SIMPLE_OFFLOAD_SCHEDULER: Probe[object] = Probe(
+    "scheduler_manager",
+    Definition(f"{_CONNECTORS}.simple_cpu_offload_connector:SimpleCPUOffloadConnector"),
+)
+SIMPLE_STORE_COMPLETION: Probe[object] = Probe(
+    "_process_store_completion",
+    Definition("vllm.v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler"),
+)
+OFFLOADING_JOBS: Probe[Mapping[int, object]] = Probe("_jobs", Definition(_OFFLOADING, until="0.34"))
+OFFLOADING_JOBS_TO_FLUSH: Probe[set[int]] = Probe(
+    "_current_batch_jobs_to_flush", Definition(_OFFLOADING)
+)

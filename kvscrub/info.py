@@ -14,8 +14,11 @@ from kvscrub.installation import (
     default_device,
     describe_machine,
     list_versions,
+    version_of,
     why_plugin_is_not_loaded,
 )
+from kvscrub.integration.selection import integration_for
+from kvscrub.plugin.compat.versions import warning_for_version
 from kvscrub.plugin.settings import Mode, Settings, describe_misspelt_names, read_mode_and_strict
 from kvscrub.vllm_plugins import VllmPlugins, describe_vllm_plugins
 
@@ -28,6 +31,8 @@ class VendorInfo(TypedDict):
 
 
 class Info(Machine):
+    untested: list[str]
+    """A warning for vLLM, and one for the vendor's port, if its release has not been tested."""
     mode: str
     plugin_not_loaded_because: str | None
     vllm_plugins: VllmPlugins
@@ -73,6 +78,7 @@ def _gather() -> Info:
     }
     return Info(
         **describe_machine(),
+        untested=_describe_untested_releases(device if vendor and not faults else None),
         mode=mode.value,
         plugin_not_loaded_because=not_loaded,
         vllm_plugins=describe_vllm_plugins(),
@@ -93,6 +99,17 @@ def _gather() -> Info:
         misspelt_names=misspelt,
         problems=[problem for problem, applies in problems.items() if applies],
     )
+
+
+def _describe_untested_releases(device: torch.device | None) -> list[str]:
+    """`device` is None if it has no vendor that works, and so no port of vLLM to ask about."""
+    if (version := version_of("vllm")) is None:
+        return []
+    try:
+        of_port = integration_for(device.type).check_release() if device else None
+    except KVScrubError as refusal:
+        of_port = str(refusal)
+    return list(filter(None, [warning_for_version(version), of_port]))
 
 
 def _try_backend(
@@ -121,6 +138,7 @@ def _render(info: Info) -> str:
     rows = [
         ("Platform", f"{info['platform']}, {info['device']}"),
         ("Versions", list_versions(info)),
+        *(("Untested", warning) for warning in info["untested"]),
         ("Plugin", f"not loaded: {not_loaded}" if not_loaded else "vLLM loads it"),
         *_plugin_rows(info["vllm_plugins"]),
         ("Mode", info["mode"]),

@@ -64,3 +64,24 @@ def test_it_names_each_misspelt_setting_and_prints_no_key(monkeypatch, info, str
     ]
     assert all(f"Misspelt  {line}\n" in text for line in report["misspelt_names"])
     assert "s3cret" not in text + str(report)
+
+
+@pytest.mark.parametrize(
+    ("version", "is_untested"),
+    [
+        ("0.22.1", True),
+        ("0.23.0", False),
+        ("0.36.1+cpu", False),
+        ("0.36.1rc1.dev7+g1a2b3c", True),
+        ("0.37.0", True),
+    ],
+)
+def test_it_says_whether_the_release_is_tested(monkeypatch, tmp_path, info, version, is_untested):
+    (installed := tmp_path / f"vllm-{version}.dist-info").mkdir()
+    (installed / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("KVSCRUB_STRICT", "on")
+    status, text, report = info()
+    assert (status, len(report["untested"])) == (0, is_untested)
+    line = f"Untested  kvscrub is tested with vLLM 0.23 to 0.36, and this is {version}."
+    assert (line in text) == is_untested

@@ -11,7 +11,8 @@ from kvscrub.server_status.fetch import FetchError
 Worker = dict[str, Any]
 """Has `rank` and `protected`. Other keys depend on the source and on the server's version."""
 
-_PROTECTED = "kvscrub_protected"
+_PROTECTED, _UNTESTED = "kvscrub_protected", "kvscrub_untested_release"
+_UNTESTED_WARNING = "kvscrub is not tested with this release of vLLM, or of the vendor's port."
 _COUNTERS = {f"kvscrub_{key}_total": key for key in ("blocks_cleared", "bytes_cleared")}
 _TYPES: dict[str, type | UnionType] = {
     "rank": int,
@@ -25,6 +26,7 @@ _TYPES: dict[str, type | UnionType] = {
     "limits": list,
     "nan_requests": dict,
     "pauses": list,
+    "untested": list,
 }
 
 
@@ -84,7 +86,7 @@ def _workers_in(metrics: str) -> list[Worker]:
     workers: dict[tuple[int, int], Worker] = {}
     for family in text_string_to_metric_families(text):
         for name, labels, value, *_ in family.samples:
-            if name != _PROTECTED and name not in _COUNTERS:
+            if name not in (_PROTECTED, _UNTESTED, *_COUNTERS):
                 continue
             engine, rank = int(labels["engine"]), int(labels["rank"])
             worker = workers.setdefault(
@@ -93,6 +95,8 @@ def _workers_in(metrics: str) -> list[Worker]:
             if name == _PROTECTED:
                 # Several API servers can each report the same worker.
                 worker["protected"] = value == 1 and worker["protected"] is not False
+            elif name == _UNTESTED:
+                worker["untested"] = [_UNTESTED_WARNING] if value else worker.get("untested", [])
             else:
                 worker[_COUNTERS[name]] = worker.get(_COUNTERS[name], 0) + int(value)
     return [workers[key] for key in sorted(workers)]

@@ -48,6 +48,8 @@ def _worker_rows(worker: Worker) -> Iterator[tuple[str, str]]:
     )
     for limit in worker.get("limits", []):
         yield "", f"  limit: {limit}"
+    for warning in worker.get("untested", []):
+        yield "", f"  untested: {warning}"
     for name, detail in worker.get("details", {}).items():
         yield "", f"  {name}: {detail}"
     for pause in worker.get("pauses", []):
@@ -58,7 +60,8 @@ def _worker_rows(worker: Worker) -> Iterator[tuple[str, str]]:
 
 def _result(report: Report) -> str:
     if report["protected"]:
-        return "every worker is protected"
+        is_untested = any(worker.get("untested") for worker in report["workers"])
+        return f"every worker is protected{', on an UNTESTED release' if is_untested else ''}"
     if workers := report["workers"]:
         count = sum(worker["protected"] is True for worker in workers)
         return f"NOT protected: only {count} of {len(workers)} workers report protection"

@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from prometheus_client import generate_latest
 
 from kvscrub.cli import main
+from kvscrub.plugin.frontend.metrics import Exporter
 from kvscrub.plugin.messages.status import status_when_off
 
 ROUTE, METRICS = "/v1/kvscrub/status", "/metrics"
@@ -92,6 +94,19 @@ def test_it_reads_the_metrics_if_the_route_fails(server, status, answer, reason)
     report = json.loads(status("--json")[1])
     assert (report["source"], report["protected"]) == ("metrics", True)
     assert report["workers"][1] == {"engine": 1, "rank": 0, "protected": True}
+
+
+@pytest.mark.parametrize("path", [ROUTE, METRICS])
+@pytest.mark.parametrize("warnings", [["kvscrub is not tested with this."], []])
+def test_it_says_when_the_release_is_untested(server, status, path, warnings):
+    workers, exporter = [PROTECTED | {"untested": warnings}], Exporter()
+    exporter.export({0: workers})
+    server.answers[path] = {"workers": workers} if path == ROUTE else generate_latest().decode()
+    exporter.export({})
+    code, text = status()
+    assert code == 0
+    assert ("untested: kvscrub is not tested with this" in text) == bool(warnings)
+    assert text.endswith("protected, on an UNTESTED release\n" if warnings else "protected\n")
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,18 @@ def leading_numbers(version: str) -> tuple[int, ...]:
 def warning_if_untested() -> str | None:
     import vllm
 
-    release = leading_numbers(vllm.__version__)[:2]
-    if OLDEST <= release <= NEWEST:
+    return warning_for_version(vllm.__version__)
+
+
+def warning_for_version(version: str) -> str | None:
+    """Return a warning if the tests have not run on this version of vLLM."""
+    release = leading_numbers(version)[:2]
+    # A nightly build is numbered after the last release, but has the code of the next one.
+    is_newer = release > NEWEST or (release == NEWEST and ".dev" in version)
+    if release >= OLDEST and not is_newer:
         return None
     oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST, NEWEST))
     return (
-        f"kvscrub is tested with vLLM {oldest} to {newest}, and this is {vllm.__version__}. It "
-        "found the hooks that it needs, but may miss features that this release added or renamed. "
-        "Confirm the result with `kvscrub check`."
+        f"kvscrub is tested with vLLM {oldest} to {newest}, and this is {version}. It may miss "
+        "features that this release added or renamed. Confirm the result with `kvscrub check`."
     )

@@ -12,6 +12,7 @@ from kvscrub.plugin.messages.status import WorkerStatus
 
 class _Metrics(NamedTuple):
     protected: Gauge
+    untested: Gauge
     blocks: Counter
     bytes: Counter
     nan_requests: Counter
@@ -26,6 +27,12 @@ def _register_metrics() -> _Metrics:
             "1 if every block is zero when a request receives it, and otherwise 0.",
             of_worker,
             multiprocess_mode="livemin",
+        ),
+        Gauge(
+            "kvscrub_untested_release",
+            "1 if kvscrub is not tested with this release of vLLM or of the vendor's port.",
+            of_worker,
+            multiprocess_mode="livemax",
         ),
         Counter("kvscrub_blocks_cleared", "Cache blocks that kvscrub has cleared.", of_clear),
         Counter("kvscrub_bytes_cleared", "Cache bytes that kvscrub has cleared.", of_clear),
@@ -50,6 +57,7 @@ class Exporter:
                 labels = engine, worker["rank"]
                 self._known_workers.add(labels)
                 metrics.protected.labels(*labels).set(worker["protected"])
+                metrics.untested.labels(*labels).set(bool(worker["untested"]))
                 for cause, cleared in worker["cleared_by_cause"].items():
                     self._advance(metrics.blocks.labels(*labels, cause), engine, cleared["blocks"])
                     self._advance(metrics.bytes.labels(*labels, cause), engine, cleared["bytes"])
@@ -61,7 +69,8 @@ class Exporter:
 
     def _forget_workers(self) -> None:
         """Drop the series of an engine that was scaled away. The next export restores the rest."""
-        for metric in (self._metrics.protected, self._metrics.blocks, self._metrics.bytes):
+        metrics = self._metrics
+        for metric in (metrics.protected, metrics.untested, metrics.blocks, metrics.bytes):
             metric.clear()
         self._known_workers.clear()
 

@@ -15,6 +15,8 @@ class WorkerStatus(TypedDict):
     """Whether every block is zero when a request receives it."""
     limits: list[str]
     """Why kvscrub is disabled for this engine, or protects it only in part."""
+    untested: list[str]
+    """A warning for vLLM, and one for the vendor's port, if its release has not been tested."""
     backend: str | None
     details: dict[str, str]
     """The vendor's choices, and where they apply `graph_guard`, `connector`, `free_mode` and
@@ -41,6 +43,7 @@ def status_when_off(rank: int) -> WorkerStatus:
         mode=Mode.OFF.value,
         protected=False,
         limits=[],
+        untested=[],
         backend=None,
         details={},
         bytes_per_block=0,

@@ -21,6 +21,8 @@ class WorkerState:
     settings: Settings
     limits: list[str] = field(default_factory=list)
     """Why kvscrub must clear nothing: at first this worker's reasons, then the whole engine's."""
+    untested: list[str] | None = None
+    """The warnings about this node's releases. The first call for the status fills them in."""
     step_limit: str | None = None
     """Set for good once the runner has run a step without clearing all its blocks."""
     allows_reset: bool = True

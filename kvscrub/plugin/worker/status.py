@@ -1,6 +1,8 @@
 """A worker's answer to `kvscrub.status`."""
 
+from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
+from kvscrub.plugin.compat.versions import warning_if_untested
 from kvscrub.plugin.messages.nan import Outcome
 from kvscrub.plugin.messages.status import WorkerStatus, status_when_off
 from kvscrub.plugin.worker.bindings import follow_new_tensors
@@ -24,6 +26,9 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         details = details | {"nan_search": state.attention_search.coverage}
     if state.logits_replayer is not None:
         details = details | state.logits_replayer.details
+    if state.untested is None:
+        port = integration_for(wrapper.vllm_config.device_config.device_type)
+        state.untested = list(filter(None, [warning_if_untested(), port.check_release()]))
 
     counts = {cause: count.copy() for cause, count in state.counts.by_cause.items()}
     return WorkerStatus(
@@ -31,6 +36,7 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         mode=state.settings.mode.value,
         protected=not limits,
         limits=limits,
+        untested=state.untested.copy(),
         backend=zeroer.backend if zeroer else None,
         details=details | {"graph_guard": "on"} if state.has_graph_guard else details,
         bytes_per_block=zeroer.bytes_per_block if zeroer else 0,

@@ -107,15 +107,19 @@ def start_as(version, model, options):
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(vllm, "__version__", version)
         with scenarios.engine(model, options) as llm:
-            return kvscrub.status(llm)[0]["protected"]
+            return kvscrub.status(llm)[0]
 
 
-def test_a_newer_release_whose_hooks_fit_runs_with_one_warning(cpu_host):
+def test_a_newer_release_whose_hooks_fit_runs_and_says_that_it_is_untested(cpu_host):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults
-    assert cpu_host.run(start_as, "0.36.0rc1.dev7", *arguments)
+    status = cpu_host.run(start_as, "0.37.0", *arguments)
+    assert status["protected"]
     (line,) = [line for line in cpu_host.last_log.splitlines() if "kvscrub is tested" in line]
     assert "WARNING" in line
-    assert "tested with vLLM 0.23 to 0.35, and this is 0.36.0rc1.dev7" in line
+    assert "tested with vLLM 0.23 to 0.36, and this is 0.37.0" in line
+    (warning,) = status["untested"]
+    assert warning in line
+    assert cpu_host.run(start_as, "0.36.0", *arguments)["untested"] == []
 
 
 def test_a_misspelt_setting_stops_start_up(cpu_host):

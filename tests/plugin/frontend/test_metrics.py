@@ -26,3 +26,4 @@ def test_an_engine_that_is_scaled_away_leaves_the_metrics():
     exporter.export({0: [worker]})
     assert series("kvscrub_protected") == {"0": 1}
     assert series("kvscrub_blocks_cleared_total") == {"0": 12}
+    exporter.export({})

@@ -1,6 +1,7 @@
 """vLLM's two offloading connectors on the CPU. Only their copies to and from a GPU are replaced."""
 
 import itertools
+from importlib import import_module
 from types import SimpleNamespace
 
 import torch
@@ -56,6 +57,8 @@ def offload_to_host_memory(patches):
 class _OffloadingWorker:
     def __init__(self, memory, caches):
         self._memory, self._caches, self._jobs = memory, caches, {}
+        module = "base" if RELEASE >= (0, 25) else "worker.worker"
+        self._result = import_module(f"vllm.v1.kv_offload.{module}").TransferResult
 
     def submit_store(self, job_id, device_blocks, host_blocks):
         self._jobs[job_id] = Store(self._memory, self._pages(device_blocks, host_blocks))
@@ -77,11 +80,13 @@ class _OffloadingWorker:
         for job_id in self._jobs.keys() & job_ids:
             self._jobs[job_id].synchronize()
 
+    # The clear is the next work on the compute stream, so this is as late as a store may end.
+    make_compute_wait = wait
+
     def get_finished(self):
         done = [job_id for job_id, job in self._jobs.items() if job.query()]
         self._jobs = {job_id: job for job_id, job in self._jobs.items() if job_id not in done}
-        unmeasured = dict.fromkeys(["transfer_size", "transfer_time", "transfer_type"])
-        return [SimpleNamespace(job_id=job_id, success=True, **unmeasured) for job_id in done]
+        return [self._result(job_id=job_id, success=True) for job_id in done]
 
     def _pages(self, device_blocks, host_blocks):
         blocks = zip(device_blocks.block_ids.tolist(), host_blocks.block_ids.tolist(), strict=True)

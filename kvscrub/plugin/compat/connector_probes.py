@@ -12,7 +12,14 @@ MEMBER_CONNECTORS: Probe[Sequence[KVConnector]] = Probe(
     "_connectors", Definition(f"{_CONNECTORS}.multi_connector:MultiConnector")
 )
 OFFLOADING_REUSED_BLOCKS: Probe[set[int]] = Probe(
-    "_current_batch_allocated_block_ids", Definition(_OFFLOADING)
+    "_current_batch_write_candidate_block_ids", Definition(_OFFLOADING, since="0.36")
+)
+OFFLOADING_ALLOCATED_BLOCKS: Probe[set[int]] = Probe(
+    "_current_batch_allocated_block_ids", Definition(_OFFLOADING, until="0.35")
+)
+HAS_UNORDERED_LOADS: Probe[bool] = Probe(
+    "has_unordered_loads",
+    Definition(f"{_CONNECTORS}.offloading_connector:OffloadingConnector", since="0.36"),
 )
 OFFLOADING_REQUESTS: Probe[Mapping[str, object]] = Probe("_req_status", Definition(_OFFLOADING))
 SIMPLE_LOAD_STREAM: Probe[object] = Probe(

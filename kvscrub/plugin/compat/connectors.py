@@ -107,6 +107,18 @@ def without_multi(connector: KVConnector) -> list[KVConnector]:
     ]
 
 
+def blocks_reused_in_step(offloading: KVConnector) -> set[int]:
+    """Return the set of blocks whose stores an `OffloadingConnector` flushes in the next step.
+
+    The connector replaces the set after every step, so do not keep it.
+    """
+    scheduler = require(offloading, "connector_scheduler")
+    reused = connector_probes.OFFLOADING_ALLOCATED_BLOCKS.read(scheduler)
+    if reused is None:
+        reused = require(scheduler, connector_probes.OFFLOADING_REUSED_BLOCKS.name)
+    return reused
+
+
 def overrides(connector: object, method: str) -> bool:
     """Whether the connector's class has its own version of a method of vLLM's base class."""
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1

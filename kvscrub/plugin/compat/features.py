@@ -41,11 +41,14 @@ def mamba_decodes_padded_prompts() -> bool:
 def offloading_loads_wait_for_compute() -> bool:
     """From 0.28, a CPU offload's stream waits for the compute stream before a load too.
 
-    Earlier releases have the same statement under an `if`, for stores only.
+    Earlier releases have the same statement under an `if`, for stores only. From 0.36 the module
+    is gone, and the connector's `has_unordered_loads` gives the answer.
     """
-    from vllm.v1.kv_offload.cpu.gpu_worker import SingleDirectionOffloadingHandler
-
-    source = inspect.getsource(SingleDirectionOffloadingHandler.transfer_async)
+    try:
+        worker = import_module("vllm.v1.kv_offload.cpu.gpu_worker")
+    except ModuleNotFoundError:
+        return False
+    source = inspect.getsource(require(worker, "SingleDirectionOffloadingHandler.transfer_async"))
     return bool(re.search(r"(?m)^ {8}stream\.wait_stream\(.*current_stream\(\)\)$", source))
 
 

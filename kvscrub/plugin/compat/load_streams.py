@@ -12,7 +12,10 @@ _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 _MULTI = f"{_CONNECTORS}.multi_connector.MultiConnector"
 _OFFLOADING = f"{_CONNECTORS}.offloading_connector.OffloadingConnector"
 _SIMPLE = f"{_CONNECTORS}.simple_cpu_offload_connector.SimpleCPUOffloadConnector"
-_CPU_OFFLOADING_WORKER = "vllm.v1.kv_offload.cpu.gpu_worker.CPUOffloadingWorker"
+_CPU_OFFLOADING_WORKERS = (
+    "vllm.v1.kv_offload.cpu.gpu_worker.CPUOffloadingWorker",
+    "vllm.v1.kv_offload.cpu.worker.CPUOffloadingWorker",
+)
 
 
 def streams_that_must_wait(connector: KVConnector) -> list[torch.Stream] | None:
@@ -36,7 +39,12 @@ def streams_that_must_wait(connector: KVConnector) -> list[torch.Stream] | None:
 
 
 def _waits_for_compute(offloading: KVConnector) -> bool:
-    """An `OffloadingConnector`'s spec chooses the class that copies, and it can be a plugin's."""
+    """An `OffloadingConnector`'s spec chooses the class that copies, and it can be a plugin's.
+
+    Its `has_unordered_loads` is False whatever that class is, so the flag alone is not enough.
+    """
     copier = require(offloading, "connector_worker.worker")
-    is_vllms_own = dotted_name(type(copier)) == _CPU_OFFLOADING_WORKER
-    return is_vllms_own and offloading_loads_wait_for_compute()
+    if dotted_name(type(copier)) not in _CPU_OFFLOADING_WORKERS:
+        return False
+    is_unordered = connector_probes.HAS_UNORDERED_LOADS.read(offloading)
+    return offloading_loads_wait_for_compute() if is_unordered is None else not is_unordered

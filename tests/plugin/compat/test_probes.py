@@ -26,7 +26,11 @@ def test_a_probe_is_defined_where_it_says(name):
             (0, 26),
             marks=pytest.mark.skipif(RELEASE >= (0, 33), reason="no workaround asks any more"),
         ),
-        (features.offloading_loads_wait_for_compute, (0, 28)),
+        pytest.param(
+            features.offloading_loads_wait_for_compute,
+            (0, 28),
+            marks=pytest.mark.skipif(RELEASE >= (0, 36), reason="the connector has a flag for it"),
+        ),
         (features.mamba_decodes_padded_prompts, (0, 30)),
     ],
 )

@@ -1,10 +1,12 @@
 """Makes a connector end its stores from a block in the step that clears it, before the clear."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import connector_probes
+from kvscrub.plugin.compat.connectors import blocks_reused_in_step
 from kvscrub.plugin.compat.engine import call_before_connector_metadata
 from kvscrub.plugin.compat.protocols import KVConnector, Scheduler, SchedulerOutput
 from kvscrub.plugin.engine.connector.releases import call_on_early_release
@@ -33,15 +35,16 @@ class StoreFlusher(ABC):
 class OffloadingFlusher(StoreFlusher):
     """Tells an `OffloadingConnector` that every block that a step will clear is being reused.
 
-    By itself it flushes for the blocks that it sees a request receive. It sees no freed block,
-    none that a preemption takes back within the step, and in older releases none that another
-    connector loads into.
+    By itself it flushes for the blocks that it sees a request receive. It sees no freed block.
+    Older releases also miss those that a preemption takes back within the step, and those that
+    another connector loads into.
     """
 
     def __init__(self, connector: KVConnector) -> None:
         super().__init__()
         self._offloading: object = require(connector, "connector_scheduler")
-        require(self._offloading, connector_probes.OFFLOADING_REUSED_BLOCKS.name)
+        self._connector: KVConnector = weakref.proxy(connector)
+        blocks_reused_in_step(connector)
         require(self._offloading, connector_probes.OFFLOADING_REQUESTS.name)
         call_before_connector_metadata(connector, self._report_reuse)
 
@@ -51,9 +54,7 @@ class OffloadingFlusher(StoreFlusher):
 
     def _report_reuse(self, scheduler_output: SchedulerOutput) -> None:
         if scheduler_output.new_block_ids_to_zero or self._freed:
-            reused: set[int] = getattr(
-                self._offloading, connector_probes.OFFLOADING_REUSED_BLOCKS.name
-            )
+            reused = blocks_reused_in_step(self._connector)
             reused.update(self._take_blocks_to_clear(scheduler_output))
 
 

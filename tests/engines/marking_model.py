@@ -127,12 +127,16 @@ class MarkingModel:
             block for block in self._blocks_read_by(name) if not self._written[block].any()
         ]:
             raise LiveByteError(f"a request reads blocks {empty}, which were handed out anew")
-        for group, table in zip(self._groups, row.tables, strict=True):
+        detached = getattr(step, "mamba_prefill_checkpoints", None) or {}
+        for index, (group, table) in enumerate(zip(self._groups, row.tables, strict=True)):
             blocks = group.written(table, row.computed, count)
             if group.is_recurrent:
                 row.states[group] = blocks
                 # A prefill also leaves checkpoints of its state, in any block that it got for one.
                 blocks = [*blocks, *new_ids.intersection(table[row.computed // group.size :])]
+                if name in detached.get(index, {}):
+                    _, checkpoint = detached[index][name]
+                    blocks.append(checkpoint)
             for layer, view in self._views:
                 if layer in group.layers:
                     view[blocks] = next(self._marks)

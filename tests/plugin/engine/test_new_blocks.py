@@ -78,6 +78,7 @@ class TestEveryKindOfCache:
             "mode": "allocate",
             "protected": True,
             "limits": [],
+            "untested": [],
             "backend": "cuda",
             "bytes_per_block": size,
             "blocks_cleared": cleared,

@@ -177,3 +177,22 @@ class LoadsAtOnce(LoadsInStep):
     def _admit(self, request_id, blocks):
         self._flush({block for _, block in blocks})
         self._load(request_id, blocks)
+
+
+class TakesRanges(LoadsAtOnce):
+    """From vLLM 0.36, a `MultiConnector` can ask it for one part of a prefix."""
+
+    supports_load_range = True
+
+    def update_state_after_alloc_for_range(self, request, blocks, load_range):
+        (table,) = blocks.get_block_ids()
+        pairs = list(zip(self._prefixes(request, load_range.end_token), table, strict=False))
+        self._admit(request.request_id, pairs[load_range.start_token // self._size :])
+
+
+class HasOneBlock(TakesRanges):
+    """Leaves the rest of a prefix to the next member. Give it a `shared` of its own."""
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        num_tokens, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
+        return min(num_tokens, self._size), is_async

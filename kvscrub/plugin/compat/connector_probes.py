@@ -22,6 +22,10 @@ HAS_UNORDERED_LOADS: Probe[bool] = Probe(
     Definition(f"{_CONNECTORS}.offloading_connector:OffloadingConnector", since="0.36"),
 )
 OFFLOADING_REQUESTS: Probe[Mapping[str, object]] = Probe("_req_status", Definition(_OFFLOADING))
+RANGE_LOAD: Probe[object] = Probe(
+    "update_state_after_alloc_for_range",
+    Definition(f"{_CONNECTORS}.base:KVConnectorBase_V1", since="0.36"),
+)
 SIMPLE_LOAD_STREAM: Probe[object] = Probe(
     "load_stream", Definition("vllm.v1.simple_kv_offload.worker:SimpleCPUOffloadWorker")
 )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.connector_loads import call_before_load
 from kvscrub.plugin.compat.engine import block_sizes, call_before_release
 from kvscrub.plugin.compat.protocols import (
     KVCacheBlocks,
@@ -28,9 +29,8 @@ def mark_steps_with_loads(connector: KVConnector, with_groups: bool, keep_listed
     """
     loads: list[KVCacheBlocks] = []
 
-    def note_load(request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
-        if num_external_tokens:
-            loads.append(blocks)
+    def note_load(request: Request, blocks: KVCacheBlocks, end: int | None) -> None:
+        loads.append(blocks)
 
     def build_then_mark(
         build: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput
@@ -51,7 +51,7 @@ def mark_steps_with_loads(connector: KVConnector, with_groups: bool, keep_listed
             loads.clear()
         return metadata
 
-    call_before(connector, "update_state_after_alloc", note_load)
+    call_before_load(connector, note_load)
     wrap(connector, "build_connector_meta", build_then_mark)
 
 
@@ -98,7 +98,7 @@ class UnorderedLoads:
         """For each request whose load has failed, the blocks to clear when it first runs."""
         for member in members:
             wrap(member, "get_num_new_matched_tokens", self._note_match)
-            call_before(member, "update_state_after_alloc", self._note_load)
+            call_before_load(member, self._note_load)
         call_before(connector, "update_connector_output", self._note_failures)
         call_before_release(scheduler, self._forget)
 
@@ -128,18 +128,17 @@ class UnorderedLoads:
             self._matches[request.request_id] = _Match(end, is_async or other.is_async)
         return num_tokens, is_async
 
-    def _note_load(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
-        if not num_external_tokens:
-            return
+    def _note_load(self, request: Request, blocks: KVCacheBlocks, end: int | None) -> None:
         tables = [[block.block_id for block in group] for group in blocks.blocks]
         match = self._matches.get(request.request_id)
         if match is None or match.is_async:
             self._loading[request.request_id] = tables
             self._asynchronous_blocks.update(*tables)
             return
+        end = max(match.end, end or 0)
         for table, block_size in zip(tables, self._block_sizes, strict=True):
             # The blocks after these are for the tokens that this step computes.
-            self._synchronous_blocks.update(table[: -(-match.end // block_size)])
+            self._synchronous_blocks.update(table[: -(-end // block_size)])
 
     def _note_failures(self, output: KVConnectorOutput) -> None:
         """When a load has ended, find the blocks that vLLM will compute instead.

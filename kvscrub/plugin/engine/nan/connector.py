@@ -30,6 +30,8 @@ class ConnectorFilter:
             require(member, "connector_scheduler")
             for member in plan.with_stores(Stores.LIKE_OFFLOADING)
         ]
+        # Hook the outermost connector: the scheduler gives it a whole load, and only a
+        # `MultiConnector` splits that into ranges for its members.
         wrap(plan.connector, "get_num_new_matched_tokens", self._match_unless_bad)
         call_before(plan.connector, "update_state_after_alloc", _note_loaded_tokens)
         call_after(plan.connector, "reset_cache", self._forget_if_emptied)

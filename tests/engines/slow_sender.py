@@ -3,6 +3,7 @@
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
+    SupportsHMA,
 )
 
 
@@ -36,3 +37,8 @@ class SlowSender(KVConnectorBase_V1):
 
     update_state_after_alloc = start_load_kv = wait_for_layer_load = _move_nothing
     save_kv_layer = wait_for_save = _move_nothing
+
+
+class HybridSender(SlowSender, SupportsHMA):
+    def request_finished_all_groups(self, request, block_ids):
+        return self.request_finished(request, block_ids)

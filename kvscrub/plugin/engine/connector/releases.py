@@ -9,7 +9,7 @@ from collections.abc import Callable
 from kvscrub.plugin.compat.engine import call_before_free_blocks, call_before_release
 from kvscrub.plugin.compat.protocols import KVCacheBlock, Request, Scheduler
 from kvscrub.plugin.engine.zero_list import ZeroList, ZeroListEditor
-from kvscrub.plugin.patching import call_after
+from kvscrub.plugin.patching import call_after, wrap
 
 
 def call_on_early_release(scheduler: Scheduler, callback: Callable[[list[int]], None]) -> None:
@@ -34,15 +34,19 @@ def spare_early_releases(scheduler: Scheduler) -> ZeroListEditor:
 
     This is for a connector that may still be storing the block, and cannot be made to finish.
     """
-    blocks = scheduler.kv_cache_manager.block_pool.blocks
     released: set[int] = set()
+    reused: set[int] = set()
+
+    # Decide at allocation, because vLLM releases a new Mamba checkpoint within its own step.
+    def note_allocation(blocks: list[KVCacheBlock]) -> None:
+        reused.update(released.intersection(block.block_id for block in blocks))
+        released.difference_update(block.block_id for block in blocks)
 
     def edit(zero_list: ZeroList) -> None:
-        to_spare = released & zero_list.added
-        zero_list.spare(to_spare)
-        # A block that a preemption took back within this step has had no new owner yet.
-        released.difference_update(i for i in to_spare if blocks[i].ref_cnt)
+        zero_list.spare(reused)
+        reused.clear()
 
+    call_after(scheduler.kv_cache_manager.block_pool, "get_new_blocks", note_allocation)
     call_on_early_release(scheduler, released.update)
     return edit
 
@@ -50,30 +54,42 @@ def spare_early_releases(scheduler: Scheduler) -> ZeroListEditor:
 def remove_blocks_taken_back(scheduler: Scheduler) -> ZeroListEditor:
     """Do not clear a block that a request received and, by a preemption, lost in the same step.
 
-    Such a block is in no block table, so the connector flushes none of its earlier stores, and the
-    next step can give it to a load while this step's clear is still queued. Its prefix hash is
-    dropped, because vLLM hashes a block when it allocates it, and a hit would read the old bytes.
+    The connector never sees such a block, so it flushes none of its earlier stores, and the next
+    step can give it to a load while this step's clear is still queued. Its prefix hash is dropped,
+    because vLLM hashes a block when it allocates it, and a hit would read the old bytes.
     """
     manager = scheduler.kv_cache_manager
-    received: set[int] = set()
+    received: list[int] = []
+    # The request's block table would not do, because a Mamba checkpoint is in no table.
+    by_request: dict[str, list[int]] = {}
     taken_back: set[int] = set()
 
     def note_allocation(blocks: list[KVCacheBlock]) -> None:
         block_ids = [block.block_id for block in blocks]
-        received.update(block_ids)
+        received.extend(block_ids)
         taken_back.difference_update(block_ids)
 
+    def allocate_and_note(
+        allocate_slots: Callable[..., object], request: Request, *args: object, **kwargs: object
+    ) -> object:
+        start = len(received)
+        result = allocate_slots(request, *args, **kwargs)
+        if len(received) > start:
+            by_request.setdefault(request.request_id, []).extend(received[start:])
+        return result
+
     def note_release(request: Request) -> None:
-        for table in manager.get_block_ids(request.request_id) if received else ():
-            taken_back.update(received.intersection(table))
+        taken_back.update(by_request.pop(request.request_id, ()))
 
     def edit(zero_list: ZeroList) -> None:
         if taken_back:
             zero_list.remove(taken_back)
             manager.block_pool.evict_blocks(taken_back)
         received.clear()
+        by_request.clear()
         taken_back.clear()
 
     call_after(manager.block_pool, "get_new_blocks", note_allocation)
+    wrap(manager, "allocate_slots", allocate_and_note)
     call_before_release(scheduler, note_release)
     return edit

@@ -26,6 +26,7 @@ from tests.engines.stream import Stream
 
 CONNECTORS = {
     "offloading": connector_config(OFFLOADING),
+    "on_preemption": connector_config(OFFLOADING, store_trigger="on_preemption"),
     "simple": connector_config(SIMPLE),
     "vouched": connector_config("LoadsInStep", THIRD_PARTY),
     "unordered": connector_config("LoadsAtOnce", THIRD_PARTY),

@@ -43,13 +43,15 @@ class Pair:
 
     def compute(self, name, prompt, salt=None):
         """Leave a prompt's blocks on the prefill side. Returns what tells the peer their place."""
-        asking = {"kv_transfer_params": {"do_remote_decode": True}}
+        # From 0.36, a push pairs the two requests by an id that the router gives to both.
+        transfer_id = {"transfer_id": f"transfer of {name}"}
+        asking = {"kv_transfer_params": {"do_remote_decode": True} | transfer_id}
         self.prefill.run(Driver.add, name, prompt, 1, salt=salt, extra_args=asking)
         self.prefill.run(Driver.finish)
         place = self.prefill.run(output_of, name).kv_transfer_params
         # With this, the decode side would report its peer's hits in place of what it has loaded.
         place.pop("remote_prefill_cached_tokens", None)
-        return place
+        return place | transfer_id
 
     def transfer(self, name, prompt, place):
         """Leave the request running on the decode side, with its first token out."""

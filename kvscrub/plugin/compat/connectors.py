@@ -16,6 +16,9 @@ from kvscrub.plugin.compat.versions import leading_numbers
 
 _ORDERED_LOADS_ONLY = Transfers(Loads.ORDERED, Stores.NEVER_FLUSHED)
 _OLD_LMCACHE_MP = replace(_ORDERED_LOADS_ONLY, loads_unasked=True)
+_BENCHMARK = Transfers(
+    keeps_cache=False, forbids_clearing="fills the cache with dummy values for a benchmark"
+)
 _NIXL = Transfers(Loads.ORDERED, Stores.LIKE_NIXL, keeps_cache=False)
 
 
@@ -45,9 +48,7 @@ def _lmcache_mp(connector: object) -> Transfers:
 
 
 _IN_VLLM: ConnectorTable = {
-    "decode_bench_connector.DecodeBenchConnector": Transfers(
-        keeps_cache=False, forbids_clearing="fills the cache with dummy values for a benchmark"
-    ),
+    "decode_bench_connector.DecodeBenchConnector": _BENCHMARK,
     "example_connector.ExampleConnector": kinds.ORDERED_WITH_CACHE,
     "example_hidden_states_connector.ExampleHiddenStatesConnector": kinds.ORDERED,
     "flexkv_connector.FlexKVConnectorV1": kinds.UNKNOWN,
@@ -56,6 +57,7 @@ _IN_VLLM: ConnectorTable = {
     "lmcache_connector.LMCacheConnectorV1": kinds.ORDERED_WITH_CACHE,
     "lmcache_mp_connector.LMCacheMPConnectorUpstream": _OLD_LMCACHE_MP,
     "mooncake.mooncake_connector.MooncakeConnector": kinds.ORDERED,
+    "mooncake.mooncake_pull_connector.MooncakePullConnector": kinds.ORDERED,
     "mooncake.store.connector.MooncakeStoreConnector": _mooncake_store,
     "mooncake_store.connector.MooncakeStoreConnector": _mooncake_store,
     "moriio.moriio_connector.MoRIIOConnector": _moriio,
@@ -65,6 +67,7 @@ _IN_VLLM: ConnectorTable = {
     "nixl.connector.NixlPushConnector": replace(_NIXL, loads=Loads.ORDERED_WITH_ONE_RANK),
     "offloading_connector.OffloadingConnector": kinds.OFFLOADING,
     "p2p.p2p_nccl_connector.P2pNcclConnector": replace(_ORDERED_LOADS_ONLY, keeps_cache=False),
+    "prefill_bench_connector.PrefillBenchConnector": _BENCHMARK,
     "simple_cpu_offload_connector.SimpleCPUOffloadConnector": _simple_cpu_offload,
     "umbp.connector.UMBPStoreConnector": kinds.ORDERED_WITH_CACHE,
 }

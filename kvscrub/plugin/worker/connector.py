@@ -24,8 +24,8 @@ class _Event(Protocol):
 def finish_stores_before_clears(runner: ModelRunner, connector: KVConnector) -> None:
     """Call `handle_preemptions`, which waits for stores from reused blocks, before a step clears.
 
-    The V2 runner calls it only after its clear. A runner's own calls in that step do nothing,
-    because a second call could store the cleared blocks.
+    The V2 runner calls it only after its clear until 0.35, and vLLM's CPU runner still does. A
+    runner's own calls in that step do nothing, because a second call could store cleared blocks.
     """
 
     def execute_after_stores(

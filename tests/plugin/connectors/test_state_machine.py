@@ -7,7 +7,9 @@ from kvscrub.plugin.engine.zero_list import ZeroList
 from kvscrub.plugin.worker import startup
 from tests.engines.connector_machine import WANTED, run
 from tests.engines.host import HostError
-from tests.engines.releases import RUNNERS, skip_unless_served
+from tests.engines.releases import RELEASE, RUNNERS, skip_unless_served
+
+NEEDS_0_36 = pytest.mark.skipif(RELEASE < (0, 36), reason="this release has no such feature")
 
 
 def slow(*values):
@@ -23,6 +25,7 @@ def slow(*values):
         ("simple", "windowed", "free", True),
         ("multi", "dense", "allocate", False),
         ("unordered", "dense", "allocate", True),
+        pytest.param("on_preemption", "dense", "free", True, marks=NEEDS_0_36),
         slow("offloading", "windowed", "free", False),
         slow("offloading", "mla", "allocate", True),
         slow("simple", "mamba2_hybrid", "allocate", False),
@@ -63,7 +66,10 @@ def no_notice_of_freed_blocks(patches):
 @pytest.mark.parametrize(
     ("plant", "connector", "name", "mode", "error"),
     [
-        (a_missing_fence, "offloading", "dense", "allocate", "a store read a page"),
+        pytest.param(
+            *(a_missing_fence, "offloading", "dense", "allocate", "a store read a page"),
+            marks=pytest.mark.skipif(RELEASE >= (0, 36), reason="this runner has the safe order"),
+        ),
         (a_missing_wait, "offloading", "dense", "allocate", "blocks .* lost what was written"),
         (a_missing_spare, "unordered", "dense", "allocate", "blocks .* lost what was written"),
         (no_notice_of_freed_blocks, "offloading", "windowed", "free", "a store read a page"),

@@ -26,6 +26,7 @@ PER_TOKEN_SCALES = {"int8_per_token_head": 1, "fp8_per_token_head": 1} | (
 )
 
 needs_0_35 = pytest.mark.skipif(RELEASE < (0, 35), reason="this release has no such feature")
+needs_0_36 = pytest.mark.skipif(RELEASE < (0, 36), reason="this release has no such feature")
 
 
 def selecting(runner):

@@ -41,6 +41,9 @@ SAFE_CACHE_CLASSES = frozenset(
         *(f"vllm.v1.kv_cache_interface.{name}" for name in _SPECS),
         *(f"vllm.v1.core.single_type_kv_cache_manager.{name}" for name in _MANAGERS),
         "vllm.models.kimi_k3.common.dsa_cache.SelfAddressedMLASpec",
+        "vllm.models.nemotron_shortcut.nvidia.sdsa.sdsa_cache.SdsaCoreSpec",
+        "vllm.models.nemotron_shortcut.nvidia.sdsa.sdsa_cache.SdsaIndexerSpec",
+        "vllm.v1.attention.backends.flashinfer.NVFP4AttentionSpec",
     ]
 )
 

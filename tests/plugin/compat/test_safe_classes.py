@@ -12,6 +12,8 @@ NOT_SAFE = {
     "SinkFullAttentionManager",
     "SinkFullAttentionSpec",
     # They move pages between the device's pool and one on the host.
+    "HiSparseDeviceManager",
+    "HiSparseHostManager",
     "HiSparseHotManager",
     "HiSparseHotPageSpec",
     "HiSparseHotSpec",
@@ -22,6 +24,10 @@ NOT_SAFE = {
     "_HiSparseAuxiliaryManager",
     # No layer has this spec. kvscrub looks at the specs that it wraps.
     "UniformTypeKVCacheSpecs",
+    # No layer has these either. They describe the parts of another spec's page.
+    "ComponentSpec",
+    "ConvComponentSpec",
+    "MultiComponentSpec",
 }
 
 

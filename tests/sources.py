@@ -36,14 +36,7 @@ def assert_defined_where_it_says(probe):
 
 def defines(owner, name):
     """Whether `module` or `module:Class` defines, imports or assigns an attribute of this name."""
-    module, _, class_name = owner.partition(":")
-    top, *inner = module.split(".")
-    path = _folder_of(top).joinpath(*inner).with_suffix(".py")
-    scope = _parse(path) if path.exists() else None
-    if scope and class_name:
-        classes = (node for node in scope.body if isinstance(node, ast.ClassDef))
-        scope = next((node for node in classes if node.name == class_name), None)
-    if scope is None:
+    if (scope := _scope_of(owner)) is None:
         return False
     assigned = (
         node.attr
@@ -60,6 +53,32 @@ def defines(owner, name):
     return name in {*assigned, *registered} or any(
         name in _names_bound_by(node) for node in scope.body
     )
+
+
+def public_members(owner):
+    """The fields, methods and instance attributes that `module:Class` itself defines."""
+    scope = _scope_of(owner)
+    assert scope, f"there is no {owner}"
+    of_instances = (
+        node.attr
+        for node in ast.walk(scope)
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and ast.unparse(node.value) == "self"
+    )
+    of_class = (name for node in scope.body for name in _names_bound_by(node))
+    return {name for name in (*of_class, *of_instances) if not name.startswith("_")}
+
+
+def _scope_of(owner):
+    module, _, class_name = owner.partition(":")
+    top, *inner = module.split(".")
+    path = _folder_of(top).joinpath(*inner).with_suffix(".py")
+    scope = _parse(path) if path.exists() else None
+    if scope and class_name:
+        classes = (node for node in scope.body if isinstance(node, ast.ClassDef))
+        return next((node for node in classes if node.name == class_name), None)
+    return scope
 
 
 def source_of(module):

@@ -57,6 +57,9 @@ CONFIGS = {
     "mla": lambda: transformers.DeepseekV3Config(
         **COMMON | {"num_key_value_heads": 2}, first_k_dense_replace=2, q_lora_rank=None
     ),
+    "mixture_of_experts": lambda: transformers.Qwen3MoeConfig(
+        **COMMON, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32
+    ),
     # FlashAttention 3 loads whole pages only if a KV head's queries fill more than one tile.
     "wide_dense": lambda: transformers.LlamaConfig(**WIDE | {"num_key_value_heads": 2}),
     "wide_mla": lambda: transformers.DeepseekV3Config(
@@ -64,6 +67,7 @@ CONFIGS = {
     ),
     "mamba2_hybrid": lambda: mamba2_hybrid_config(64),
     "doubled_mamba2_hybrid": lambda: _doubled_mamba2_hybrid_config(),
+    "attention_then_mamba2": lambda: _attention_then_mamba2_config(),
     "wide_mamba2_hybrid": lambda: mamba2_hybrid_config(512),
     "mamba2_only": lambda: transformers.Mamba2Config(
         vocab_size=1024,
@@ -85,6 +89,13 @@ def _doubled_mamba2_hybrid_config():
     """Two KV heads and two layers in each group, so that their places among the axes matter."""
     config = mamba2_hybrid_config(128)
     config.layer_types, config.num_hidden_layers = config.layer_types * 2, 4
+    return config
+
+
+def _attention_then_mamba2_config():
+    """In this order, the recurrent state depends on what attention has read."""
+    config = mamba2_hybrid_config(64)
+    config.layer_types = config.layer_types[::-1]
     return config
 
 

@@ -12,6 +12,7 @@
 | `engine`           | Typed functions over the engine core and the scheduler's output           |
 | `pause`            | A pause that still waits for steps to end                                 |
 | `preemption`       | Dropping a request's output, preempting it and ending it between steps    |
+| `salts`            | Undoing vLLM's rewrites of a request's `cache_salt`                       |
 | `sampling`         | Where the runners compute logits and sample from them                     |
 | `v1_requests`      | Undoing dropped steps in the state that the V1 runner keeps for a request |
 | `worker`           | Typed functions over a worker                                             |

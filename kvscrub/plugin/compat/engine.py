@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Concatenate, ParamSpec
@@ -220,6 +221,26 @@ def block_tables(step: SchedulerOutput) -> list[Sequence[list[int]]]:
     """For each request for which the step sends block ids, return those ids by cache group."""
     tables = [request.block_ids for request in step.scheduled_new_reqs]
     return [*tables, *filter(None, step.scheduled_cached_reqs.new_block_ids)]
+
+
+def blocks_by_request(steps: Iterable[SchedulerOutput]) -> dict[str, set[int]]:
+    """Return the block ids that these steps send for each request, in a block table or not."""
+    by_request: dict[str, set[int]] = defaultdict(set)
+    for step in steps:
+        for new in step.scheduled_new_reqs:
+            by_request[new.req_id].update(*new.block_ids)
+        cached = step.scheduled_cached_reqs
+        for request_id, table in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            by_request[request_id].update(*table or ())
+        for checkpoints in (probes.PREFILL_CHECKPOINTS.read(step) or {}).values():
+            for request_id, (_, block_id) in checkpoints.items():
+                by_request[request_id].add(block_id)
+    return by_request
+
+
+def split_block_hash(block_hash: bytes) -> tuple[bytes, int]:
+    """Return a block's hash as its request has it, and the block's cache group."""
+    return block_hash[:-4], int.from_bytes(block_hash[-4:], "big")
 
 
 def copy_destinations(step: SchedulerOutput) -> set[int]:

@@ -111,4 +111,8 @@ def finish_with_error(
         events=request.take_events(),
         trace_headers=request.trace_headers,
     )
-    outputs.setdefault(request.client_index, engine.EngineCoreOutputs()).outputs.append(last_output)
+    of_client = outputs.setdefault(request.client_index, engine.EngineCoreOutputs())
+    of_client.outputs.append(last_output)
+    if (packed := probes.PACKED_LOGPROBS.read(of_client)) is not None:
+        # The front end looks up each output's first row by its index. This output has no rows.
+        packed.cu_num_generated_tokens.append(len(packed.logprobs))

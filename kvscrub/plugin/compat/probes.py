@@ -1,6 +1,6 @@
 """Every attribute that only some of vLLM's releases or classes have, and where it is defined."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -17,6 +17,11 @@ class BlockCopy(Protocol):
 
 class ExtensibleKVCache(Protocol):
     physical_bytes: int
+
+
+class LogprobsLists(Protocol):
+    logprobs: Sized
+    cu_num_generated_tokens: list[int]
 
 
 _SPECS = "vllm.v1.kv_cache_interface"
@@ -73,6 +78,16 @@ RECORD_BLOCKS_FOR_ZEROING: Probe[object] = Probe(
 )
 BLOCK_COPIES: Probe[Sequence[BlockCopy]] = Probe(
     "kv_cache_block_copies", Definition("vllm.v1.core.sched.output:SchedulerOutput", since="0.26")
+)
+PREFILL_CHECKPOINTS: Probe[Mapping[int, Mapping[str, tuple[int, int]]]] = Probe(
+    "mamba_prefill_checkpoints",
+    Definition("vllm.v1.core.sched.output:SchedulerOutput", since="0.36"),
+)
+AUXILIARY_OUTPUTS: Probe[object] = Probe(
+    "aux_output_config", Definition("vllm.config.vllm:VllmConfig", since="0.31")
+)
+OBJECT_KEY_PREFIX: Probe[str] = Probe(
+    "object_key_prefix", Definition("vllm.config.aux_output:AuxOutputConfig", since="0.36")
 )
 
 # The runners and their drafters.
@@ -141,6 +156,9 @@ COMPUTE_SAMPLE_LOGITS: Probe[object] = Probe(
 )
 PROMPT_TOKEN_ID_LOGPROBS: Probe[dict[str, object]] = Probe(
     "prompt_token_id_logprobs_dict", Definition("vllm.v1.outputs:ModelRunnerOutput", since="0.31")
+)
+PACKED_LOGPROBS: Probe[LogprobsLists] = Probe(
+    "packed_logprobs", Definition("vllm.v1.engine.__init__:EngineCoreOutputs", since="0.36")
 )
 RESUMED_REQUESTS: Probe[set[str]] = Probe(
     "resumed_req_ids", Definition("vllm.v1.core.sched.output:CachedRequestData", until="0.33")

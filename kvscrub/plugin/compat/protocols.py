@@ -71,6 +71,7 @@ class Request(Protocol):
     num_output_placeholders: int
     is_prefill_chunk: bool
     block_hashes: Sequence[bytes]
+    sampling_params: object | None
     pooling_params: object | None
     trace_headers: Mapping[str, str] | None
 
@@ -134,6 +135,7 @@ class KVConnector(Protocol):
 
 
 class Scheduler(Protocol):
+    vllm_config: VllmConfig
     kv_cache_manager: KVCacheManager
     num_spec_tokens: int
     requests: Mapping[str, Request]

@@ -12,6 +12,7 @@ from kvscrub.adapters.block_ids import IdArray
 from kvscrub.plugin.compat.connectors import without_multi
 from kvscrub.plugin.compat.engine import abort_requests, has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore, Request
+from kvscrub.plugin.compat.salts import stores_auxiliary_outputs
 from kvscrub.plugin.engine.connector.plan import PLAN
 from kvscrub.plugin.engine.connector.stores import StoreFlusher
 from kvscrub.plugin.engine.free_mode import FreedBlockClearer
@@ -207,5 +208,7 @@ def _not_reached(engine: EngineCore) -> list[str]:
         places.append("the encoder cache and the multimodal processor's cache")
     if engine.vllm_config.ec_transfer_config is not None:
         places.append("the store of the encoder-cache connector")
+    if stores_auxiliary_outputs(engine.vllm_config):
+        places.append("the store of auxiliary outputs, such as routed experts")
     # What was not cleared when another request received it can still be the tenant's.
     return places + distinct_limits(call_workers(engine, worker_calls.status))

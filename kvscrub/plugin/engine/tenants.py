@@ -10,6 +10,7 @@ import numpy as np
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.plugin.compat.protocols import KVCacheBlock, Request, Scheduler
+from kvscrub.plugin.compat.salts import client_salt
 from kvscrub.plugin.messages.forget import NO_TENANT, Tenant, tenant_of
 from kvscrub.plugin.patching import Attachment, call_after, call_before
 
@@ -31,7 +32,7 @@ class BlockTenants:
         # A step stores single items, which is several times quicker in these than in NumPy's.
         self._tenants = array("Q", [NO_TENANT]) * num_blocks
         self._is_cleared = bytearray(num_blocks)
-        self._requests = scheduler.requests
+        self._requests, self._config = scheduler.requests, scheduler.vllm_config
         self._allocating_for = ""
         self.has_seen_salt = False
         # Before, because a scheduler can rewrite the salt when it adds the request.
@@ -51,8 +52,8 @@ class BlockTenants:
         np.frombuffer(self._is_cleared, np.bool_)[block_ids] = True
 
     def _note_request(self, request: Request) -> None:
-        if request.cache_salt:
-            _TENANT.set(request, tenant_of(str(request.cache_salt)))
+        if salt := client_salt(request, self._config):
+            _TENANT.set(request, tenant_of(salt))
             if not self.has_seen_salt:
                 self.has_seen_salt = True
                 self._watch_allocations()

@@ -18,7 +18,7 @@ from tests.engines.releases import (
 )
 
 OFF = {"KVSCRUB_MODE": "off"}
-PREFIX = list(range(30, 70))
+PREFIX = list(range(30, 71))
 BATCHES = [[[7], [9, 10], PREFIX], [[*PREFIX[:37], 5, 6, 7]], [[*PREFIX, 1, 2, 3, 4, 5]]]
 PROMPTS = list(itertools.chain(*BATCHES))
 ONE_SHORT_PROMPT = [[[9, 10]]]

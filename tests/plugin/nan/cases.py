@@ -109,6 +109,17 @@ def damaged_running_state(engine):
     damage_in_mid_decode(engine, engine.driver.layer_named("mixer"))
 
 
+def damaged_state_that_a_preemption_would_cache(engine):
+    """vLLM hashes the state at the last block boundary of a decode when it frees the request."""
+    mixer, prompt = engine.driver.layer_named("mixer"), engine.prefix[: engine.block_size - 2]
+    with engine.expecting(aborted=1):
+        name = engine.add(prompt, tokens=9)
+        engine.driver.step_until(lambda: len(engine.driver.tokens(name)) > 3)
+        nans.damage_in(engine.driver, mixer, engine.driver.blocks_of(name, mixer))
+        engine.finish()
+    expect(nans.blocks_with_nan(engine.driver) & engine.driver.cached, set(), "cached with a NaN")
+
+
 def bad_token(engine, outcome="failed", blocks_after=1):
     """It follows a sound prefix, which must stay cached however often it is sent."""
     engine.ask(engine.prefix, tokens=1)
@@ -144,6 +155,17 @@ def storm(engine):
     engine.expect_same(engine.ask(BYSTANDER), clean)
     pool = engine.driver.pool
     expect(pool.get_num_free_blocks(), pool.num_gpu_blocks - 1, "free blocks")
+
+
+def failure_in_a_step_that_sends_log_probabilities(engine):
+    """From 0.36 a step's log-probabilities are one batch, indexed by the step's outputs."""
+    clean = engine.ask(BYSTANDER, tokens=8)
+    with engine.expecting(failed=2):
+        first, bystander, last = engine.ask([BAD_TOKEN, 11], BYSTANDER, [BAD_TOKEN, 12], tokens=8)
+    for name in (first, last):
+        expect(engine.ending(name), ("error", []), name)
+        expect(engine.driver.answer(name), ([], []), name)
+    engine.expect_same([bystander], clean)
 
 
 def bad_token_aborts(engine):

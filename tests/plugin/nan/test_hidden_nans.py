@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import kvscrub
 from kvscrub.plugin.engine.nan import prefills
 from kvscrub.plugin.worker.attention_search import AttentionSearch
 from tests.engines import nans, scenarios
@@ -68,6 +69,39 @@ def state_that_looks_like_nan(engine):
     engine.driver.worker.clear_kv_cache()
 
 
+def state_saved_from_a_damaged_prefix(engine):
+    """The state is finite but wrong, and lies in a block that the request does not hold.
+
+    From 0.36 that is a prefill checkpoint. In 0.35 it can be the copy of a partly filled block.
+    """
+    prefix = engine.prefix[: engine.block_size + 1]
+    for length in (2 * engine.block_size + 3, engine.block_size + 11):
+        prompt = engine.prefix[:length]
+        kvscrub.reset(engine.driver.llm)
+        clean = engine.ask([*prompt, 11], tokens=2)
+        kvscrub.reset(engine.driver.llm)
+        engine.ask(prefix, tokens=1)
+        damaged, *_ = nans.cached_blocks(engine.driver, engine.attention)
+        nans.damage_in(engine.driver, engine.attention, [damaged])
+        with engine.expecting(recovered=1):
+            engine.ask(prompt, tokens=2)
+        with engine.expecting():
+            (again,) = engine.ask([*prompt, 11], tokens=2)
+        assert engine.cached_tokens(again) > len(prefix)
+        engine.expect_same([again], clean)
+
+
+def hit_on_blocks_computed_from_a_damaged_prefix(engine):
+    """The second request hits what the first writes in that step. Its window is past the damage."""
+    longer = engine.prefix + scenarios.random_prompt(3, 3 * engine.block_size)
+    clean = engine.ask(longer, [*longer, 11], tokens=2)
+    kvscrub.reset(engine.driver.llm)
+    engine.ask(engine.prefix, tokens=1)
+    *_, damaged = nans.cached_blocks(engine.driver, engine.attention)
+    nans.damage_in(engine.driver, engine.attention, [damaged])
+    engine.expect_same(engine.ask(longer, [*longer, 11], tokens=2), clean)
+
+
 def damage_in_the_drafters_prefix(engine):
     drafter = max(engine.driver.layers)
     clean = engine.ask(engine.prefix)
@@ -106,10 +140,24 @@ def test_chunks_under_a_window_with_synchronous_scheduling(cpu_host):
 
 
 @pytest.mark.slow
+def test_a_request_that_holds_only_finite_results_of_a_hidden_nan_is_recomputed(cpu_host):
+    to_run = [hide_nans, hit_on_blocks_computed_from_a_damaged_prefix]
+    run(cpu_host, "windowed", RUNNERS[-1], to_run, max_num_batched_tokens=128)
+
+
+@pytest.mark.slow
 def test_a_recurrent_state_is_not_read_as_attentions_values(cpu_host):
     to_run = [state_that_looks_like_nan]
     options = {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
     run(cpu_host, "mamba2_hybrid", RUNNERS[-1], to_run, ABORT, **options)
+
+
+@pytest.mark.slow
+@needs_0_35
+def test_a_state_that_was_computed_from_a_hidden_nan_leaves_the_cache(host):
+    to_run = [hide_nans, state_saved_from_a_damaged_prefix]
+    options = options_for(host, "attention_then_mamba2", prefix_match_unit=8, async_scheduling=True)
+    host.run(run_cases, host.model("attention_then_mamba2"), options, to_run, environment=RECOVER)
 
 
 @pytest.mark.slow

@@ -36,7 +36,12 @@ def run(host, name, runner, to_run, environment=RECOVER, **changes):
 @pytest.mark.hooks
 @every_runner
 def test_a_dense_model(host, runner):
-    to_run = [cases.damaged_prefix, cases.damage_in_mid_decode_with_seeds, cases.storm]
+    to_run = [
+        cases.damaged_prefix,
+        cases.damage_in_mid_decode_with_seeds,
+        cases.storm,
+        cases.failure_in_a_step_that_sends_log_probabilities,
+    ]
     status = run(
         host,
         "dense",
@@ -83,6 +88,12 @@ def test_the_rarer_causes_with_synchronous_scheduling(cpu_host, runner):
 def test_a_hybrid(host, runner):
     to_run = [cases.damaged_saved_state, cases.damaged_running_state]
     run(host, "mamba2_hybrid", runner, to_run + cases.EVERY_MODEL * host.has_gpu)
+
+
+@pytest.mark.slow
+@needs_0_35
+def test_a_preemption_caches_no_damaged_state(cpu_host):
+    run(cpu_host, "mamba2_hybrid", "V2", [cases.damaged_state_that_a_preemption_would_cache], ABORT)
 
 
 @pytest.mark.slow

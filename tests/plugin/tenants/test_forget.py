@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from contextlib import contextmanager
 from datetime import datetime
 
 import pytest
@@ -24,6 +25,7 @@ from tests.engines.releases import (
     RELEASE,
     RUNNERS,
     needs_0_35,
+    needs_0_36,
     selecting,
     skip_unless_served,
 )
@@ -198,16 +200,78 @@ def test_a_forget_that_could_not_be_complete_is_refused(cpu_host, connector, mod
 
 
 def forget_a_rewritten_salt(model, options):
+    from vllm.v1.core.sched.prefix_lm_scheduler import prefix_lm_salt
+
     with driving(model, options) as engine:
-        engine.add("0", PROMPT[:17], 1, salt=LEAVES, extra_args={"prefix_lm_len": 4})
-        assert [request.cache_salt for request in engine.scheduler.requests.values()] != [LEAVES]
-        engine.finish()
-        kvscrub.forget(engine.llm, LEAVES)
-        assert engine.dirty == engine.cached == set()
+        # The scheduler rewrites the first. vLLM's decisions API sends the second for that salt.
+        for salt in (LEAVES, prefix_lm_salt(PROMPT[:4], LEAVES)):
+            engine.add("0", PROMPT[:17], 1, salt=salt, extra_args={"prefix_lm_len": 4})
+            (request,) = engine.scheduler.requests.values()
+            assert request.cache_salt != LEAVES
+            engine.finish()
+            kvscrub.forget(engine.llm, LEAVES)
+            assert engine.dirty == engine.cached == set()
 
 
 @needs_0_35
-def test_the_salt_is_the_callers_even_if_the_scheduler_rewrites_it(cpu_host):
+def test_the_salt_is_the_callers_even_if_a_prefix_lm_request_rewrites_it(cpu_host):
     scheduler = "vllm.v1.core.sched.prefix_lm_scheduler.PrefixLMScheduler"
     options = cpu_host.engine_defaults | {"scheduler_cls": scheduler}
     cpu_host.run(forget_a_rewritten_salt, cpu_host.model("dense"), options)
+
+
+class ObjectsInMemory(dict):
+    """The part of vLLM's `AuxObjectStore` that an engine uses."""
+
+    @classmethod
+    def create(cls):
+        return cls()
+
+    def put_batch(self, keys, values):
+        self.update(zip(keys, values, strict=True))
+
+    def close(self):
+        self.clear()
+
+
+@contextmanager
+def without_compiled_experts():
+    """Only a mixture of experts has auxiliary outputs, and its kernels need an accelerator."""
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+    from vllm.model_executor.layers.fused_moe.router import fused_topk_router
+
+    def route(gating_output, topk, **others):
+        return *gating_output.softmax(-1).topk(topk), None
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(fused_topk_router, "fused_topk", route)
+        patches.setattr(UnquantizedFusedMoEMethod, "is_monolithic", False)
+        patches.setattr(UnquantizedFusedMoEMethod, "apply", lambda method, layer, x, **routing: x)
+        yield
+
+
+def forget_with_auxiliary_outputs(model, options):
+    with without_compiled_experts(), driving(model, options) as engine:
+        kvscrub.reset(engine.llm)
+        engine.ask(PROMPT, 1, salt=STAYS)
+        engine.ask(PROMPT, 1)
+        others = engine.dirty
+        engine.ask(PROMPT, 1, salt=LEAVES)
+        receipt = kvscrub.forget(engine.llm, LEAVES)
+        assert engine.dirty <= others
+        hits = [engine.ask(PROMPT, 1, salt=salt)[1] for salt in (LEAVES, STAYS, None)]
+        return receipt, hits
+
+
+@needs_0_36
+def test_the_salt_is_the_callers_even_if_auxiliary_outputs_rewrite_it(cpu_host):
+    auxiliary = {
+        "enable_return_routed_experts": True,
+        "object_key_prefix": "run-1",
+        "object_store": f"{__name__}.ObjectsInMemory",
+    }
+    options = cpu_host.engine_defaults | {"aux_output_config": auxiliary}
+    arguments = cpu_host.model("mixture_of_experts"), options
+    receipt, hits = cpu_host.run(forget_with_auxiliary_outputs, *arguments)
+    assert (receipt["blocks"], hits) == (3, [0, 32, 32])
+    assert receipt["not_reached"] == ["the store of auxiliary outputs, such as routed experts"]

@@ -5,8 +5,19 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvscrub.plugin.compat.engine import block_sizes
-from kvscrub.plugin.compat.protocols import EngineCore, KVCacheManager, Request, Scheduler
+from kvscrub.plugin.compat.engine import (
+    block_sizes,
+    blocks_by_request,
+    copy_destinations,
+    split_block_hash,
+)
+from kvscrub.plugin.compat.protocols import (
+    EngineCore,
+    KVCacheManager,
+    Request,
+    Scheduler,
+    SchedulerOutput,
+)
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.nan import Layer
 from kvscrub.plugin.messages.ranks import gather
@@ -20,8 +31,8 @@ class Block(NamedTuple):
     group: int
     start: int
     end: int
-    is_held: bool
-    """False if only the prefix cache has it, as it has a saved state or a window's past."""
+    is_own: bool
+    """Whether the request holds it or has just written it. If not, it only has the same hash."""
 
 
 @dataclass(frozen=True)
@@ -39,21 +50,44 @@ class RequestScan:
     def bad_block_ids(self, from_token: int) -> set[int]:
         """Return the blocks to evict: the non-finite ones, and those that reach past `from_token`.
 
-        A finite block that the request does not hold stays cached, since it may be the sound copy
+        A finite block that is not the request's own stays cached, since it may be the sound copy
         that other requests share, unless some layer could not be searched.
         """
         return {
             block.block_id
             for block in self.blocks
             if block in self.non_finite
-            or (block.end > from_token and (block.is_held or not self.is_complete))
+            or (block.end > from_token and (block.is_own or not self.is_complete))
+        }
+
+    def ids_that_spoil_readers(self, hit_tokens: int) -> set[int]:
+        """Return the non-finite blocks, and those that the request computed from a bad block.
+
+        The latter can be finite, because attention can turn a NaN into a number.
+        """
+        first = self.first_bad_block
+        from_token = max(hit_tokens, first.start if first else 0)
+        return {
+            block.block_id
+            for block in self.blocks
+            if block in self.non_finite or (block.is_own and block.end > from_token)
         }
 
 
-def scan_requests(engine: EngineCore, requests: Sequence[Request]) -> list[RequestScan]:
-    """Search the requests' blocks on every worker, after the steps in flight have written them."""
-    manager = engine.scheduler.kv_cache_manager
-    blocks_of_each = [_blocks_of(request, manager) for request in requests]
+def scan_requests(
+    engine: EngineCore, requests: Sequence[Request], steps: Sequence[SchedulerOutput]
+) -> list[RequestScan]:
+    """Search the requests' blocks on every worker, after the steps in flight have written them.
+
+    `steps` has the step with the NaN and the later ones. They can leave a request's data in cached
+    blocks that it does not hold: a prefill checkpoint, a copy of its state, or a window's past.
+    """
+    manager, sent = engine.scheduler.kv_cache_manager, blocks_by_request(steps)
+    copies = set[int]().union(*map(copy_destinations, steps))
+    blocks_of_each = [
+        _blocks_of(request, manager, copies.union(sent.get(request.request_id, ())))
+        for request in requests
+    ]
     by_group: dict[int, set[int]] = defaultdict(set)
     for blocks in blocks_of_each:
         for block in blocks:
@@ -82,13 +116,12 @@ def scan_requests(engine: EngineCore, requests: Sequence[Request]) -> list[Reque
     ]
 
 
-def running_holders(scheduler: Scheduler, scans: Sequence[RequestScan]) -> list[Request]:
-    """Return the running requests that hold a non-finite block from any of these scans.
+def running_holders(scheduler: Scheduler, block_ids: set[int]) -> list[Request]:
+    """Return the running requests that hold any of these blocks.
 
     Pooling requests are left to meet the NaN, because V1 keeps their partial results on preemption.
     """
     manager = scheduler.kv_cache_manager
-    block_ids = {block.block_id for scan in scans for block in scan.non_finite}
     if not any(manager.block_pool.blocks[block_id].ref_cnt for block_id in block_ids):
         return []
     return [
@@ -110,9 +143,12 @@ class CachedBlocks:
         return {block.block_id for block, before in self._hashes if block.block_hash == before}
 
 
-def _blocks_of(request: Request, manager: KVCacheManager) -> list[Block]:
-    """Return the blocks that the request holds, and the others that have its prefix hashes."""
-    by_id = {block.block_id: block for block in _cached_blocks_of(request, manager)}
+def _blocks_of(request: Request, manager: KVCacheManager, written: set[int]) -> list[Block]:
+    """Return the blocks that the request holds, and the others that have its prefix hashes.
+
+    Those of the others that are in `written` count as its own.
+    """
+    by_id = {block.block_id: block for block in _cached_blocks_of(request, manager, written)}
     tables = manager.get_blocks(request.request_id).blocks
     for group, (table, size) in enumerate(zip(tables, block_sizes(manager), strict=True)):
         for index, block in enumerate(table):
@@ -122,10 +158,18 @@ def _blocks_of(request: Request, manager: KVCacheManager) -> list[Block]:
     return list(by_id.values())
 
 
-def _cached_blocks_of(request: Request, manager: KVCacheManager) -> Iterator[Block]:
+def _cached_blocks_of(
+    request: Request, manager: KVCacheManager, written: set[int]
+) -> Iterator[Block]:
     pool = manager.block_pool
+    # Of several blocks with one hash, the pool's lookup returns only the first.
+    written_by_hash: dict[tuple[bytes, int], list[int]] = defaultdict(list)
+    for block_id in written:
+        if hash_and_group := pool.blocks[block_id].block_hash:
+            written_by_hash[split_block_hash(hash_and_group)].append(block_id)
     for group, size in enumerate(block_sizes(manager)):
         for index, block_hash in enumerate(request.block_hashes):
-            for block in pool.get_cached_block(block_hash, [group]) or ():
-                end = (index + 1) * pool.hash_block_size
-                yield Block(block.block_id, group, (end - 1) // size * size, end, False)
+            found = [block.block_id for block in pool.get_cached_block(block_hash, [group]) or ()]
+            end = (index + 1) * pool.hash_block_size
+            for block_id in (*found, *written_by_hash.get((block_hash, group), ())):
+                yield Block(block_id, group, (end - 1) // size * size, end, block_id in written)

@@ -5,7 +5,7 @@ programs, it leaves out a split whose sum is NaN, and the answer is finite but w
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain
@@ -25,7 +25,12 @@ from kvscrub.plugin.messages.rpc import call_workers, start_call
 @dataclass
 class Search:
     tables: dict[str, Sequence[list[int]]]
-    """Each request's block ids in each cache group, as they were when the step was scheduled."""
+    """Each request's block ids in each cache group, as they were when the step was scheduled.
+
+    They are in the step's order, in which a request can hit what an earlier one writes.
+    """
+    first_tokens: dict[str, int]
+    """The position of the first token that the step computes for each request."""
     answers: Future[list[list[int]]] | None = None
 
 
@@ -48,9 +53,14 @@ class PrefillSearches:
     def plan(self, step: SchedulerOutput) -> None:
         """Record the blocks of a new step's prefills, and drop ended prefills from `prefilling`."""
         requests = self._engine.scheduler.requests
-        in_step = self.prefilling.intersection(step.num_scheduled_tokens)
-        if in_step and self._groups:
-            self.by_step[id(step)] = Search({name: self._blocks_of(name) for name in in_step})
+        first_tokens = {
+            name: requests[name].num_computed_tokens - num_tokens
+            for name, num_tokens in step.num_scheduled_tokens.items()
+            if name in self.prefilling
+        }
+        if first_tokens and self._groups:
+            tables = {name: self._blocks_of(name) for name in first_tokens}
+            self.by_step[id(step)] = Search(tables, first_tokens)
         self.prefilling = {
             name for name in self.prefilling if name in requests and requests[name].is_prefill_chunk
         }
@@ -72,14 +82,30 @@ class PrefillSearches:
         own = set[int]().union(*(search.answers or self._start(search)).result())
         if not (bad_blocks := union_over_ranks(self._engine.vllm_config, own)):
             return set()
-        get_block_ids = self._engine.scheduler.kv_cache_manager.get_block_ids
-        return {
-            name
-            for name, table in search.tables.items()
-            if (its_own := bad_blocks.intersection(chain(*table)))
+        return set(self._readers_of(set(bad_blocks), search))
+
+    def _readers_of(self, bad_blocks: set[int], search: Search) -> Iterator[str]:
+        """Yield the requests that read a bad block, or one that the step computed from it."""
+        manager = self._engine.scheduler.kv_cache_manager
+        sizes = block_sizes(manager)
+        for name, tables in search.tables.items():
+            read = bad_blocks.intersection(chain(*tables))
             # A search that was not queued ran after later steps, which may have reused a block.
-            and (self._can_queue or not its_own.isdisjoint(chain(*get_block_ids(name))))
-        }
+            if not self._can_queue and read:
+                read.intersection_update(chain(*manager.get_block_ids(name)))
+            if not read:
+                continue
+            yield name
+            with_sizes = list(zip(tables, sizes, strict=True))
+            first_bad_token = min(
+                index * size
+                for table, size in with_sizes
+                for index, block_id in enumerate(table)
+                if block_id in read
+            )
+            from_token = max(first_bad_token, search.first_tokens[name])
+            for table, size in with_sizes:
+                bad_blocks.update(set(table[from_token // size :]) - {NULL_BLOCK})
 
     def _blocks_of(self, request_id: str) -> Sequence[list[int]]:
         manager = self._engine.scheduler.kv_cache_manager

@@ -9,6 +9,7 @@ from kvscrub.plugin.compat import preemption
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
     Request,
+    SchedulerOutput,
 )
 from kvscrub.plugin.engine.connector.plan import ConnectorPlan
 from kvscrub.plugin.engine.free_mode import FreedBlockClearer
@@ -82,24 +83,32 @@ class NanRecovery:
     def _engine(self) -> EngineCore:
         return cast(EngineCore, self._get_engine())
 
-    def _after_step(self, with_nan: list[Request], outputs: OutputsByClient) -> None:
+    def _after_step(
+        self, with_nan: list[Request], steps: list[SchedulerOutput], outputs: OutputsByClient
+    ) -> None:
         self._close_ended_events()
         if with_nan:
-            self._handle_nans(with_nan, outputs)
+            self._handle_nans(with_nan, steps, outputs)
         self._reporter.send_counts(self._engine)
 
-    def _handle_nans(self, with_nan: list[Request], outputs: OutputsByClient) -> None:
-        """Restart or end these requests, then restart the others that hold their NaN blocks."""
+    def _handle_nans(
+        self, with_nan: list[Request], steps: list[SchedulerOutput], outputs: OutputsByClient
+    ) -> None:
+        """Restart or end these requests, then restart the others that hold their bad blocks."""
         steps_to_undo: dict[str, int] = {}
-        scans = scan_requests(self._engine, with_nan)
+        bad_ids: set[int] = set()
+        scans = scan_requests(self._engine, with_nan, steps)
         for request, scan in zip(with_nan, scans, strict=True):
             steps_to_undo[request.request_id] = 1 + self._steps.drop_later_outputs(request)
+            if scan.non_finite:
+                bad_ids |= scan.ids_that_spoil_readers(HIT_TOKENS.get(request))
             self._restart_or_end(request, scan, outputs)
-        # A holder has computed NaN blocks of its own, which yet other requests can hold.
-        while holders := running_holders(self._engine.scheduler, scans):
-            scans = scan_requests(self._engine, holders)
+        # A holder has computed bad blocks of its own, which yet other requests can hold.
+        while holders := running_holders(self._engine.scheduler, bad_ids):
+            scans = scan_requests(self._engine, holders, steps)
             for request, scan in zip(holders, scans, strict=True):
                 steps_to_undo[request.request_id] = self._steps.drop_later_outputs(request)
+                bad_ids |= scan.ids_that_spoil_readers(HIT_TOKENS.get(request))
                 self._evict_and_preempt(self._event_of(request, scan), scan)
         call_workers(self._engine, worker_calls.undo_steps, steps_to_undo)
 
@@ -156,12 +165,15 @@ class NanRecovery:
             from_token = event.hit_tokens
         else:
             from_token = 0
-        self._evict(scan.bad_block_ids(from_token))
+        bad_ids = scan.bad_block_ids(from_token)
+        self._evict(bad_ids)
         # In one prefill, a NaN can spread back through masked attention to the tokens before it.
         # That says nothing of the copies that the connector has.
         if self._connector and not event.skips_prefix_cache:
             self._connector.refuse_loads(event.request, from_token)
         self._preempter.preempt(self._engine.scheduler, event.request)
+        # vLLM hashes the last recurrent state of a decode only when it frees the request's blocks.
+        self._manager.block_pool.evict_blocks(bad_ids)
 
     def _evict(self, block_ids: set[int]) -> None:
         if block_ids and self._clearer:

@@ -24,9 +24,11 @@ OutputsByClient: TypeAlias = dict[int, EngineCoreOutputs]
 
 
 class StepFilter:
-    """Hooks the scheduler, and calls `after_step(requests_with_nan, outputs)` after its update.
+    """Calls `after_step(requests_with_nan, steps, outputs)` after the scheduler's update.
 
     It does so for a step with a new NaN, and for every step while `open_events` is not empty.
+    `steps` has that step, and those still in flight.
+
     In a step that only decodes it makes no Python call, since each one shows in a small model's
     speed. For the same reason the hooks do not go through `patching.wrap`.
     """
@@ -35,7 +37,7 @@ class StepFilter:
         self,
         scheduler: Scheduler,
         searches: PrefillSearches,
-        after_step: Callable[[list[Request], OutputsByClient], None],
+        after_step: Callable[[list[Request], list[SchedulerOutput], OutputsByClient], None],
         open_events: Sized,
     ) -> None:
         self._searches = searches
@@ -92,7 +94,8 @@ class StepFilter:
         outputs = self._update(step, output)
         if with_nan or self._open_events:
             known = (self._requests[name] for name in with_nan if name in self._requests)
-            self._after_step([request for request in known if not request.is_finished()], outputs)
+            unfinished = [request for request in known if not request.is_finished()]
+            self._after_step(unfinished, [step, *self._in_flight], outputs)
         return outputs
 
     def _skip_failed_steps(self, step: SchedulerOutput) -> None:

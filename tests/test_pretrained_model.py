@@ -1,50 +1,51 @@
 """A pretrained model, served from a wheel outside the checkout, answers as without kvscrub."""
 
-import json
 import subprocess
 
+import openai
 import pytest
 
-from kvscrub.harness.interpreter import interpreter_environment
+from kvscrub.harness.interpreter import ENGINE_DEFAULTS, interpreter_environment
 from kvscrub.harness.isolation import local_environment
-
-COMPLETE = """
-import json, sys
-from pathlib import Path
-from vllm import LLM, SamplingParams
-import kvscrub
-from kvscrub.harness.interpreter import ENGINE_DEFAULTS
-from kvscrub.harness.isolation import rendezvous_through_files
-
-rendezvous_through_files(Path.cwd())
-llm = LLM(sys.argv[1], **ENGINE_DEFAULTS | {"dtype": "float32"})
-(output,) = llm.generate("The capital of France is", SamplingParams(temperature=0, max_tokens=3))
-answer = output.outputs[0]
-print(json.dumps([list(answer.token_ids), answer.text, *kvscrub.status(llm), kvscrub.__file__]))
-"""
+from tests.engines.processes import FORKED
+from tests.engines.server import serving
 
 
 @pytest.mark.slow
-def test_the_same_tokens_with_the_plugin_as_without(
-    pretrained_model, wheel_environment, users_environment, tmp_path
+def test_the_openai_client_gets_the_same_tokens_with_the_plugin_as_without(
+    pretrained_model, wheel_environment, users_environment, tmp_path, monkeypatch
 ):
+    monkeypatch.chdir(tmp_path)
     users_environment.pop("PYTHONPATH", None)
     environment = interpreter_environment(local_environment(users_environment), tmp_path)
-    environment |= {"KVSCRUB_BACKEND": "cuda", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    environment |= FORKED | {"KVSCRUB_BACKEND": "cuda", "TORCHDYNAMO_DISABLE": "1"}
+    python = wheel_environment / "bin/python"
+    options = ENGINE_DEFAULTS | {"dtype": "float32", "skip_tokenizer_init": False}
 
-    def complete(mode):
-        command = [wheel_environment / "bin/python", "-c", COMPLETE, pretrained_model]
-        options = {"env": environment | {"KVSCRUB_MODE": mode}, "cwd": tmp_path, "text": True}
-        lines = subprocess.check_output(command, **options).splitlines()
-        (result,) = [line for line in lines if line.startswith("[[")]
-        print(result)
-        return json.loads(result)
+    def complete(settings):
+        """Returns the answer, and the exit status of `kvscrub status`."""
+        program = python, "-m", "vllm.entrypoints.cli.main", "serve"
+        with (
+            serving(pretrained_model, options, environment | settings, tmp_path, program) as server,
+            openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client,
+        ):
+            (choice,) = client.completions.create(
+                model=pretrained_model,
+                prompt="The capital of France is",
+                temperature=0,
+                max_tokens=3,
+                extra_body={"return_token_ids": True},
+            ).choices
+            if not settings:
+                cleared = 'kvscrub_blocks_cleared_total{cause="allocate",engine="0",rank="0"} 1.0'
+                server.wait_until(lambda: cleared in server.call("GET", "/metrics")[1])
+            return choice, server.run_status_command()[0]
 
-    stock_tokens, _, stock_status, _ = complete("off")
-    tokens, text, status, package = complete("allocate")
+    (stock, stock_status), (answer, status) = complete({"KVSCRUB_MODE": "off"}), complete({})
 
-    assert tokens == stock_tokens
-    assert text.startswith(" Paris")
-    assert (stock_status["protected"], status["protected"]) == (False, True)
-    assert status["blocks_cleared"] > 0
+    assert answer.token_ids == stock.token_ids
+    assert answer.text.startswith(" Paris")
+    assert (stock_status, status) == (1, 0)
+    find_package = [python, "-c", "import kvscrub; print(kvscrub.__file__)"]
+    package = subprocess.check_output(find_package, env=environment, text=True)
     assert package.startswith(str(wheel_environment))

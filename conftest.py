@@ -34,6 +34,8 @@ PATHS_FOR_MODEL = (
     "tests/adapters/test_non_finite.py",
     "tests/ascend",
 )
+# A 310P's default, which a program that uses the library may keep. A server turns it off.
+_WITH_JIT_COMPILE = Target("ascend-310p", "npu")
 
 
 @pytest.fixture(
@@ -46,10 +48,13 @@ PATHS_FOR_MODEL = (
         pytest.param(Target("torch", "npu"), id="torch-ascend", marks=pytest.mark.ascend),
         pytest.param(Target("ascend-310p", "npu"), id="310p", marks=pytest.mark.ascend_310p),
         pytest.param(Target("torch", "npu"), id="torch-310p", marks=pytest.mark.ascend_310p),
+        pytest.param(_WITH_JIT_COMPILE, id="310p-jit-compile", marks=pytest.mark.ascend_310p),
     ]
 )
 def target(request):
     """Every built-in back end, for the conformance suite and for `tests/adapters`."""
+    if request.param.device == "npu":
+        torch.npu.set_compile_mode(jit_compile=request.param is _WITH_JIT_COMPILE)
     if request.param == Target("cuda", "cpu"):
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("on this machine Triton compiles its kernels")

@@ -35,6 +35,11 @@ class Backend:
     """A module or package of tests, which the conformance suite adds where this back end serves."""
     plan_search: Callable[[Layout], non_finite.FlagBlocks] | None = None
     """`find_non_finite` for a layout of one dtype, if that is quick enough for a step."""
+    configure_as_in_server: Callable[[], None] = lambda: None
+    """Sets the process-wide options of the vendor's library that vLLM's worker sets.
+
+    Commands that start no worker call it, so that they run the same operators as a server.
+    """
 
     def __post_init__(self) -> None:
         require_lower_case("a back end's name", self.name)

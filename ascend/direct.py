@@ -30,7 +30,10 @@ class DirectZeroer(KVBlockZeroer):
     def __init__(self, backend: str, layout: Layout) -> None:
         super().__init__(backend, layout)
         self._tiled = _distinct(view for view in layout.views if tiled.is_tiled(view.tensor))
+        for view in self._tiled:
+            tiled.require_clearable(view)
         self._windows = list(_plain_windows(layout))
+        self._needs_newer_operators = any(map(_is_beyond_older_operators, self._windows))
         self._writes_through_views = bool(self._tiled)
 
     @property
@@ -48,6 +51,7 @@ class DirectZeroer(KVBlockZeroer):
                 "clear_all cannot run under graph capture, which takes no write to a tiled tensor "
                 f"such as {self._tiled[0].name}"
             )
+        self._require_usable_operators()
         everything = range(self.num_blocks)
         in_part = []
         for view in self._tiled:
@@ -62,6 +66,7 @@ class DirectZeroer(KVBlockZeroer):
     @torch.inference_mode()
     def _flag_dirty_blocks(self) -> torch.Tensor:
         """Scan on the host, because a 310P's reductions take few dtypes."""
+        self._require_usable_operators()
         everything = range(self.num_blocks)
         dirty = torch.zeros(self.num_blocks, dtype=torch.bool, device="cpu")
         for window in self._windows:
@@ -81,7 +86,17 @@ class DirectZeroer(KVBlockZeroer):
         self._tiled.clear()
         self._windows.clear()
 
+    def _require_usable_operators(self) -> None:
+        """Check on each call, because a program can turn `jit_compile` on at any time."""
+        if self._needs_newer_operators and compiles_each_shape():
+            raise InvalidValueError(
+                "with jit_compile on, torch_npu cannot address blocks that have gaps in words "
+                "that are narrower than their storage's dtype; call "
+                "torch.npu.set_compile_mode(jit_compile=False) first"
+            )
+
     def _zero_spans(self, spans: list[range]) -> None:
+        self._require_usable_operators()
         self._zero_tiled(self._tiled, spans)
         self._zero_plain(spans)
 
@@ -137,6 +152,12 @@ def merge_neighbours(ids: Iterable[int]) -> list[range]:
 def _pieces(window: torch.Tensor, span: range) -> Iterator[slice]:
     blocks = max(1, _MAX_STAGED_BYTES * len(window) // window.nbytes)
     return (slice(first, min(first + blocks, span.stop)) for first in span[::blocks])
+
+
+def _is_beyond_older_operators(window: torch.Tensor) -> bool:
+    """They reach a strided tensor through its whole storage, which they would take for smaller."""
+    is_understated = tiled.described_bytes(window) < _reachable_bytes(window)
+    return is_understated and not window.is_contiguous()
 
 
 def _distinct(views: Iterable[ResolvedView]) -> list[ResolvedView]:

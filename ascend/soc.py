@@ -26,9 +26,29 @@ def soc_of(code: int) -> Soc:
 
 
 def detect_soc() -> Soc | None:
-    """The family of this machine's NPU, or None if it has none."""
+    """The family of this machine's NPU, or None if it has none.
+
+    This initialises the NPU, which a process that is forked afterwards cannot use.
+    """
     if find_spec("torch_npu") is None:
         return None
     import torch_npu
 
     return soc_of(torch_npu.npu.get_soc_version()) if torch_npu.npu.is_available() else None
+
+
+def reason_nans_never_arise() -> str | None:
+    """Return why the NPU computes no NaN and no infinity, or None if it follows IEEE 754."""
+    import torch_npu
+
+    if torch_npu.npu.utils.is_support_inf_nan():
+        return None
+    cause = (
+        "INF_NAN_MODE_FORCE_DISABLE=1 selects that mode"
+        if detect_soc() in (Soc.A2, Soc.A3)
+        else "this NPU has no other mode"
+    )
+    return (
+        "the NPU saturates, so that it computes 0 in place of NaN and the largest finite value in "
+        f"place of infinity ({cause})"
+    )

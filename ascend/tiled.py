@@ -3,7 +3,9 @@
 import torch
 import torch_npu
 
+from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.adapters.views import ResolvedView
+from kvscrub.ascend.soc import Soc, detect_soc
 
 # NCHW, NHWC, ND and NCDHW.
 _PLAIN_FORMATS = (0, 1, 2, 30)
@@ -14,6 +16,29 @@ _TILE_SIDE = 16
 def is_tiled(tensor: torch.Tensor) -> bool:
     """The format belongs to the storage, so it is the same for every view."""
     return int(torch_npu.get_npu_format(tensor)) not in _PLAIN_FORMATS
+
+
+def described_bytes(tensor: torch.Tensor) -> int:
+    """The size that torch_npu's older operators take the tensor's storage to have.
+
+    They combine the number of elements that the storage was allocated with and the view's dtype.
+    """
+    return int(torch_npu.get_storage_size(tensor)) * tensor.itemsize
+
+
+def require_clearable(view: ResolvedView) -> None:
+    """Refuse a tiled view for which torch_npu's `zero_` on a slice could write the wrong bytes."""
+    tensor = view.tensor
+    if detect_soc() is not Soc.ASCEND_310P:
+        # On later chips, torch_npu 2.13 can drop the conversion that writes the slice back.
+        fault = "kvscrub can clear such a tensor only on a 310P"
+    elif tensor.ndim < 2:
+        fault = "this view of it has one dimension; pass the tensor in its own shape"
+    elif described_bytes(tensor) != tensor.untyped_storage().nbytes():
+        fault = "this view of it has another dtype; pass the tensor in its own dtype"
+    else:
+        return
+    raise UnsafeLayoutError(f"{view.name} has a tiled format, such as FRACTAL_NZ, and {fault}")
 
 
 def covers_storage(tensor: torch.Tensor) -> bool:

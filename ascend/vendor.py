@@ -12,7 +12,7 @@ from kvscrub.adapters.non_finite import find_non_finite
 from kvscrub.adapters.vendor import Backend, Choice, Vendor
 from kvscrub.adapters.views import ResolvedView
 from kvscrub.adapters.zeroer import KVBlockZeroer
-from kvscrub.ascend.soc import A2_OR_LATER, Soc, detect_soc
+from kvscrub.ascend.soc import A2_OR_LATER, Soc, detect_soc, reason_nans_never_arise
 
 
 def _choose(device: torch.device) -> Choice:
@@ -45,15 +45,28 @@ def _load_310p() -> type[KVBlockZeroer]:
 
 def _find_non_finite(view: ResolvedView, block_ids: IdArray) -> IdArray:
     """Search on the host, because a 310P's operators take few dtypes."""
+    from kvscrub.ascend.direct import warn_once
     from kvscrub.ascend.tiled import is_tiled
 
+    if reason := reason_nans_never_arise():
+        warn_once("kvscrub's search for NaN and infinity cannot find an overflow: %s.", reason)
     if len(block_ids) and is_tiled(view.tensor):
         # In one piece, since reading any slice converts the whole tensor.
         view = replace(view, tensor=view.tensor.cpu())
     return find_non_finite(view, block_ids, on_host=True)
 
 
-_backend: Callable[..., Backend] = partial(Backend, find_non_finite=_find_non_finite)
+def _turn_jit_compile_off() -> None:
+    """With it on, as it is by default on a 310P, torch_npu uses its older set of operators."""
+    import torch_npu
+
+    if not torch_npu.npu.is_jit_compile_false():
+        torch_npu.npu.set_compile_mode(jit_compile=False)
+
+
+_backend: Callable[..., Backend] = partial(
+    Backend, find_non_finite=_find_non_finite, configure_as_in_server=_turn_jit_compile_off
+)
 
 
 VENDOR = Vendor(

@@ -6,6 +6,7 @@ import torch
 
 from kvscrub.adapters.errors import UnsafeLayoutError
 from kvscrub.adapters.views import CacheView
+from kvscrub.ascend import soc, tiled
 from kvscrub.ascend.integration import layers, probes, releases
 from kvscrub.ascend.integration.protocols import BlockZeroer
 from kvscrub.integration.attributes import require
@@ -31,6 +32,9 @@ class AscendRunnerAdapter(RunnerAdapter):
             return "with enable_reduce_sample, each rank sees only a part of the vocabulary"
         return None
 
+    def reason_nans_never_arise(self) -> str | None:
+        return soc.reason_nans_never_arise()
+
     def cache_views(self) -> list[GroupViews]:
         groups = []
         for specs in self._specs:
@@ -48,6 +52,13 @@ class AscendRunnerAdapter(RunnerAdapter):
     def readable(self, rows: torch.Tensor) -> torch.Tensor:
         """Copy to the host, because a 310P's cache is tiled, and its reductions take few dtypes."""
         return rows.cpu()
+
+    def write(self, rows: torch.Tensor, values: torch.Tensor) -> None:
+        if tiled.is_tiled(rows):
+            # torch_npu keeps a tiled slice's offset and shape only for a source that is on the
+            # device, and that was allocated in the slice's own shape.
+            values = values.cpu().expand(rows.shape).contiguous().to(rows.device)
+        rows.copy_(values)
 
     @property
     def _num_blocks(self) -> int:

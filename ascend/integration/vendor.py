@@ -1,5 +1,7 @@
 """vllm-ascend's record for the plugin."""
 
+from importlib import import_module
+
 from kvscrub.ascend.integration.connectors import CONNECTORS
 from kvscrub.ascend.integration.safe_classes import SAFE_CACHE_CLASSES
 from kvscrub.ascend.integration.settings import SETTINGS
@@ -30,7 +32,17 @@ def _tiny_hybrid() -> TinyHybrid:
         "mamba_ssm_cache_dtype": "float16",
         "num_gpu_blocks_override": 64,
     }
-    return TinyHybrid("GDN", for_310p if detect_soc() is Soc.ASCEND_310P else {})
+    return TinyHybrid("GDN", for_310p if _is_built_for_310p() else {})
+
+
+def _is_built_for_310p() -> bool:
+    """Ask vllm-ascend's build, and not the NPU, because the caller may go on to fork workers."""
+    try:
+        build_info = import_module("vllm_ascend._build_info")
+    except ImportError:
+        # No engine can start then, and vLLM says why.
+        return False
+    return vars(build_info).get("__device_type__") == "_310P"
 
 
 INTEGRATION = Integration(

@@ -1,7 +1,7 @@
 """Reading and filling a worker's cache for the check, through `collective_rpc`.
 
 These functions index the cache's tensors directly, and so do not depend on the byte ranges that the
-zeroer writes. They only copy, and in a tensor's own dtype, which any device and format allows.
+zeroer writes. They only copy, and in a tensor's own dtype, because some devices allow no more.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,11 @@ from kvscrub.plugin.patching import wrap
 
 RECEIVED_BLOCKS = "kvscrub_received_blocks"
 """An extra attribute of a step's scheduler output: for each group, the ids that it received."""
+
+# As every byte of a value, this is NaN in any float type but AMD's fp8.
+_NAN_BYTE = 0xFF
+# This one makes a huge finite value. A device that saturates would turn a NaN into a harmless 0.
+_HUGE_BYTE = 0x7B
 
 
 @dataclass(frozen=True)
@@ -58,11 +63,13 @@ def inspect_blocks(worker: Any, ids_by_group: Sequence[list[int]]) -> Exposure:
 
 @torch.inference_mode()
 def fill_blocks(worker: Any, first: int, count: int, poison: bool) -> None:
-    """Set every bit, which is NaN in any float type but AMD's fp8, or clear it."""
-    for view in _views(adapter_for(worker.model_runner).cache_views()):
+    """Fill the blocks with poison, or with zeros."""
+    adapter = adapter_for(worker.model_runner)
+    poison_byte = _HUGE_BYTE if adapter.reason_nans_never_arise() else _NAN_BYTE
+    for view in _views(adapter.cache_views()):
         blocks = _blocks(view, first, count)
-        bits = torch.full((blocks.element_size(),), 0xFF if poison else 0, dtype=torch.uint8)
-        blocks.copy_(bits.view(blocks.dtype).to(blocks.device))
+        bits = torch.full((blocks.element_size(),), poison_byte if poison else 0, dtype=torch.uint8)
+        adapter.write(blocks, bits.view(blocks.dtype).to(blocks.device))
 
 
 def _count(groups: list[GroupViews], ids_by_group: Sequence[list[int]]) -> Exposure:

@@ -35,6 +35,10 @@ class RunnerAdapter(ABC):
         """Return why the rank that answers could miss a NaN in a request's logits, or None."""
         return None
 
+    def reason_nans_never_arise(self) -> str | None:
+        """Return why the device's arithmetic gives no NaN and no infinity, or None if it can."""
+        return None
+
     @abstractmethod
     def cache_views(self) -> list[GroupViews]:
         """Return views that cover the bytes of every block, for each cache group in order."""
@@ -50,6 +54,10 @@ class RunnerAdapter(ABC):
     def readable(self, rows: torch.Tensor) -> torch.Tensor:
         """Return a part of the cache, or a copy of it, that can be viewed as bytes and reduced."""
         return rows
+
+    def write(self, rows: torch.Tensor, values: torch.Tensor) -> None:
+        """Copy into a part of the cache. `values` may be on the host, and may need broadcasting."""
+        rows.copy_(values)
 
     @abstractmethod
     def create_zeroer(

@@ -66,7 +66,9 @@ def test_first_and_last_values_count_and_padding_does_not(target, name, monkeypa
 
     arena = target.arena(1 << 18)
     arena.memory.copy_(torch.full(arena.memory.shape, NAN_BYTE, dtype=torch.uint8))
-    tensor = arena.view(shape, strides, offset=offset, dtype=torch.float16).copy_(values)
+    tensor = arena.view(shape, strides, offset=offset, dtype=torch.float16)
+    # As integers, because a device that saturates may not copy a NaN.
+    tensor.view(torch.int16).copy_(values.view(torch.int16))
     view = CacheView(tensor, **placement)
     assert scan(target, view, BLOCKS, [0, 1, 2, 4, 5]) == [1, 4]
     assert scan(target, view, BLOCKS, []) == []

@@ -45,7 +45,7 @@ def warnings():
 def vllm_ascend(pytestconfig, tmp_path_factory):
     """Loads vLLM's plugins, as an engine does first. Gives the modules imported by then."""
     if not VLLM_ASCEND_WHEEL.is_dir():
-        pytest.fail("vllm-ascend is not here: use ./run --vllm-ascend RELEASE", pytrace=False)
+        pytest.skip("no vllm-ascend is tested with this vLLM; use ./run --vllm-ascend RELEASE")
     platform.install(pytestconfig.npu_model, tmp_path_factory.mktemp("home"))
     from vllm.plugins import load_general_plugins
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import kvscrub
+from kvscrub.harness.job import Job
 from kvscrub.harness.tiny_model import gdn_hybrid_config
 from tests.engines.releases import RELEASE
 from tests.engines.scenarios import salted
@@ -43,6 +44,16 @@ def dense(**changes):
     sizes = {"vocab_size": 1024, "hidden_size": 64, "intermediate_size": 64, "head_dim": 128}
     shape = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
     return transformers.Qwen3Config(architectures=["Qwen3ForCausalLM"], **sizes | shape | changes)
+
+
+def job_on(device, scratch):
+    flags = [
+        f"--worker-cls=tests.ascend.npu_model.worker.Worker{device.soc}",
+        "--load-format=dummy",
+        "--enforce-eager",
+        *(["--num-gpu-blocks-override=64"] if device.soc == "A2" else []),
+    ]
+    return Job(engine_flags=flags, interpreted=False, scratch=str(scratch))
 
 
 @dataclass

@@ -20,15 +20,36 @@ def as_product(statement, **names):
 @pytest.mark.parametrize(
     ("statement", "reason"),
     [
-        ("state.index_fill_(0, torch.tensor([1]), 0)", "allow-list"),
-        ("state.mul_(0)", "allow-list"),
+        ("state.index_fill_(0, torch.tensor([1]), 0)", "index_fill_.* has not been traced"),
+        ("state.mul_(0)", "mul.* has not been traced"),
+        ("state.amax()", "amax.* has not been traced"),
         ("state.view(torch.bfloat16).zero_()", "has no torch.bfloat16"),
         ("keys.view(torch.int16).zero_()", "through another dtype"),
+        ("keys.view(-1)[:16].zero_()", "fewer than two dimensions"),
+        ("keys[1:3].fill_(1)", "fill_.* part of a tiled"),
+        ("keys[1:3].copy_(keys[1:3].cpu())", "on the host and a contiguous part of a tiled"),
+        ("keys[1:3].copy_(one.expand(2, 32, 64, 16))", "a strided plain tensor and"),
+        ("keys[1:2, :1, :1, :1].copy_(one.view(1, 1, 1, 1))", "storage has one dimension"),
+        ("keys[1:3].copy_(one.view(1, 1).cpu().to('npu'))", "which broadcasts"),
+        ("state.copy_(state.cpu().half())", "which casts"),
+        ("state.view(torch.int16)[:, :4].zero_()", "narrower dtype .* jit_compile on"),
     ],
 )
-def test_it_refuses_what_a_310p_lacks(statement, reason):
+def test_it_refuses_what_has_not_been_traced_and_what_a_310p_lacks(device, statement, reason):
     with pytest.raises(Refused, match=reason):
-        as_product(statement, state=torch.ones(4, 8, device="npu"), keys=tiled())
+        as_product(statement, state=torch.ones(4, 8, device="npu"), keys=tiled(), one=plain([1]))
+
+
+def test_a_copy_from_the_host_into_a_tiled_slice_lands_at_the_start(device):
+    keys = tiled()
+    keys[8:12].copy_(torch.zeros(4, 32, 64, 16, dtype=torch.float16))
+    assert_cleared_exactly([keys], [0])
+
+
+def test_a_copy_from_flat_storage_into_a_tiled_slice_does_not_broadcast(device):
+    keys = tiled()
+    keys[8:12].copy_(plain([1]).zero_())
+    assert keys.cpu().eq(0).nonzero().tolist() == [[8, 0, 0, 0]]
 
 
 @pytest.fixture(params=["copy", "memset"])

@@ -18,7 +18,8 @@ from tests.ascend.npu_model import libraries
 from kvscrub.ascend.conformance.tiled_caches import tiled
 
 libraries.install(sys.argv[1])
-zeroer = kvscrub.create_zeroer([tiled(), torch.ones(8, 16, device="npu")], 8)
+keys = tiled() if sys.argv[1] == "310P" else None
+zeroer = kvscrub.create_zeroer([keys, torch.ones(8, 16, device="npu")], 8)
 zeroer.warmup()
 zeroer.zero_block_ids(range(7))
 print(zeroer.backend, zeroer.dirty_block_ids(), "triton" in sys.modules, "vllm" in sys.modules)

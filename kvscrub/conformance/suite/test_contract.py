@@ -162,7 +162,7 @@ def test_inference_mode_does_not_matter(target, made_in_inference_mode, used_in_
         zeroer.zero_block_ids([1])
         assert zeroer.dirty_block_ids() == [0, 2, 3]
         zeroer.clear_all()
-    assert not cache.any()
+    assert not cache.cpu().any()
 
 
 def test_it_keeps_its_tensors_until_closed(target):

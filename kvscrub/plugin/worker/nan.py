@@ -17,7 +17,7 @@ from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat import lm_head, sampling
 from kvscrub.plugin.compat.protocols import ModelRunnerOutput, WorkerWrapperBase
-from kvscrub.plugin.compat.runner import is_v2
+from kvscrub.plugin.compat.runner import adapter_for, is_v2
 from kvscrub.plugin.compat.v1_requests import V1Rewinder
 from kvscrub.plugin.compat.worker import allow_late_compilation, answer_later
 from kvscrub.plugin.messages.nan import Layer, NanScan, Outcome
@@ -44,7 +44,8 @@ def guard_logits(state: WorkerState, runner: ModelRunner) -> None:
 
     Call this before vLLM's warm-up, which captures a draft model's logits in CUDA graphs.
     """
-    if reason := sampling.reason_logits_cannot_be_checked(runner):
+    never_arise = adapter_for(runner).reason_nans_never_arise()
+    if reason := never_arise or sampling.reason_logits_cannot_be_checked(runner):
         # With this setting, the engine stops start-up for any limit.
         state.limits.append(reason)
         return

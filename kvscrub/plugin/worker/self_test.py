@@ -3,13 +3,13 @@
 It reads and writes with plain tensor operations, and none of a back end's code.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from kvscrub.adapters.views import ResolvedView, resolve_views
 from kvscrub.integration.protocols import ModelRunner
-from kvscrub.integration.runner import GroupViews
+from kvscrub.integration.runner import GroupViews, RunnerAdapter
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.integration.zeroer import Counts, RunnerZeroer
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
@@ -69,7 +69,7 @@ def _find_wrong_clear(runner: ModelRunner, zeroer: RunnerZeroer) -> str | None:
     def samples_by_group(groups: list[GroupViews]) -> dict[int, list[_Sample]]:
         return {
             index: [
-                _Sample(layer, view, blocks, adapter.readable)
+                _Sample(layer, view, blocks, adapter)
                 for layer, views in group.items()
                 for view in resolve_views(views, zeroer.num_blocks)
             ]
@@ -103,14 +103,10 @@ class _Sample:
     """The tested blocks of one view, and what they held when the test began."""
 
     def __init__(
-        self,
-        layer: str,
-        view: ResolvedView,
-        blocks: range,
-        readable: Callable[[torch.Tensor], torch.Tensor],
+        self, layer: str, view: ResolvedView, blocks: range, adapter: RunnerAdapter
     ) -> None:
         self.layer = layer
-        self._readable, self._num_blocks, self._block_dim = readable, len(blocks), view.block_dim
+        self._adapter, self._num_blocks, self._block_dim = adapter, len(blocks), view.block_dim
         first, count = blocks.start * view.rows_per_block, len(blocks) * view.rows_per_block
         self._rows = view.tensor.narrow(view.block_dim, first, count)
         as_found = self._bytes()
@@ -119,7 +115,7 @@ class _Sample:
         self._saved = self._rows.to("cpu", copy=True) if as_found.amax() else None
 
     def write_pattern(self) -> None:
-        self._rows.copy_(self._pattern.view(self._rows.dtype).expand(self._rows.shape))
+        self._adapter.write(self._rows, self._pattern.view(self._rows.dtype))
 
     def byte_ranges(self) -> list[tuple[int, int]]:
         """Return each block's lowest and highest byte."""
@@ -137,10 +133,10 @@ class _Sample:
         if self._saved is None:
             self._rows.zero_()
         else:
-            self._rows.copy_(self._saved)
+            self._adapter.write(self._rows, self._saved)
 
     def _bytes(self) -> torch.Tensor:
-        return _as_bytes(self._readable(self._rows))
+        return _as_bytes(self._adapter.readable(self._rows))
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 import kvscrub
 from kvscrub.ascend.conformance.tiled_caches import BLOCKS, assert_cleared_exactly, tiled
 from tests.ascend.engine import IS_V1, NUM_BLOCKS, hybrid
+from tests.ascend.zeroers import plain
 
 pytestmark = pytest.mark.npu_model("310P", "A2")
 
@@ -26,7 +27,7 @@ def build(groups, kernel_block_sizes, layers, runner_only=()):
 
 
 @pytest.fixture
-def two_groups(vllm_ascend):
+def two_groups(vllm_ascend, device):
     """Blocks of 256 tokens, as 4 kernel blocks in one group and as 2 in the other."""
     from vllm.v1.worker.utils import AttentionGroup
 
@@ -41,7 +42,8 @@ def two_groups(vllm_ascend):
         AttentionGroup(None, ["narrow"], replace(spec, head_size=128, head_size_v=128), 1),
     ]
     shapes = {"wide": (4 * BLOCKS, 32, 64, 16), "narrow": (2 * BLOCKS, 16, 128, 16)}
-    layers = {n: SimpleNamespace(kv_cache=(tiled(s), tiled(s))) for n, s in shapes.items()}
+    make = tiled if device.soc == "310P" else plain
+    layers = {n: SimpleNamespace(kv_cache=(make(s), make(s))) for n, s in shapes.items()}
     return groups, layers
 
 

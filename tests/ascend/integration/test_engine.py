@@ -10,10 +10,9 @@ import torch
 
 import kvscrub
 from kvscrub.check.findings import is_clean
-from kvscrub.harness.job import Job
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.runner import adapter_for
-from tests.ascend.engine import IS_V1, NUM_BLOCKS, dense, hybrid, mtp
+from tests.ascend.engine import IS_V1, NUM_BLOCKS, dense, hybrid, job_on, mtp
 from tests.engines.releases import RELEASE, needs_0_35
 
 pytestmark = pytest.mark.npu_model("310P", "A2")
@@ -149,16 +148,6 @@ def test_a_renamed_sign_of_danger_is_a_missing_hook(start, monkeypatch, name):
         patches.delattr(runner, name)
         with pytest.raises(kvscrub.KVScrubError, match=rf"it has no \w+\.{name}"):
             adapter_for(runner).limits()
-
-
-def job_on(device, scratch):
-    flags = [
-        f"--worker-cls=tests.ascend.npu_model.worker.Worker{device.soc}",
-        "--load-format=dummy",
-        "--enforce-eager",
-        *(["--num-gpu-blocks-override=64"] if device.soc == "A2" else []),
-    ]
-    return Job(engine_flags=flags, interpreted=False, scratch=str(scratch))
 
 
 @pytest.mark.slow

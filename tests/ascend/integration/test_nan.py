@@ -15,7 +15,7 @@ import kvscrub
 from tests.ascend.engine import ATTENTION, IS_V1, dense
 from tests.engines.releases import RELEASE
 
-pytestmark = pytest.mark.npu_model("310P", "A2")
+pytestmark = pytest.mark.npu_model("A2")
 
 VOCABULARY = 1024
 DAMAGED_BYTE = 0xFF
@@ -72,6 +72,31 @@ def _state_with(runner, logits):
     return state_class(**{name: known.get(name) for name in state_class._fields})
 
 
+@pytest.fixture
+def saturating(monkeypatch):
+    """A 310P always saturates, and this variable makes an A2 do so."""
+    monkeypatch.setenv("INF_NAN_MODE_FORCE_DISABLE", "1")
+
+
+@pytest.mark.npu_model("310P", "A2")
+@pytest.mark.parametrize(
+    ("setting", "options"), [("recover", {}), ("abort", {"runner": "pooling"})], ids=str
+)
+def test_a_chip_that_only_saturates_stops_start_up(start, device, saturating, setting, options):
+    cause = {"310P": "this NPU has no other mode", "A2": "INF_NAN_MODE_FORCE_DISABLE=1"}[device.soc]
+    with pytest.raises(kvscrub.KVScrubError, match=f"{setting} cannot work .* saturates.*{cause}"):
+        start(dense(), {"ON_NAN": setting}, **options)
+
+
+@pytest.mark.npu_model("310P", "A2")
+def test_the_audit_warns_that_it_cannot_see_an_overflow(start, saturating, warnings):
+    engine = start(dense())
+    assert warnings == []
+    kvscrub.audit(engine.llm)
+    (warning,) = warnings
+    assert "cannot find an overflow" in warning
+
+
 @pytest.mark.skipif(RELEASE > (0, 29), reason="this release has no such feature")
 def test_logits_that_stay_split_over_the_ranks_stop_start_up(start, after_allocation, monkeypatch):
     after_allocation(
@@ -81,7 +106,7 @@ def test_logits_that_stay_split_over_the_ranks_stop_start_up(start, after_alloca
         start(dense(), {"ON_NAN": "abort"})
 
 
-def test_a_damaged_prefix_is_recomputed(start, after_allocation, device, monkeypatch):
+def test_a_damaged_prefix_is_recomputed(start, after_allocation, warnings, monkeypatch):
     from tests.ascend.npu_model.worker import WithoutLayers
 
     sampling = Sampling()
@@ -111,4 +136,5 @@ def test_a_damaged_prefix_is_recomputed(start, after_allocation, device, monkeyp
         "cancelled": 0,
     }
     assert kvscrub.audit(engine.llm)["non_finite"] == []
+    assert not any("overflow" in warning for warning in warnings)
     assert engine.serve([300]).prefix_hits == 256

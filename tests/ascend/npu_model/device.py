@@ -1,5 +1,6 @@
 """The device's behaviour: what it accepts, when it runs it, and what it costs."""
 
+import os
 import sys
 from collections import Counter, deque
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from tests.ascend.npu_model import memory
+from tests.ascend.npu_model.traced import why_untraced
 
 aten = torch.ops.aten
 
@@ -24,19 +26,6 @@ _METADATA_OPERATIONS = {
     aten.view_as_complex.default,
     aten.set_.source_Storage_storage_offset,
     aten.set_.source_Tensor,
-}
-_ALLOWED_TO_KVSCRUB = {
-    aten.as_strided.default,
-    aten.view.default,
-    aten.zero_.default,
-    aten._copy_from.default,
-}
-# vllm-ascend's samplers for the 310P use these on logits too.
-_ALLOWED_ON_LOGITS = _ALLOWED_TO_KVSCRUB | {
-    aten.lt.Scalar_out,
-    aten.bitwise_not.out,
-    aten.masked_fill_.Scalar,
-    aten.any.out,
 }
 _DTYPES_OF_310P = {
     *(torch.float16, torch.float32, torch.bool),
@@ -59,6 +48,8 @@ class Device:
         self._queue = deque()
         self.second_stream = []
         """Work that runs only when something waits for an event."""
+        self.initialised_by = None
+        """The id of the process that has initialised the NPU."""
         self.reset()
 
     def reset(self):
@@ -69,6 +60,8 @@ class Device:
         """Whether memsets and copies run only when something waits for an event, as if busy."""
         self.faults = {}
         """A `Fault` for each function of the runtime that should have one."""
+        self.missing_operations = set()
+        """torch operations for which CANN should have no operator."""
         self.jit_compile = self.soc == "310P"
         self._compiled = set()
 
@@ -79,7 +72,22 @@ class Device:
         yield made
         made.update(self.calls - before)
 
+    @property
+    def saturates(self):
+        """Whether operators turn NaN into 0, and infinity into the largest finite value.
+
+        See `IsSupportInfNan` in torch_npu/csrc/core/npu/NpuVariables.cpp.
+        """
+        return self.soc == "310P" or os.environ.get("INF_NAN_MODE_FORCE_DISABLE") == "1"
+
+    def initialise(self):
+        """See `_lazy_init` and `_after_fork` in torch_npu/npu/__init__.py."""
+        if self.initialised_by not in (None, os.getpid()):
+            raise RuntimeError("Cannot re-initialize NPU in forked subprocess")
+        self.initialised_by = os.getpid()
+
     def allocate(self, *args, **kwargs):
+        self.initialise()
         self.calls["device allocation"] += 1
         return memory.allocate(*args, **kwargs)
 
@@ -110,11 +118,10 @@ class Device:
 
     def dispatch(self, operation, *args, **kwargs):
         """Runs every torch operation that has an argument on the device."""
-        if _is_product(caller := _calling_module()):
-            is_for_logits = caller == "kvscrub.adapters.logits"
-            self._check(
-                operation, args, _ALLOWED_ON_LOGITS if is_for_logits else _ALLOWED_TO_KVSCRUB
-            )
+        if (caller := _calling_module()).startswith("kvscrub."):
+            self._check(caller, operation, args)
+        if operation in self.missing_operations:
+            raise RuntimeError(f"CANN has no operator for {operation}")
         if operation in _METADATA_OPERATIONS:
             return operation.redispatch(_CPU, *args, **kwargs)
         if operation is aten._copy_from.default:
@@ -125,20 +132,21 @@ class Device:
             # An operator works on a dense copy of any other tensor.
             self.calls["device allocation"] += not _is_dense(args[0])
             self.submit("tensor write", partial(operation, target, *args[1:]))
+            if operation is aten.fill_.Scalar and self.saturates:
+                self._queue.append(lambda: target.copy_(self._saturated(target)))
             return args[0]
+        if operation is aten.lt.Scalar_out:
+            self.drain()
+            args = self._saturated(memory.on_host(args[0])), *args[1:]
         return self._run_at_once(operation, args, kwargs)
 
-    def _check(self, operation, args, allowed):
-        if operation not in allowed:
-            raise Refused(f"{operation} is not on the allow-list")
-        if operation in _METADATA_OPERATIONS:
-            return
-        for tensor in filter(_is_on_device, args):
-            description = memory.description_of(tensor)
-            if self.soc == "310P" and tensor.dtype not in _DTYPES_OF_310P:
-                raise Refused(f"a 310P has no {tensor.dtype}")
-            if description.format != memory.ND and tensor.dtype != description.dtype:
-                raise Refused("access to a tiled storage through another dtype")
+    def _check(self, caller, operation, args):
+        if reason := why_untraced(caller, operation, args, self.jit_compile):
+            raise Refused(reason)
+        if self.soc == "310P" and operation not in _METADATA_OPERATIONS:
+            for tensor in filter(_is_on_device, args):
+                if tensor.dtype not in _DTYPES_OF_310P:
+                    raise Refused(f"a 310P has no {tensor.dtype}")
 
     def _compile(self, operation, tensor):
         """With `jit_compile` on, an operator is built for each shape, dtype and format it meets."""
@@ -171,11 +179,26 @@ class Device:
         if not non_blocking and not _is_on_device(source):
             held = held.clone()
         written = self._prepare_write(target)
-        self.submit("copy", lambda: written.copy_(held))
+        is_tiled = memory.description_of(target).format != memory.ND
+        if is_tiled and not _is_on_device(source):
+            # `copy_h2d` ends in `format_cast_impl_out_npu`, which sets the target's offset to 0.
+            written = written.as_strided(written.shape, written.stride(), 0)
+        elif is_tiled and source.is_contiguous() and len(memory.description_of(source).shape) == 1:
+            # `copy_d2d_dtype` gives such a source to `Identity`, which does not broadcast.
+            written = written.as_strided([source.numel()], [1]).view(source.shape)
+        # Only a copy between equal runs of plain memory is sure to need no operator.
+        needs_operator = not target.is_contiguous() or is_tiled or source.shape != target.shape
+        saturate = self._saturated if needs_operator else lambda values: values
+        self.submit("copy", lambda: written.copy_(saturate(held)))
         return target
 
+    def _saturated(self, values):
+        """CANN does not say which operators keep a NaN's bits, so assume that none does."""
+        has_nans = values.dtype in (torch.float16, torch.bfloat16, torch.float32)
+        return values.nan_to_num() if self.saturates and has_nans else values
+
     def _run_at_once(self, operation, args, kwargs):
-        """For vllm-ascend's own set-up and the tests' own reads, which the model does not judge."""
+        """For arithmetic, and for what vllm-ascend and the tests do, which is not judged."""
         self.drain()
         self.calls["other"] += 1
         originals = {}
@@ -214,11 +237,6 @@ def _is_dense(tensor):
     description = memory.description_of(tensor)
     is_part_of_tiles = description.format != memory.ND and tensor.shape != description.shape
     return tensor.is_contiguous() and not is_part_of_tiles
-
-
-def _is_product(module):
-    """The contract tests are installed in the package too."""
-    return module.startswith("kvscrub.") and ".conformance." not in module
 
 
 def _calling_module():

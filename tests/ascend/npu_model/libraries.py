@@ -9,10 +9,17 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from tests.ascend.npu_model import memory
-from tests.ascend.npu_model.device import SOC_CODES, Device
+from tests.ascend.npu_model.device import SOC_CODES, Device, Refused
 from tests.ascend.npu_model.runtime import Runtime
 
 MEMORY_BYTES = 8 << 30
+
+# In torch_npu/npu/, each of these initialises the NPU. The last does so only without an argument.
+_INITIALISING = (
+    *("current_device", "current_stream", "default_stream", "get_device_properties"),
+    *("get_soc_version", "is_bf16_supported", "is_jit_compile_false", "mem_get_info"),
+    *("set_device", "synchronize", "get_device_name"),
+)
 
 # torch withdraws a library's kernels when the object is collected.
 _registrations = []
@@ -22,6 +29,10 @@ def install(soc):
     """Give this process an NPU. It cannot be undone."""
     device = Device(soc)
     npu = module("torch_npu.npu", **_npu_members(device))
+    npu.utils = module(
+        "torch_npu.npu.utils",
+        is_support_inf_nan=_initialising(device, lambda: not device.saturates),
+    )
     allocate = device.allocate
     module(
         "torch_npu",
@@ -30,6 +41,7 @@ def install(soc):
             size, dtype=dtype, npu_format=acl_format
         ),
         get_npu_format=lambda tensor: memory.description_of(tensor).format,
+        get_storage_size=memory.elements_in_storage,
     )
     module("acl", rt=module("acl.rt", **Runtime(device).functions()))
     _setup_privateuseone_for_python_backend("npu", backend_module=npu)
@@ -42,6 +54,14 @@ def module(name, **members):
     made.__spec__, made.__path__ = ModuleSpec(name, None, is_package=True), []
     vars(made).update(members)
     return made
+
+
+def _initialising(device, function):
+    def initialise_and_call(*args, **kwargs):
+        device.initialise()
+        return function(*args, **kwargs)
+
+    return initialise_and_call
 
 
 def _npu_members(device):
@@ -64,10 +84,14 @@ def _npu_members(device):
         def npu_stream(self):
             return device.read_stream_handle()
 
+    def stall(cycles):
+        """torch_npu 2.13 has this, in `npu_sleep`. It calls an operator that CANN may lack."""
+        raise Refused("aclnnSleep has not been traced")
+
     def returning(value):
         return lambda *args, **kwargs: value
 
-    return {
+    members = {
         "Event": Event,
         "Stream": Stream,
         "current_stream": Stream,
@@ -76,6 +100,8 @@ def _npu_members(device):
         "is_current_stream_capturing": lambda: device.capturing,
         "set_compile_mode": device.set_compile_mode,
         "is_jit_compile_false": lambda: not device.jit_compile,
+        "_sleep": stall,
+        "is_bf16_supported": lambda: device.soc != "310P",
         "get_soc_version": lambda: SOC_CODES[device.soc],
         "get_device_name": lambda *args: f"a model of an Ascend {device.soc}",
         "get_device_properties": returning(SimpleNamespace(total_memory=MEMORY_BYTES)),
@@ -100,6 +126,7 @@ def _npu_members(device):
             returning(None),
         ),
     }
+    return members | {name: _initialising(device, members[name]) for name in _INITIALISING}
 
 
 def _register_operations(device):

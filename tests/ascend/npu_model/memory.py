@@ -33,8 +33,7 @@ class Description:
     def is_in_logical_order(self):
         """The model keeps all bytes in logical order. Only for these does the device agree."""
         return self.format == ND or (
-            self.shape[-1] * self.dtype.itemsize == _FRACTAL_ROW_BYTES
-            and self.shape[-2] % _FRACTAL_ROWS == 0
+            self.shape[-1] == _tile_columns(self.dtype) and self.shape[-2] % _FRACTAL_ROWS == 0
         )
 
 
@@ -45,9 +44,8 @@ def allocate(shape, strides=None, dtype=None, npu_format=ND, is_torchs=True):
     size = elements * dtype.itemsize if math.prod(shape) else 0
     if npu_format == FRACTAL_NZ:
         rows = _round_up(shape[-2], _FRACTAL_ROWS)
-        size = (
-            math.prod(shape[:-2]) * rows * _round_up(shape[-1] * dtype.itemsize, _FRACTAL_ROW_BYTES)
-        )
+        columns = _round_up(shape[-1], _tile_columns(dtype))
+        size = math.prod(shape[:-2]) * rows * columns * dtype.itemsize
     with torch.inference_mode(False):
         host = torch.empty(size or 16, dtype=torch.uint8, device="cpu")
     # Pages that are never touched take no memory.
@@ -91,6 +89,11 @@ def description_of(tensor):
     return _host_storage(tensor).description
 
 
+def elements_in_storage(tensor):
+    """In the dtype that the storage was allocated with, and with the tiles' padding."""
+    return _host_storage(tensor).nbytes() // description_of(tensor).dtype.itemsize
+
+
 def storage_around(address):
     for start, storage in _host_storages.items():
         if start <= address < start + storage.nbytes():
@@ -100,6 +103,11 @@ def storage_around(address):
 
 def _host_storage(tensor):
     return _host_storages[tensor.untyped_storage().data_ptr()]
+
+
+def _tile_columns(dtype):
+    """As in `InferShapeNDToNZ`, a wider dtype has as many columns as float16."""
+    return _FRACTAL_ROW_BYTES // min(dtype.itemsize, 2)
 
 
 def _round_up(value, multiple):

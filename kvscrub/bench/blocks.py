@@ -11,6 +11,7 @@ from kvscrub.adapters.selection import create_zeroer
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.bench.comparison import KVSCRUB, Bench, Comparison, WrongBytesError, counted, too_large
 from kvscrub.bench.geometries import GEOMETRIES, Geometry
+from kvscrub.bench.peers import check_peer, describe_failure
 from kvscrub.bench.timing import Call
 from kvscrub.installation import version_of
 from kvscrub.plugin.compat.stock_zeroer import create_stock_zeroer
@@ -62,7 +63,7 @@ class _Cache:
         except NotImplementedError as error:
             return str(error)
         except Exception as error:
-            return _failure(error)
+            return describe_failure(error)
 
     def _by_id(
         self, zeroer: KVBlockZeroer, stock: Clear | str, case: str, count: int
@@ -76,7 +77,7 @@ class _Cache:
         for name, peer in ((VLLM, stock), (SLICE_LOOP, loop)):
             if isinstance(peer, str):
                 not_run[name] = peer
-            elif fault := self._check_peer(peer, count):
+            elif fault := check_peer(partial(self._clears_exactly, peer, count)):
                 not_run[name] = fault
             else:
                 clears[name] = peer
@@ -127,12 +128,6 @@ class _Cache:
         start = random.randrange(0, len(self._plain) - num_bytes + 1, _PAGE)
         return self._plain[start : start + -(-num_bytes // _PAGE) * _PAGE].zero_
 
-    def _check_peer(self, peer: Clear, count: int) -> str | None:
-        try:
-            return None if self._clears_exactly(peer, count) else "it cleared the wrong bytes"
-        except Exception as error:
-            return _failure(error)
-
     def _clears_exactly(self, clear: Clear, count: int) -> bool:
         # Never the last block, since a write past its end would go unseen.
         block_ids = random.sample(range(self._num_blocks - 1), count)
@@ -150,8 +145,3 @@ class _Cache:
     def _make_dirty(self) -> None:
         for layer in self._layers:
             layer.fill_(1)
-
-
-def _failure(error: Exception) -> str:
-    first_line, _, _ = str(error).partition("\n")
-    return f"it raised {type(error).__name__}: {first_line}"

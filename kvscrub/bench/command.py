@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 import torch
 
 from kvscrub.adapters.errors import InvalidValueError
-from kvscrub.adapters.selection import select_backend
+from kvscrub.adapters.selection import backend_for, select_backend
 from kvscrub.bench.blocks import time_blocks
 from kvscrub.bench.comparison import Bench, Comparison
 from kvscrub.bench.report import render_comparisons
@@ -39,6 +39,7 @@ def run_bench(parts: Sequence[str], memory_gib: float | None, as_json: bool) -> 
         raise InvalidValueError(
             "Triton's interpreter would take days, and show nothing; unset KVSCRUB_BACKEND"
         )
+    backend_for(device, backend).configure_as_in_server()
     bench = Bench(device, backend, _memory_for(device, memory_gib), _CALLS)
 
     # The peer imports vLLM.

@@ -10,12 +10,14 @@ import torch
 from kvscrub.adapters.layer_states import clear_stale_decode_states
 from kvscrub.adapters.selection import create_zeroer
 from kvscrub.bench.comparison import KVSCRUB, Bench, Comparison, WrongBytesError, counted, too_large
+from kvscrub.bench.peers import check_peer
 from kvscrub.bench.timing import Call, CallFactory
 
 Layers = list[tuple[torch.Tensor, torch.Tensor]]
 Clear = Callable[[torch.Tensor, torch.Tensor], None]
 
 _WORK = "clear_stale_states"
+_PEER = "gather, multiply, scatter"
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,14 @@ class States:
     heads: int = 32
     head_size: int = 128
     new_rows: tuple[int, ...] = (0, 1, 16)
+    conv_dtype: torch.dtype = torch.bfloat16
 
     def allocate(self, device: torch.device) -> Layers:
         size = self.head_size
         conv_shape, state_shape = (3, 2 * self.heads * size), (self.heads, size, size)
         return [
             (
-                torch.empty(self.slots, *conv_shape, dtype=torch.bfloat16, device=device),
+                torch.empty(self.slots, *conv_shape, dtype=self.conv_dtype, device=device),
                 torch.empty(self.slots, *state_shape, dtype=torch.float32, device=device),
             )
             for _ in range(self.layers)
@@ -56,13 +59,15 @@ def time_states(bench: Bench, states: States = STATES) -> Iterator[Comparison]:
         yield too_large(_WORK, counted(states.layers, "layer"))
         return
     states = replace(states, heads=min(heads, states.heads))
+    if not getattr(torch.get_device_module(bench.device), "is_bf16_supported", lambda: True)():
+        states = replace(states, conv_dtype=torch.float16)
     layers = states.allocate(bench.device)
     with closing(create_zeroer(layers, states.slots, bench.backend)) as zeroer:
         clears: dict[str, Clear] = {
             KVSCRUB: zeroer.clear_stale_states,
             "kvscrub, a call a layer": partial(_layer_by_layer, layers, bench.backend),
-            "gather, multiply, scatter": partial(_gather_multiply_scatter, layers),
         }
+        peer = partial(_gather_multiply_scatter, layers)
         for new_rows in states.new_rows:
             case = (
                 f"{counted(states.layers, 'layer')} of {counted(states.heads, 'head')}, "
@@ -74,10 +79,15 @@ def time_states(bench: Bench, states: States = STATES) -> Iterator[Comparison]:
                 if not _clears_exactly(clear, layers, *draw()):
                     raise WrongBytesError(f"{name} cleared the wrong states: {case}")
                 implementations[name] = partial(_with_batch, clear, draw)
+            not_run = {}
+            if fault := check_peer(partial(_clears_exactly, peer, layers, *draw())):
+                not_run[_PEER] = fault
+            else:
+                implementations[_PEER] = partial(_with_batch, peer, draw)
             if not new_rows:
                 implementations["empty launch"] = lambda: torch.empty(4, device=bench.device).zero_
             num_bytes = new_rows * zeroer.bytes_per_block
-            yield bench.compare(_WORK, case, num_bytes, implementations, alternating=[KVSCRUB])
+            yield bench.compare(_WORK, case, num_bytes, implementations, not_run, [KVSCRUB])
 
 
 def _draw_batch(

@@ -30,7 +30,7 @@ class Timing(TypedDict):
     calls: int
     host_us: Figure
     device_us: Figure | None
-    """None on the CPU, and where the host's time could not be kept out of it."""
+    """None except on a GPU, and where the host's time could not be kept out of it."""
     done_us: Figure
     gb_per_s: Figure | None
     """From the device time where there is one."""
@@ -83,7 +83,8 @@ def _device_time(implementation: CallFactory, device: torch.device, host_us: flo
     """Time one more call, queued behind a stall so that the device never waits for the host."""
     module = torch.get_device_module(device)
     cycles = _SHORTEST_STALL_CYCLES + int(host_us * _STALL_CYCLES_PER_HOST_MICROSECOND)
-    if not hasattr(module, "_sleep") or cycles > _LONGEST_STALL_CYCLES:
+    # The stall is sized in a GPU's cycles. torch_npu's `_sleep` also needs a recent CANN operator.
+    if device.type != "cuda" or cycles > _LONGEST_STALL_CYCLES:
         return None
     call = implementation()
     start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)

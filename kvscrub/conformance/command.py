@@ -22,6 +22,7 @@ def run_conformance(typed_device: str | None, pytest_arguments: list[str], as_js
     named = Settings.from_environment().backend
     device = default_device() if typed_device is None else _usable_device(typed_device)
     backends, modules = plan_tests(device, named)
+    backend_for(device, named).configure_as_in_server()
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         print(f"Testing on {device}: {', '.join(backends)}", flush=True)
         targets = [Target(backend, str(device)) for backend in backends]

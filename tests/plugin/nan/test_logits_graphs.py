@@ -277,7 +277,9 @@ def gpu_host(engine_environment, tmp_path):
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_gpu
 def test_an_engine_with_graphs(gpu_host):
+    """vLLM's sleep fails if another process takes memory meanwhile."""
     options = options_for(gpu_host, "dense", **FULL_GRAPHS, enable_sleep_mode=True)
     options |= {"max_num_seqs": 4, "max_cudagraph_capture_size": 4}
     to_run = [

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvscrub.adapters.errors import InvalidValueError
+from kvscrub.check.object_store import PrivateObjectStore, uses_object_store
 from kvscrub.harness.engine_flags import as_flags
 from kvscrub.harness.interpreter import ENGINE_DEFAULTS
 
@@ -15,10 +16,15 @@ _SHARED = {
     "enable_elastic_ep",
     "kv_events_config",
     "mm_shm_cache_buffer_name",
+    "model_share_config",
     "nnodes",
     "node_rank",
     "otlp_traces_endpoint",
 }
+# The check writes a NaN into the weights, so it must share them with no other process.
+_SHARED_LOAD_FORMATS = {"ipc_cache", "model_share", "modelexpress"}
+_LOADER = {"load_format", "model_loader_extra_config"}
+OBJECT_STORE_FLAG = "--aux-output-config.object_store"
 _CONNECTOR = {"kv_transfer_config", "kv_offloading_size", "kv_offloading_backend"}
 
 _HOST_MEMORY_CONNECTORS = {"OffloadingConnector", "SimpleCPUOffloadConnector"}
@@ -49,7 +55,9 @@ def drop_shared_options(arguments: Any) -> list[str]:
     elif arguments.kv_transfer_config is not None:
         # The id names the store's file in /dev/shm, which a running server may have open.
         arguments.kv_transfer_config.engine_id = str(uuid.uuid4())
-    return _reset(arguments, names)
+    if arguments.load_format in _SHARED_LOAD_FORMATS:
+        names |= _LOADER
+    return _reset(arguments, names) + _replace_object_store(arguments)
 
 
 def fit_to_interpreter(arguments: Any) -> list[str]:
@@ -88,6 +96,15 @@ def _reset(arguments: Any, names: set[str]) -> list[str]:
     for name in changed:
         setattr(arguments, name, getattr(defaults, name))
     return as_flags(changed)
+
+
+def _replace_object_store(arguments: Any) -> list[str]:
+    if not uses_object_store(arguments):
+        return []
+    config = arguments.aux_output_config
+    config.object_store = f"{PrivateObjectStore.__module__}.{PrivateObjectStore.__name__}"
+    config.object_store_extra_config = {}
+    return [OBJECT_STORE_FLAG]
 
 
 def _stores_only_in_host_memory(arguments: Any) -> bool:

@@ -8,6 +8,7 @@ import transformers
 from kvscrub.check import options
 from kvscrub.harness.engine_flags import read_flags
 from tests.engines.host import HostError
+from tests.engines.releases import needs_0_36
 
 pytestmark = [pytest.mark.hooks, pytest.mark.slow]
 IN_MEMORY = {"cpu_bytes_to_use": 1 << 20}
@@ -42,6 +43,8 @@ def connector_flag(name, extra, **others):
         [connector_flag("OffloadingConnector", IN_MEMORY, kv_connector_module_path="theirs")],
         ["--kv-offloading-backend=lmcache", "--kv-offloading-size=1"],
         ['--kv-events-config={"enable_kv_cache_events": true}'],
+        ["--load-format=ipc_cache", '--model-loader-extra-config={"socket_path": "live"}'],
+        pytest.param(['--model-share-config={"export": true}'], marks=needs_0_36),
         ["--data-parallel-address=192.0.2.1", "--data-parallel-size=2", "--nnodes=2"],
     ],
 )

@@ -126,7 +126,8 @@ def _parser() -> argparse.ArgumentParser:
         usage="kvscrub check [--json] [vllm serve] [MODEL] [flags of vllm serve]",
         help="compare a real engine without and with kvscrub",
         description="Starts a vLLM engine without kvscrub and one with it, and shows what each "
-        "lets a request see of earlier ones. MODEL is a folder or a Hugging Face name; without "
+        "lets a request see of earlier ones. It also tries each feature that is in force, such as "
+        "forget and recovery from a NaN. MODEL is a folder or a Hugging Face name; without "
         "it, a tiny hybrid model is made on the spot. All other flags go to vLLM, except "
         "those for the API server, a shared KV store or other machines, which it names.",
         epilog="Exit status: 0 if the kvscrub column is clean, 1 if it is not, 2 if the check "

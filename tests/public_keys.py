@@ -6,6 +6,7 @@ WORKER_STATUS = {
     "mode": str,
     "protected": bool,
     "limits": list,
+    "untested": list,
     "backend": str | None,
     "details": dict,
     "bytes_per_block": int,
@@ -48,6 +49,7 @@ EMPTY_AUDIT = {key: [] for key in AUDIT} | {
 _DISTRIBUTIONS = ("python", "kvscrub", "vllm", "torch", "triton", "vllm-ascend", "torch-npu")
 _MACHINE = {"platform": str, "device": str, "versions": dict.fromkeys(_DISTRIBUTIONS, str | None)}
 INFO = _MACHINE | {
+    "untested": list,
     "mode": str,
     "plugin_not_loaded_because": str | None,
     "backend": str | None,
@@ -71,6 +73,10 @@ REPORT = _MACHINE | {
 
 _RESIDUE = {"nonzero_bytes": int, "used_bytes": int}
 _OUTCOME = {"stale_bytes": int, "received_bytes": int, "changed_answers": int, "answers": int}
+_FEATURES = (
+    *("forget", "reset", "audit", "free_mode", "retention"),
+    *("recovery", "hidden_nan", "failed_request"),
+)
 _CHECK_COLUMN = {
     "model": str,
     "left_in_free_blocks": _RESIDUE,
@@ -82,12 +88,15 @@ _CHECK_COLUMN = {
     "nan_in_prefix": str | None,
     "crash_under_nan": str | None,
     "crash_after_nan": str | None,
+    "features": {key: {"outcome": str, "detail": str} for key in _FEATURES},
+    "not_measured": dict,
     "noise": float,
     "workers": [WORKER_STATUS],
 }
 CHECK = {
     "clean": bool,
     "vllm": str,
+    "untested": list,
     "device": str,
     "ignored_flags": list,
     "stock": _CHECK_COLUMN,

@@ -11,6 +11,7 @@ Answer = tuple[tuple[int, float], ...]
 """Each greedy token with its log-probability, or each index of a pooled output with its value."""
 Prompt = TypeVar("Prompt", bound=Hashable)
 
+ANSWER_TOKENS = 3
 ENDED_WITH_ERROR: Answer = ((-1, math.nan),)
 """Stands for the answer to a request that the engine has ended with an error."""
 
@@ -37,6 +38,10 @@ class AnswerComparer(Generic[Prompt]):
         references = self._references.setdefault(prompt, [])
         self.noise = max([self.noise, *(distance(answer, other) for other in references)])
         references.append(answer)
+
+    def ensure_reference(self, prompt: Prompt) -> None:
+        if prompt not in self._references:
+            self.take_reference(prompt)
 
     def is_changed(self, prompt: Prompt, answer_on_dirty_cache: Callable[[], Answer]) -> bool:
         """True for a non-finite answer, or for one that differs by more than noise in every run.

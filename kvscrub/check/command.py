@@ -4,7 +4,7 @@ import json
 import time
 from pathlib import Path
 
-from kvscrub.check.findings import is_clean
+from kvscrub.check.findings import is_clean, untested_releases
 from kvscrub.check.program import Result
 from kvscrub.check.report import render
 from kvscrub.harness.launcher import SIDES, launching_engines
@@ -30,6 +30,7 @@ def run_check(arguments: list[str], as_json: bool) -> int:
     if as_json:
         context = {
             "vllm": version_of("vllm"),
+            "untested": untested_releases(findings["kvscrub"]),
             "device": device_type,
             "ignored_flags": ignored_flags,
         }

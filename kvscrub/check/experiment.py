@@ -1,20 +1,28 @@
 """What the check does to one engine."""
 
 import math
-import random
-import traceback
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from kvscrub.check.answers import ENDED_WITH_ERROR, Answer, AnswerComparer, is_finite
-from kvscrub.check.check_engine import ANSWER_TOKENS, CheckEngine, new_salt
-from kvscrub.check.findings import Findings, Outcome, PrefixAnswer
+from kvscrub.check.check_engine import CheckEngine
+from kvscrub.check.features import FeatureTrials
+from kvscrub.check.findings import Findings, Outcome, PrefixAnswer, Residue
+from kvscrub.check.prompts import Prompt, Prompts
+from kvscrub.check.trial import (
+    CRASHED,
+    NO_FREE_BLOCK,
+    NO_HIT,
+    NotMeasuredError,
+    describe_crash,
+    serve_tenant,
+    why_no_prompt_hits,
+)
 from kvscrub.check.worker_cache import Exposure
 from kvscrub.plugin.frontend.status import status
 from kvscrub.redaction import hide_secrets
 
-Prompt = tuple[int, ...]
+Row = TypeVar("Row")
 
 # A one-token prompt looks like a decode step, which reads whatever state is in its block.
 _PROMPT_LENGTHS = (1, 1, 2, 3, 9, 33)
@@ -30,12 +38,13 @@ class Experiment:
         self._comparer = AnswerComparer(self._answer_on_zeroed_cache)
         self._is_running_own_nan = False
         """Whether the request has a NaN in its own tokens or prefix. It stays set after a crash."""
-        vocabulary_size = llm.llm_engine.model_config.get_vocab_size()
-        # Special tokens, such as image placeholders, sit at the ends of a vocabulary.
-        tokens = range(vocabulary_size // 8, vocabulary_size // 2)
-        self._draw = partial(random.Random(0).choices, tokens)
-        self._prompts = [self._new_prompt(length) for length in _PROMPT_LENGTHS]
-        self._traffic = [self._new_prompt(length) for length in _TRAFFIC_LENGTHS]
+        self._crash: str | None = None
+        self._not_measured: dict[str, str] = {}
+        self._random_prompts = Prompts(llm)
+        self._prompts = [self._random_prompts.new(length) for length in _PROMPT_LENGTHS]
+        self._traffic = [self._random_prompts.new(length) for length in _TRAFFIC_LENGTHS]
+        length = self._engine.shortest_prompt_that_hits
+        self._why_no_hit = why_no_prompt_hits(self._engine, self._random_prompts, length)
 
     def run(self) -> Findings:
         for prompt in self._each_prompt("on a zeroed cache"):
@@ -43,39 +52,46 @@ class Experiment:
             self._answer_on_zeroed_cache(prompt)
             for _ in range(_REFERENCE_RUNS):
                 self._comparer.take_reference(prompt)
-        after_traffic = self._measure("after earlier traffic", self._run_traffic)
-        left_free, left_cached = (
-            self._engine.residue(cached=False),
-            self._engine.residue(cached=True),
-        )
+        after_traffic = self._measure("earlier_traffic", "after earlier traffic", self._run_traffic)
+        left_free, left_cached = self._measure_residue()
         workers = status(self._llm)
+        features = FeatureTrials(self._engine, workers, self._report_progress)
+        features.try_erasure(left_free)
 
         # NaN comes last, because it can crash an engine. That is a finding, and not a failure.
-        poisoned = after_nan = nan_in_prefix = crash = None
-        try:
-            poisoned = self._measure("with unused blocks poisoned", self._engine.poison_cache)
-            after_nan = self._measure_after_nan_request()
-            nan_in_prefix = self._hit_prefix_with_nan()
-        except Exception as error:
-            crash = hide_secrets(traceback.format_exception_only(error)[0].splitlines()[0])
+        poisoned = self._unless_crashed("poison", self._measure_with_poison)
+        after_nan = self._unless_crashed("nan_request", self._measure_after_nan_request)
+        nan_in_prefix = self._unless_crashed("nan_in_prefix", self._hit_prefix_with_nan)
+        features.try_nan_handling(self._comparer.noise, has_crashed=self._crash is not None)
         return Findings(
             model=hide_secrets(self._llm.llm_engine.model_config.model),
             left_in_free_blocks=left_free,
             left_in_cached_blocks=left_cached,
             earlier_traffic=after_traffic,
             poison=poisoned,
-            crash_under_poison=None if poisoned else crash,
+            crash_under_poison=None if poisoned else self._crash,
             nan_request=after_nan,
             nan_in_prefix=nan_in_prefix,
-            crash_under_nan=crash if self._is_running_own_nan else None,
-            crash_after_nan=crash if poisoned and not self._is_running_own_nan else None,
+            crash_under_nan=self._crash if self._is_running_own_nan else None,
+            crash_after_nan=self._crash if poisoned and not self._is_running_own_nan else None,
+            features=features.trials,
+            not_measured=self._not_measured | features.not_measured,
             noise=self._comparer.noise,
             workers=workers,
         )
 
-    def _new_prompt(self, length: int) -> Prompt:
-        longest = self._llm.llm_engine.model_config.max_model_len - ANSWER_TOKENS
-        return tuple(self._draw(k=min(length, longest)))
+    def _unless_crashed(self, key: str, measure: Callable[[], Row]) -> Row | None:
+        """Return a row's result. If there is none, record why."""
+        if self._crash is None:
+            try:
+                return measure()
+            except NotMeasuredError as reason:
+                self._not_measured[key] = str(reason)
+                return None
+            except Exception as error:
+                self._crash = describe_crash(error)
+        self._not_measured[key] = CRASHED
+        return None
 
     def _answer_on_zeroed_cache(self, prompt: Prompt) -> Answer:
         self._engine.zero_cache()
@@ -89,15 +105,36 @@ class Experiment:
         in_same_blocks, in_other_blocks = self._traffic
         self._engine.zero_cache()
         self._engine.run_request(in_same_blocks)
-        self._engine.run_request(in_other_blocks, in_other_blocks=True)
+        self._engine.run_request(in_other_blocks, "last blocks")
 
-    def _measure_after_nan_request(self) -> Outcome | None:
-        """Before each prompt, run a request that turns to NaN in the blocks that it will get.
+    def _measure_residue(self) -> tuple[Residue, Residue]:
+        """Return what a request leaves in its free blocks, and in those that stay cached.
 
-        Returns None if the answer of any such request stayed finite.
+        Its prompt must fill a block, and a hybrid model's can have thousands of tokens.
         """
+        engine = self._engine
+        self._report_progress("reading what a request leaves in its blocks")
+        engine.zero_cache()
+        # Its own prompts leave the other rows' the same, whatever the size of a block.
+        prompt = Prompts(self._llm).new(engine.shortest_prompt_that_hits)
+        blocks = serve_tenant(engine, prompt).blocks
+        cached = engine.cached_among(blocks)
+        free = {block_id: group for block_id, group in blocks.items() if block_id not in cached}
+        left_free, left_cached = engine.residue(free), engine.residue(cached)
+        if not left_free["used_bytes"]:
+            self._not_measured["left_in_free_blocks"] = NO_FREE_BLOCK
+        if not left_cached["used_bytes"]:
+            reason = self._why_no_hit or "the prefix cache kept none of the request's blocks"
+            self._not_measured["left_in_cached_blocks"] = reason
+        return left_free, left_cached
+
+    def _measure_with_poison(self) -> Outcome:
+        return self._measure("poison", "with unused blocks poisoned", self._engine.poison_cache)
+
+    def _measure_after_nan_request(self) -> Outcome:
+        """Before each prompt, run a request that turns to NaN in the blocks that it will get."""
         block = self._engine.tokens_per_block
-        nan_prompt = self._new_prompt(math.ceil(max(_TRAFFIC_LENGTHS) / block) * block - 1)
+        nan_prompt = self._random_prompts.new(math.ceil(max(_TRAFFIC_LENGTHS) / block) * block - 1)
         turned_to_nan = []
 
         def run_nan_request() -> None:
@@ -108,35 +145,36 @@ class Experiment:
             turned_to_nan.append(self._engine.run_nan_request(nan_prompt))
             self._is_running_own_nan = False
 
-        outcome = self._measure("after a request that turned to NaN", run_nan_request)
-        return outcome if all(turned_to_nan) else None
+        outcome = self._measure(
+            "nan_request", "after a request that turned to NaN", run_nan_request
+        )
+        if not all(turned_to_nan):
+            raise NotMeasuredError(
+                "a NaN in a token's embedding did not reach that request's output"
+            )
+        return outcome
 
-    def _hit_prefix_with_nan(self) -> PrefixAnswer | None:
-        """Cache a prompt, poison its blocks, and send it again. None if it hits no prefix."""
-        if not self._llm.llm_engine.vllm_config.cache_config.enable_prefix_caching:
-            return None
+    def _hit_prefix_with_nan(self) -> PrefixAnswer:
+        """Cache a prompt, poison its blocks, and send it again."""
+        if self._why_no_hit:
+            raise NotMeasuredError(self._why_no_hit)
         self._report_progress("answering from a cached prefix that holds NaN")
-        # With a draft model, vLLM computes the last block of a hit again.
-        hits = 2 if self._llm.llm_engine.vllm_config.speculative_config else 1
-        prompt = self._new_prompt(hits * self._engine.tokens_per_hit + 1)
+        prompt = self._random_prompts.new(self._engine.shortest_prompt_that_hits)
         answers = []
 
-        def cache_prompt() -> str:
-            self._engine.zero_cache()
-            self._engine.run_request(prompt, salt=(salt := new_salt()))
-            return salt
-
         def answer_from_poisoned_prefix() -> Answer:
-            salt = cache_prompt()
+            self._engine.zero_cache()
+            salt = serve_tenant(self._engine, prompt).salt
             self._engine.poison_cache()
             self._is_running_own_nan = True
-            answers.append(self._engine.run_request(prompt, salt=salt).answer)
+            reply = self._engine.run_request(prompt, salt=salt)
             self._is_running_own_nan = False
-            return answers[-1]
+            if not reply.has_hit:
+                raise NotMeasuredError(NO_HIT)
+            answers.append(reply.answer)
+            return reply.answer
 
         self._engine.zero_null_block()
-        if not self._engine.run_request(prompt, salt=cache_prompt()).cached_tokens:
-            return None
         self._comparer.take_reference(prompt)
         if not self._comparer.is_changed(prompt, answer_from_poisoned_prefix):
             return "right"
@@ -149,12 +187,14 @@ class Experiment:
             self._report_progress(f"answering {label}, prompt {number} of {len(self._prompts)}")
             yield prompt
 
-    def _measure(self, label: str, make_dirty: Callable[[], None]) -> Outcome:
+    def _measure(self, key: str, label: str, make_dirty: Callable[[], None]) -> Outcome:
         changed, total = 0, Exposure()
         for prompt in self._each_prompt(label):
             is_changed, exposure = self._try_prompt(prompt, make_dirty)
             changed += is_changed
             total += exposure
+        if not total.received_bytes:
+            self._not_measured[key] = "no request was seen to receive a block"
         return Outcome(
             stale_bytes=total.nonzero_bytes,
             received_bytes=total.received_bytes,

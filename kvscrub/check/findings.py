@@ -3,7 +3,7 @@
 from typing import Literal, TypedDict
 
 from kvscrub.plugin.messages.status import WorkerStatus
-from kvscrub.plugin.settings import Mode, OnNan
+from kvscrub.plugin.settings import OnNan
 
 
 class Outcome(TypedDict):
@@ -28,6 +28,19 @@ PrefixAnswer = Literal["right", "wrong", "NaN", "error"]
 _PROMISED: dict[str, PrefixAnswer] = {OnNan.RECOVER.value: "right", OnNan.ABORT.value: "error"}
 
 
+class Trial(TypedDict):
+    """What happened when the check used one of kvscrub's features."""
+
+    outcome: Literal["passed", "failed", "not measured", "off"]
+    detail: str
+    """What the check saw, or why it could not try the feature."""
+
+
+Feature = Literal[
+    "forget", "reset", "audit", "free_mode", "retention", "recovery", "hidden_nan", "failed_request"
+]
+
+
 class Findings(TypedDict):
     model: str
     left_in_free_blocks: Residue
@@ -44,6 +57,9 @@ class Findings(TypedDict):
     """From a NaN in a request's own tokens or prefix, which zeroing cannot prevent."""
     crash_after_nan: str | None
     """In a later request, which had no NaN of its own."""
+    features: dict[Feature, Trial]
+    not_measured: dict[str, str]
+    """Why a row measured nothing, by its key here or in `features`. Such a row proves nothing."""
     noise: float
     workers: list[WorkerStatus]
 
@@ -62,9 +78,10 @@ def has_changed_answers(findings: Findings) -> bool:
     return any(outcome["changed_answers"] for outcome in _outcomes(findings))
 
 
-def breaks_free_mode(findings: Findings) -> bool:
-    is_promised = any(worker["mode"] == Mode.FREE.value for worker in findings["workers"])
-    return is_promised and findings["left_in_free_blocks"]["nonzero_bytes"] > 0
+def failed_features(findings: Findings) -> dict[Feature, str]:
+    """Return what went wrong in each feature that failed."""
+    trials = findings["features"].items()
+    return {name: trial["detail"] for name, trial in trials if trial["outcome"] == "failed"}
 
 
 def breaks_nan_handling(findings: Findings) -> bool:
@@ -83,8 +100,15 @@ def is_clean(findings: Findings) -> bool:
         and all(outcome["received_bytes"] for outcome in _outcomes(findings))
         and not is_exposed(findings)
         and not has_changed_answers(findings)
-        and not breaks_free_mode(findings)
+        and not failed_features(findings)
         and not breaks_nan_handling(findings)
+    )
+
+
+def untested_releases(findings: Findings) -> list[str]:
+    """Return each of the workers' warnings once."""
+    return list(
+        dict.fromkeys(text for worker in findings["workers"] for text in worker["untested"])
     )
 
 

@@ -15,6 +15,7 @@ from kvscrub.integration.selection import integration_for
 _TINY_WIDTH_INTERPRETED = 64
 # Wide enough that an accelerator's memory does not turn into millions of blocks.
 _TINY_WIDTH = 512
+_TINY_CONTEXT = 2048
 _TINY_ENGINE = {"gpu_memory_utilization": 0.25, "max_num_seqs": 16}
 
 
@@ -52,6 +53,11 @@ def make_tiny_hybrid(job: Job) -> dict[str, Any]:
     folder = Path(job["scratch"], "model")
     width = _TINY_WIDTH_INTERPRETED if job["interpreted"] else _TINY_WIDTH
     config = HYBRID_CONFIGS[hybrid.recurrent_layer](width)
+    if hybrid.recurrent_layer == "Mamba2":
+        # Only a recurrent layer that follows attention can save a state from a damaged KV block.
+        config.layer_types = config.layer_types[::-1]
+        # The trials need a prompt of up to three blocks, and a wide state makes a block long.
+        config.max_position_embeddings = _TINY_CONTEXT
     save_random_model(config, folder)
     return {
         **({} if job["interpreted"] else _TINY_ENGINE),

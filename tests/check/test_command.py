@@ -56,6 +56,12 @@ def test_from_a_wheel_with_no_model_and_no_accelerator(
         "allocate",
     ]
     assert [result[column]["nan_in_prefix"] for column in ("stock", "kvscrub")] == ["NaN", "right"]
+    assert result["untested"] == result["kvscrub"]["workers"][0]["untested"]
+    assert result["stock"]["not_measured"] == result["kvscrub"]["not_measured"] == {}
+    assert result["kvscrub"]["left_in_cached_blocks"]["nonzero_bytes"] > 0
+    trials = result["kvscrub"]["features"].items()
+    not_passed = {name: trial["outcome"] for name, trial in trials if trial["outcome"] != "passed"}
+    assert not_passed == {"free_mode": "off", "retention": "off"}
     for cause in ("earlier_traffic", "poison", "nan_request"):
         stock, ours = result["stock"][cause], result["kvscrub"][cause]
         assert 0 < stock["stale_bytes"] < stock["received_bytes"]

@@ -1,21 +1,31 @@
 """The experiment finds a real fault, and does not trust the plugin's own word."""
 
 from functools import partial
+from typing import get_args
 
 import numpy as np
 import pytest
 
-from kvscrub.check.findings import is_clean
+from kvscrub.check.findings import Feature, is_clean
 from tests.engines import nans, scenarios
 from tests.engines.releases import RELEASE
 
 
-def short_experiment(model, options, prepare_worker=id, traffic=(5, 2)):
+def short_experiment(model, options, prepare_worker=id, features=()):
+    """Only the trials of `features` are run, since each takes as long as all the rest."""
     from kvscrub.check import experiment
+    from kvscrub.check.features import FeatureTrials
+
+    try_feature = FeatureTrials._try
+
+    def try_if_chosen(trials, name, *arguments):
+        if name in features:
+            try_feature(trials, name, *arguments)
 
     with scenarios.engine(model, options) as llm, pytest.MonkeyPatch.context() as patches:
         patches.setattr(experiment, "_PROMPT_LENGTHS", (1,))
-        patches.setattr(experiment, "_TRAFFIC_LENGTHS", traffic)
+        patches.setattr(experiment, "_TRAFFIC_LENGTHS", (5, 2))
+        patches.setattr(FeatureTrials, "_try", try_if_chosen)
         # The check's own shim for this would outlast the test.
         patches.setattr(np, "nanargmax", np.argmax)
         llm.collective_rpc(prepare_worker)
@@ -52,17 +62,36 @@ def test_one_stale_byte_is_found(cpu_host):
     assert not is_clean(findings)
 
 
-@pytest.mark.parametrize("mode", ["allocate", "free"])
-def test_what_remains_after_the_requests_end(cpu_host, mode):
-    arguments = cpu_host.model("dense"), cpu_host.engine_defaults, id, (2, 17)
+def zero_no_freed_block(worker):
+    runner = worker.model_runner
+    zeroer = getattr(runner, "kv_block_zeroer", None) or runner._kv_block_zeroer
+    zeroer.zero_freed = lambda block_ids, cause: None
+
+
+@pytest.mark.parametrize(
+    ("mode", "fault", "outcome"),
+    [("allocate", id, "off"), ("free", id, "passed"), ("free", zero_no_freed_block, "failed")],
+)
+def test_what_remains_after_a_request_ends(cpu_host, mode, fault, outcome):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults, fault, ["free_mode"]
     findings = cpu_host.run(short_experiment, *arguments, environment={"KVSCRUB_MODE": mode})
     free, cached = findings["left_in_free_blocks"], findings["left_in_cached_blocks"]
 
-    # The longer request fills one block, and starts another. The last one reuses the first one's.
-    assert (free["used_bytes"], cached["used_bytes"]) == (2 * 16_384, 16_384)
-    assert (free["nonzero_bytes"] > 0) == (mode == "allocate")
+    # The request fills one block, and starts another.
+    assert (free["used_bytes"], cached["used_bytes"]) == (16_384, 16_384)
+    assert (free["nonzero_bytes"] == 0) == (outcome == "passed")
     assert cached["nonzero_bytes"] > 16_000
-    assert is_clean(findings)
+    assert findings["features"]["free_mode"]["outcome"] == outcome
+    assert is_clean(findings) == (outcome != "failed")
+
+
+def test_every_feature_that_is_on_by_default_or_by_the_nan_setting(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults, id, get_args(Feature)
+    findings = cpu_host.run(short_experiment, *arguments, environment=nans.RECOVER)
+    outcomes = {name: trial["outcome"] for name, trial in findings["features"].items()}
+    off = {"free_mode": "off", "retention": "off"}
+    assert outcomes == dict.fromkeys(get_args(Feature), "passed") | off, findings["features"]
+    assert findings["not_measured"] == {}
 
 
 def read_past_the_prompt(worker):
@@ -75,7 +104,7 @@ def read_past_the_prompt(worker):
 def short_pooling_experiment(model, options):
     options = options | {"runner": "pooling", "skip_tokenizer_init": False}
     # That copy has the tokenizer on which vLLM's pooling front end insists.
-    return short_experiment(nans.with_bad_token(model), options, read_past_the_prompt)
+    return short_experiment(nans.with_bad_token(model), options, read_past_the_prompt, ["forget"])
 
 
 @pytest.mark.parametrize(("mode", "changed"), [("off", 1), ("allocate", 0)])
@@ -86,6 +115,7 @@ def test_an_embedding_is_an_answer(cpu_host, mode, changed):
     )
     assert findings["poison"]["changed_answers"] == changed
     assert findings["nan_request"]["changed_answers"] == changed
+    assert findings["features"]["forget"]["outcome"] == ("off" if mode == "off" else "passed")
     assert is_clean(findings) == (mode == "allocate")
 
 
@@ -113,13 +143,21 @@ def ignore_the_embedding(worker):
     embedding.register_forward_hook(lambda layer, tokens, output: output.nan_to_num())
 
 
-def test_a_row_that_would_prove_nothing_is_left_empty(cpu_host):
+def test_a_row_that_would_prove_nothing_says_why(cpu_host):
     options = cpu_host.engine_defaults | {"enable_prefix_caching": False}
-    findings = cpu_host.run(
-        short_experiment, cpu_host.model("dense"), options, ignore_the_embedding
-    )
+    arguments = cpu_host.model("dense"), options, ignore_the_embedding
+    features = ["forget", "recovery", "failed_request"]
+    findings = cpu_host.run(short_experiment, *arguments, features, environment=nans.RECOVER)
     assert findings["nan_request"] is findings["nan_in_prefix"] is None
     assert findings["crash_under_nan"] is None
+    assert "there was no prefix hit to lose" in findings["features"]["forget"]["detail"]
+    assert findings["not_measured"] == {
+        **dict.fromkeys(
+            ["left_in_cached_blocks", "nan_in_prefix", "recovery"], "prefix caching is off"
+        ),
+        "nan_request": "a NaN in a token's embedding did not reach that request's output",
+        "failed_request": "a NaN in a token's embedding did not make its request fail",
+    }
 
 
 def die_of_poison(worker):
@@ -140,6 +178,7 @@ def test_an_engine_that_dies_of_poison_is_a_finding(cpu_host):
     assert findings["earlier_traffic"]["answers"] == 1
     assert findings["crash_under_poison"] == "FloatingPointError: NaN in the cache"
     assert (findings["nan_request"], findings["crash_under_nan"]) == (None, None)
+    assert findings["not_measured"]["nan_request"] == "the engine crashed"
     assert not is_clean(findings)
 
 

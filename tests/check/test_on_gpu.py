@@ -25,8 +25,14 @@ def stock_column_of_clean_check(*arguments, **settings):
     result = json.loads(check.stdout)
     assert result["kvscrub"]["workers"][0]["backend"] == "cuda"
     assert result["kvscrub"]["nan_request"]["changed_answers"] == 0
-    if settings:
+    passed = ["forget", "reset", "audit"]
+    if "KVSCRUB_ON_NAN" in settings:
         assert result["kvscrub"]["nan_in_prefix"] == "right"
+        passed += ["recovery", "hidden_nan", "failed_request"]
+    if "KVSCRUB_RETENTION" in settings:
+        passed += ["free_mode", "retention"]
+    outcomes = {name: result["kvscrub"]["features"][name]["outcome"] for name in passed}
+    assert outcomes == dict.fromkeys(passed, "passed")
     return result["stock"]
 
 
@@ -39,6 +45,7 @@ def test_a_mamba2_hybrid_with_the_default_cache_and_cuda_graphs():
         KVSCRUB_ON_NAN="recover",
     )
     assert stock["earlier_traffic"]["stale_bytes"] > 0
+    assert stock["left_in_cached_blocks"]["nonzero_bytes"] > 0
 
 
 @pytest.mark.skipif(RELEASE > (0, 26), reason="later releases may default to a sound runner")
@@ -58,6 +65,7 @@ def test_llama_with_flex_attention(tmp_path):
         "--attention-backend=FLEX_ATTENTION",
         "--enforce-eager",
         *SMALL,
+        KVSCRUB_RETENTION="5s",
     )
     assert stock["poison"]["changed_answers"] > 0
     assert stock["nan_request"]["changed_answers"] > 0

@@ -20,6 +20,7 @@ from kvscrub.plugin.compat.engine import (
     copy_destinations,
 )
 from kvscrub.plugin.compat.probes import POOLING_ERROR
+from kvscrub.plugin.compat.runner import adapter_for
 from kvscrub.plugin.engine.stepping import call_after_next_step
 from kvscrub.plugin.frontend.nan import NanOutputError
 from kvscrub.plugin.patching import wrap
@@ -79,16 +80,11 @@ class CheckEngine:
         wrap(scheduler, "schedule", self._attach_received_blocks)
         call_after_prefix_hit(scheduler.kv_cache_manager, self._record_hit)
         llm.collective_rpc(worker_cache.watch_received_blocks)
+        self.is_poison_nan = all(llm.collective_rpc(_is_poison_nan))
 
     @property
     def is_pooling(self) -> bool:
         return bool(self.config.model_config.runner_type == "pooling")
-
-    @property
-    def is_poison_nan(self) -> bool:
-        """False for AMD's `fnuz` fp8, in which the poison's bits are the lowest number."""
-        is_fp8 = self.config.cache_config.cache_dtype.startswith("fp8")
-        return not (is_fp8 and current_platform.is_fp8_fnuz())
 
     def zero_cache(self) -> None:
         self._fill(1, self._num_blocks - 1, poison=False)
@@ -235,6 +231,13 @@ class CheckEngine:
 
 def new_salt() -> str:
     return uuid.uuid4().hex
+
+
+def _is_poison_nan(worker: Any) -> bool:
+    """It is a finite number in AMD's `fnuz` fp8, and on a device whose arithmetic saturates."""
+    is_fp8 = worker.vllm_config.cache_config.cache_dtype.startswith("fp8")
+    is_fnuz = is_fp8 and current_platform.is_fp8_fnuz()
+    return not is_fnuz and adapter_for(worker.model_runner).reason_nans_never_arise() is None
 
 
 def _request(prompt: Sequence[int], salt: str | None = None) -> dict[str, Any]:

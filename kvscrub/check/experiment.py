@@ -13,6 +13,7 @@ from kvscrub.check.trial import (
     CRASHED,
     NO_FREE_BLOCK,
     NO_HIT,
+    NO_NAN,
     NotMeasuredError,
     describe_crash,
     serve_tenant,
@@ -158,6 +159,8 @@ class Experiment:
         """Cache a prompt, poison its blocks, and send it again."""
         if self._why_no_hit:
             raise NotMeasuredError(self._why_no_hit)
+        if not self._engine.is_poison_nan:
+            raise NotMeasuredError(NO_NAN)
         self._report_progress("answering from a cached prefix that holds NaN")
         prompt = self._random_prompts.new(self._engine.shortest_prompt_that_hits)
         answers = []

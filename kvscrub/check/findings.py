@@ -52,7 +52,7 @@ class Findings(TypedDict):
     nan_request: Outcome | None
     """None after a crash, and if the check could not make this model compute a NaN."""
     nan_in_prefix: PrefixAnswer | None
-    """None after a crash, and if no request hits the prefix cache."""
+    """None after a crash, and if no request can hit a prefix that holds NaN."""
     crash_under_nan: str | None
     """From a NaN in a request's own tokens or prefix, which zeroing cannot prevent."""
     crash_after_nan: str | None

@@ -19,6 +19,7 @@ from kvscrub.check.check_engine import CheckEngine, Reply
 from kvscrub.check.prompts import Prompts
 from kvscrub.check.trial import (
     NO_HIT,
+    NO_NAN,
     FeatureFailedError,
     NotMeasuredError,
     serve_tenant,
@@ -69,7 +70,7 @@ class RecoveryTrials:
         if self._why_no_hit:
             raise NotMeasuredError(self._why_no_hit)
         if not self._engine.is_poison_nan:
-            raise NotMeasuredError("the poison is not a NaN in this cache's dtype")
+            raise NotMeasuredError(NO_NAN)
         handled_before = self._count_nan_requests()
         runs = [self._damage_then_repeat(is_hidden)]
 

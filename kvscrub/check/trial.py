@@ -14,6 +14,7 @@ from kvscrub.redaction import hide_secrets
 
 CRASHED = "the engine crashed"
 NO_FREE_BLOCK = "the request left no block outside the prefix cache"
+NO_NAN = "the poison is a finite number on this device, or in this cache's dtype"
 NO_HIT = "a prompt that was sent again did not hit the prefix cache"
 
 

@@ -1,9 +1,13 @@
 """The KV connectors that vllm-ascend ships. `docs/connectors.md` has the evidence."""
 
+from dataclasses import replace
+from importlib import import_module
+
 from kvscrub.integration import connectors as kinds
 from kvscrub.integration.attributes import require
 from kvscrub.integration.connectors import ConnectorTable, Loads, Stores, Transfers
 
+DEFAULT_PULL_LEASE_SECONDS = 120
 _STORES_AFTER_FREE = Transfers(Loads.ORDERED, Stores.FLUSHED_ON_REUSE)
 
 
@@ -13,13 +17,25 @@ def _ascend_store(connector: object) -> Transfers:
     return _STORES_AFTER_FREE
 
 
+def _abort_timeout(connector: object, request_id: str) -> float:
+    return float(require(import_module("vllm.envs"), "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT"))
+
+
+def _pull_lease(connector: object, request_id: str) -> float:
+    """From 0.35 it has a lease in place of the timeout. The shorter is safe for every release."""
+    setting = require(connector, "_kv_transfer_config.get_from_extra_config")
+    lease: float = setting("kv_lease_duration", DEFAULT_PULL_LEASE_SECONDS)
+    return min(lease, _abort_timeout(connector, request_id))
+
+
+_PULLED = replace(kinds.ORDERED, lease=_abort_timeout)
 _PEER_TO_PEER: ConnectorTable = {
     "hisparse_pd._HiSparseMooncakePullConnector": kinds.USES_FREED_BLOCKS,
-    "mooncake.connector.MooncakePullConnector": kinds.ORDERED,
+    "mooncake.connector.MooncakePullConnector": replace(_PULLED, lease=_pull_lease),
     "mooncake.connector.MooncakePushConnector": kinds.pushed_by_producer,
-    "mooncake_connector.MooncakeConnector": kinds.ORDERED,
-    "mooncake_d2rh_connector.MooncakeD2RHConnectorV1": kinds.ORDERED_WITH_CACHE,
-    "mooncake_hybrid_connector.MooncakeConnector": kinds.ORDERED,
+    "mooncake_connector.MooncakeConnector": _PULLED,
+    "mooncake_d2rh_connector.MooncakeD2RHConnectorV1": replace(_PULLED, keeps_cache=True),
+    "mooncake_hybrid_connector.MooncakeConnector": _PULLED,
     "mooncake_layerwise_connector.MooncakeLayerwiseConnector": kinds.pushed_by_producer,
     "mooncake_sfa.connector.MooncakeSFACompatibleConnector": kinds.USES_FREED_BLOCKS,
     "sfa_pd_rd2h.connector.SfaRemoteD2HConnector": kinds.STORES_FREED_BLOCKS,

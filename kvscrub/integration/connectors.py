@@ -17,6 +17,8 @@ class Loads(Enum):
     """Not before some worker's `start_load_kv`, which can start a load into every rank."""
     UNORDERED = auto()
     """As soon as the scheduler has allocated the blocks."""
+    UNKNOWN = auto()
+    """It counts as unordered, unless the user vouches for the connector."""
 
 
 class Stores(Enum):
@@ -24,8 +26,6 @@ class Stores(Enum):
 
     HOLD_BLOCKS = auto()
     """The block keeps a reference, or the store ends within its step."""
-    LIKE_NIXL = auto()
-    """The block keeps a reference until the peer has read it, or its lease has run out."""
     LIKE_OFFLOADING = auto()
     """`handle_preemptions` waits for the stores from the blocks that it was told are reused."""
     LIKE_LMCACHE_MP = auto()
@@ -38,24 +38,38 @@ class Stores(Enum):
     """It counts as flushed on reuse if the connector has its own `handle_preemptions`."""
 
 
+Lease: TypeAlias = Callable[[object, str], float]
+"""Takes the scheduler's connector and the id of a request that has just finished, and returns the
+seconds for which the connector is sure to keep that request's blocks for a peer."""
+
+
 @dataclass(frozen=True)
 class Transfers:
     """What is known about one connector. The defaults describe an unknown one."""
 
-    loads: Loads = Loads.UNORDERED
+    loads: Loads = Loads.UNKNOWN
     stores: Stores = Stores.UNKNOWN
     keeps_cache: bool = True
     """Whether it has a cache of its own, from which it can serve KV after a reset."""
-    loads_unasked: bool = False
-    """Whether it loads the tokens that it offered even if the scheduler takes none of them."""
+    lease: Lease | None = None
+    """Set if it frees blocks after a timeout, and a late peer can still read them unawares."""
+    always_loads_state: bool = False
+    """Whether a hybrid model's request gets its recurrent state from it, whatever its local hit."""
+    forbids_nan_handling: str | None = None
+    """Why `KVSCRUB_ON_NAN` cannot work with it, worded to follow the connector's name."""
     forbids_clearing: str | None = None
-    """Why kvscrub must be disabled beside it, worded to follow the connector's name."""
+    """Why kvscrub must be disabled with it, worded to follow the connector's name."""
+    allows_reset: bool = True
+    """False if kvscrub cannot tell when it is using the cache, even in a paused engine."""
+    missing_name: str | None = None
+    """A private name that its row needs, and that this release does not have."""
 
 
 ConnectorTable: TypeAlias = Mapping[str, Transfers | Callable[[object], Transfers]]
 """By dotted class name. A function takes the scheduler's connector, whose settings decide."""
 
 UNKNOWN = Transfers()
+UNORDERED = Transfers(Loads.UNORDERED)
 ORDERED = Transfers(Loads.ORDERED, Stores.HOLD_BLOCKS, keeps_cache=False)
 ORDERED_WITH_CACHE = Transfers(Loads.ORDERED, Stores.HOLD_BLOCKS)
 OFFLOADING = Transfers(Loads.ORDERED, Stores.LIKE_OFFLOADING)

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, SupportsHMA
-
-from tests.engines.slow_sender import SlowSender
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    SupportsHMA,
+)
 
 
 @dataclass
@@ -12,7 +14,10 @@ class _Loads(KVConnectorMetadata):
     tables: dict
 
 
-class WatchedLoads(SlowSender, SupportsHMA):
+class WatchedLoads(KVConnectorBase_V1, SupportsHMA):
+    # These tests change the runner, which disables kvscrub if the connector's own package does it.
+    __module__ = "another_package"
+
     on_load = None
     """Called with the load's block ids, by cache group."""
 
@@ -42,3 +47,8 @@ class WatchedLoads(SlowSender, SupportsHMA):
 
     def request_finished_all_groups(self, request, block_ids):
         return False, None
+
+    def _store_nothing(self, *args, **kwargs):
+        pass
+
+    wait_for_layer_load = save_kv_layer = wait_for_save = _store_nothing

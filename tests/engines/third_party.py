@@ -8,6 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorRole,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
 from tests.engines.transfers import HostMemory, Store
 
@@ -25,6 +26,10 @@ class OffloadingWithStats(OffloadingConnector):
 class OffloadingWithOwnLoads(OffloadingConnector):
     def start_load_kv(self, forward_context, **kwargs):
         super().start_load_kv(forward_context, **kwargs)
+
+
+class SpecOfAPlugin(CPUOffloadingSpec):
+    """A back end for `OffloadingConnector` that is not vLLM's own, as llm-d's is not."""
 
 
 @dataclass
@@ -196,3 +201,43 @@ class HasOneBlock(TakesRanges):
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         num_tokens, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
         return min(num_tokens, self._size), is_async
+
+
+class LoadsUnasked(LoadsInStep):
+    """Matches no tokens, and fills a step's new blocks when its patch of the runner calls it."""
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        return 0, False
+
+    def fill(self, step):
+        for request in step.scheduled_new_reqs:
+            tokens, (table,) = tuple(request.prompt_token_ids), request.block_ids
+            count = 0
+            while (tokens[: (count + 1) * self._size], 0) in self.shared.memory:
+                pages = self.shared.pages_of(tokens[: (count + 1) * self._size], table[count])
+                self.shared.memory.load([table[count]], pages)
+                count += 1
+            request.num_computed_tokens += count * self._size
+            step.num_scheduled_tokens[request.req_id] -= count * self._size
+            step.total_num_scheduled_tokens -= count * self._size
+
+
+def load_before_each_step(patches, runner_class):
+    """Patch the runner for `LoadsUnasked`, in the way that AIBrix does for its connectors."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+
+    execute_model = runner_class.execute_model
+
+    def load_then_execute(runner, step, *args, **kwargs):
+        if has_kv_transfer_group() and step.kv_connector_metadata is not None:
+            get_kv_transfer_group().fill(step)
+        return execute_model(runner, step, *args, **kwargs)
+
+    patches.setattr(runner_class, "execute_model", load_then_execute)
+
+
+class HasASecondWayToLoad(LoadsInStep):
+    """For a copy of vLLM whose source was patched to call this, as AIBrix's images have."""
+
+    def start_load_kv_before_update(self):
+        return {}

@@ -11,6 +11,18 @@ _OFFLOADING = f"{_CONNECTORS}.offloading.scheduler:OffloadingConnectorScheduler"
 MEMBER_CONNECTORS: Probe[Sequence[KVConnector]] = Probe(
     "_connectors", Definition(f"{_CONNECTORS}.multi_connector:MultiConnector")
 )
+PUBLIC_MEMBER_CONNECTORS: Probe[Sequence[KVConnector]] = Probe(
+    "sub_connectors", Definition(f"{_CONNECTORS}.multi_connector:MultiConnector", since="0.30")
+)
+HYBRID_REQUEST_FINISHED: Probe[object] = Probe(
+    "request_finished_all_groups", Definition(f"{_CONNECTORS}.base:SupportsHMA")
+)
+OFFLOADING_BLOCKS_IN_STORES: Probe[Mapping[int, object]] = Probe(
+    "_block_id_to_pending_jobs", Definition(_OFFLOADING)
+)
+MORIIO_LEASE_SECONDS: Probe[float] = Probe(
+    "_defer_timeout", Definition(f"{_CONNECTORS}.moriio.moriio_connector:MoRIIOConnectorScheduler")
+)
 OFFLOADING_REUSED_BLOCKS: Probe[set[int]] = Probe(
     "_current_batch_write_candidate_block_ids", Definition(_OFFLOADING, since="0.36")
 )

@@ -1,30 +1,43 @@
 """The KV connectors that vLLM ships, and how to tell what a given connector is."""
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 
 from kvscrub.integration import connectors as kinds
-from kvscrub.integration.attributes import require
+from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.connectors import ConnectorTable, Loads, Stores, Transfers
 from kvscrub.integration.selection import integration_for
-from kvscrub.plugin.compat import connector_probes
+from kvscrub.plugin.compat import connector_internals, connector_probes
 from kvscrub.plugin.compat.protocols import KVConnector
 from kvscrub.plugin.compat.versions import leading_numbers
 
+MULTI_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector.MultiConnector"
 _ORDERED_LOADS_ONLY = Transfers(Loads.ORDERED, Stores.NEVER_FLUSHED)
-_OLD_LMCACHE_MP = replace(_ORDERED_LOADS_ONLY, loads_unasked=True)
+_OLD_LMCACHE_MP = replace(
+    _ORDERED_LOADS_ONLY, forbids_nan_handling="cannot be kept from loading a bad block"
+)
 _BENCHMARK = Transfers(
     keeps_cache=False, forbids_clearing="fills the cache with dummy values for a benchmark"
 )
-_NIXL = Transfers(Loads.ORDERED, Stores.LIKE_NIXL, keeps_cache=False)
+_NIXL = replace(kinds.ORDERED, lease=connector_internals.nixl_lease, always_loads_state=True)
 
 
 def _moriio(connector: object) -> Transfers:
-    is_read_mode = require(connector, "mode.name") == "READ"
-    return kinds.ORDERED if is_read_mode else kinds.pushed_by_producer(connector)
+    if require(connector, "mode.name") == "READ":
+        return replace(kinds.ORDERED, lease=connector_internals.moriio_lease)
+    return kinds.pushed_by_producer(connector)
+
+
+def _mooncake(connector: object) -> Transfers:
+    """It needs no `lease`, because it fails a transfer whose blocks have expired."""
+    config = require(connector, "_kv_transfer_config")
+    if config.is_kv_producer and config.get_from_extra_config("transfer_mode", None) == "layerwise":
+        reason = "sends layer by layer, and then stops the engine if a request is preempted"
+        return replace(kinds.ORDERED, forbids_nan_handling=reason)
+    return kinds.ORDERED
 
 
 def _mooncake_store(connector: object) -> Transfers:
@@ -35,8 +48,12 @@ def _mooncake_store(connector: object) -> Transfers:
 
 def _simple_cpu_offload(connector: object) -> Transfers:
     """Without prefix caching it does nothing, and so has no cache to reset."""
-    is_active = require(connector, "scheduler_manager") is not None
-    return kinds.ORDERED_WITH_CACHE if is_active else kinds.ORDERED
+    if (manager := require(connector, connector_probes.SIMPLE_OFFLOAD_SCHEDULER.name)) is None:
+        return kinds.ORDERED
+    # Without these, evicting a block with a NaN while it is being stored would stop the engine.
+    require(manager, connector_probes.SIMPLE_STORE_COMPLETION.name)
+    require(manager, "cpu_block_pool")
+    return kinds.ORDERED_WITH_CACHE
 
 
 def _lmcache_mp(connector: object) -> Transfers:
@@ -47,17 +64,25 @@ def _lmcache_mp(connector: object) -> Transfers:
     return _OLD_LMCACHE_MP
 
 
+def _lmcache_mp_in_vllm(connector: object) -> Transfers:
+    """From 0.36, vLLM's fallback is a copy of LMCache's own class. Before, it had no flush."""
+    return _lmcache_mp(connector) if overrides(connector, "handle_preemptions") else _OLD_LMCACHE_MP
+
+
+# Any other row that cannot be read might have forbidden clearing, so it disables kvscrub.
+_ROWS_THAT_ALWAYS_ALLOW_CLEARING = (_mooncake, _mooncake_store, _simple_cpu_offload)
+
 _IN_VLLM: ConnectorTable = {
     "decode_bench_connector.DecodeBenchConnector": _BENCHMARK,
     "example_connector.ExampleConnector": kinds.ORDERED_WITH_CACHE,
     "example_hidden_states_connector.ExampleHiddenStatesConnector": kinds.ORDERED,
-    "flexkv_connector.FlexKVConnectorV1": kinds.UNKNOWN,
+    "flexkv_connector.FlexKVConnectorV1": kinds.UNORDERED,
     "hf3fs.hf3fs_connector.HF3FSKVConnector": _ORDERED_LOADS_ONLY,
     "hisparse.connector.HiSparseConnector": kinds.USES_FREED_BLOCKS,
     "lmcache_connector.LMCacheConnectorV1": kinds.ORDERED_WITH_CACHE,
-    "lmcache_mp_connector.LMCacheMPConnectorUpstream": _OLD_LMCACHE_MP,
-    "mooncake.mooncake_connector.MooncakeConnector": kinds.ORDERED,
-    "mooncake.mooncake_pull_connector.MooncakePullConnector": kinds.ORDERED,
+    "lmcache_mp_connector.LMCacheMPConnectorUpstream": _lmcache_mp_in_vllm,
+    "mooncake.mooncake_connector.MooncakeConnector": _mooncake,
+    "mooncake.mooncake_pull_connector.MooncakePullConnector": _mooncake,
     "mooncake.store.connector.MooncakeStoreConnector": _mooncake_store,
     "mooncake_store.connector.MooncakeStoreConnector": _mooncake_store,
     "moriio.moriio_connector.MoRIIOConnector": _moriio,
@@ -74,6 +99,8 @@ _IN_VLLM: ConnectorTable = {
 _LMCACHE_DYNAMIC = "integration.vllm.lmcache_connector_v1.LMCacheConnectorV1Dynamic"
 KNOWN_CONNECTORS: ConnectorTable = {
     **{f"vllm.distributed.kv_transfer.kv_connector.v1.{name}": _IN_VLLM[name] for name in _IN_VLLM},
+    # Its `start_load_kv` does nothing: its scheduler side starts the loads.
+    "kvbm.vllm_integration.connector.dynamo_connector.DynamoConnector": kinds.UNORDERED,
     "lmcache.integration.vllm.lmcache_mp_connector.LMCacheMPConnector": _lmcache_mp,
     f"lmcache.{_LMCACHE_DYNAMIC}": kinds.ORDERED_WITH_CACHE,
     f"lmcache.inprocess.{_LMCACHE_DYNAMIC}": kinds.ORDERED_WITH_CACHE,
@@ -94,32 +121,22 @@ _METHODS_THAT_TRANSFER_NOTHING = frozenset(
 )
 
 
+def members_of(connector: KVConnector) -> Sequence[KVConnector] | None:
+    """Return a `MultiConnector`'s own members, or None for another connector."""
+    members = connector_probes.MEMBER_CONNECTORS.read(connector)
+    return connector_probes.PUBLIC_MEMBER_CONNECTORS.read(connector) if members is None else members
+
+
 def with_members(connector: KVConnector) -> Iterator[KVConnector]:
     """Yield the connector, then every member of a `MultiConnector`, at any depth."""
     yield connector
-    for member in connector_probes.MEMBER_CONNECTORS.read(connector) or ():
+    for member in members_of(connector) or ():
         yield from with_members(member)
 
 
 def without_multi(connector: KVConnector) -> list[KVConnector]:
     """Return the connector, or for a `MultiConnector` the members that do the transfers."""
-    return [
-        one
-        for one in with_members(connector)
-        if not connector_probes.MEMBER_CONNECTORS.exists_on(one)
-    ]
-
-
-def blocks_reused_in_step(offloading: KVConnector) -> set[int]:
-    """Return the set of blocks whose stores an `OffloadingConnector` flushes in the next step.
-
-    The connector replaces the set after every step, so do not keep it.
-    """
-    scheduler = require(offloading, "connector_scheduler")
-    reused = connector_probes.OFFLOADING_ALLOCATED_BLOCKS.read(scheduler)
-    if reused is None:
-        reused = require(scheduler, connector_probes.OFFLOADING_REUSED_BLOCKS.name)
-    return reused
+    return [one for one in with_members(connector) if members_of(one) is None]
 
 
 def overrides(connector: object, method: str) -> bool:
@@ -137,34 +154,77 @@ def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[s
     """Return what can be relied on about the order of this connector's loads and stores.
 
     `vouched` has the dotted names from `KVSCRUB_ORDERED_CONNECTORS`. A listed class has ordered
-    loads, and stores that are flushed on reuse unless the table knows better.
+    loads, and stores that are flushed on reuse, unless the table knows better.
     """
+    if reason := _reason_to_keep_out(connector):
+        return Transfers(forbids_clearing=reason, allows_reset=False)
     transfers = _look_up(connector, {**KNOWN_CONNECTORS, **integration_for(device_type).connectors})
     own_class = type(connector)
-    if any(_transfers_like(own_class, cls) for cls in own_class.__mro__ if _is_named(cls, vouched)):
+    if transfers.loads is not Loads.UNORDERED and any(
+        _transfers_like(own_class, cls) for cls in own_class.__mro__ if _is_named(cls, vouched)
+    ):
+        loads = Loads.ORDERED if transfers.loads is Loads.UNKNOWN else transfers.loads
         stores = Stores.FLUSHED_ON_REUSE if transfers.stores is Stores.UNKNOWN else transfers.stores
-        return replace(transfers, loads=Loads.ORDERED, stores=stores)
+        return replace(transfers, loads=loads, stores=stores)
     if transfers.stores is Stores.UNKNOWN and not overrides(connector, "handle_preemptions"):
         return replace(transfers, stores=Stores.NEVER_FLUSHED)
     return transfers
 
 
+def _reason_to_keep_out(connector: KVConnector) -> str | None:
+    """Say why the connector may be using any block at any time, whatever its row says."""
+    classes = type(connector).__mro__
+    if MULTI_CONNECTOR in map(dotted_name, classes) and members_of(connector) is None:
+        return (
+            f"has no {connector_probes.MEMBER_CONNECTORS.name} in this release, so kvscrub cannot "
+            "tell which connectors it holds"
+        )
+    for cls in classes:
+        # Only a patched runner calls such a method, and it can do so before the step's clear.
+        if cls.__name__ != "KVConnectorBase_V1" and (
+            method := next((name for name in vars(cls) if name.startswith("start_load_kv_")), None)
+        ):
+            return f"starts loads in {method}, which is outside vLLM's connector interface"
+    return None
+
+
 def _look_up(connector: KVConnector, table: ConnectorTable) -> Transfers:
     """Return the row of the connector's class, or of its nearest base that has one.
 
-    A subclass that changes how its base transfers is unknown, but keeps its base's dangers.
+    A subclass that changes how its base transfers is unknown, and so is a connector that lacks a
+    private name that its row needs.
     """
     base = next((cls for cls in type(connector).__mro__ if dotted_name(cls) in table), None)
     if base is None:
         return kinds.UNKNOWN
     row = table[dotted_name(base)]
-    of_base = row(connector) if callable(row) else row
-    if of_base.forbids_clearing or _transfers_like(type(connector), base):
+    try:
+        of_base = row(connector) if callable(row) else row
+    except MissingHookError as error:
+        reason = f"has no {error.hook} in this release, so kvscrub cannot tell how it uses blocks"
+        if row in _ROWS_THAT_ALWAYS_ALLOW_CLEARING:
+            return Transfers(forbids_nan_handling=reason, missing_name=error.hook)
+        return Transfers(forbids_clearing=reason, allows_reset=False)
+    if of_base.forbids_clearing:
         return of_base
-    if of_base.stores in (Stores.NEVER_FLUSHED, Stores.LIKE_LMCACHE_MP):
-        # LMCache's own flush misses early releases, and kvscrub cannot ask a subclass for more.
-        return Transfers(stores=Stores.NEVER_FLUSHED, loads_unasked=of_base.loads_unasked)
-    return kinds.UNKNOWN
+    if not _transfers_like(type(connector), base):
+        return _unknown_with_dangers_of(of_base)
+    try:
+        connector_internals.require_internals(connector, base, of_base)
+    except MissingHookError as error:
+        return replace(_unknown_with_dangers_of(of_base), missing_name=error.hook)
+    return of_base
+
+
+def _unknown_with_dangers_of(row: Transfers) -> Transfers:
+    has_early_loads = row.loads in (Loads.UNORDERED, Loads.ORDERED_WITH_ONE_RANK)
+    # LMCache's own flush misses early releases, and kvscrub cannot ask an unknown class for more.
+    is_unflushed = row.stores in (Stores.NEVER_FLUSHED, Stores.LIKE_LMCACHE_MP)
+    return Transfers(
+        Loads.UNORDERED if has_early_loads else Loads.UNKNOWN,
+        Stores.NEVER_FLUSHED if is_unflushed else Stores.UNKNOWN,
+        forbids_nan_handling=row.forbids_nan_handling,
+    )
 
 
 def _transfers_like(subclass: type, base: type) -> bool:

@@ -55,7 +55,8 @@ class FreedBlockClearer:
         That must be after `send_new_blocks`, because freed ids go at the end of a step's list.
         """
         if self._freed is None:
-            self._freed = FreedBlocks(engine.scheduler.kv_cache_manager.block_pool, self._withheld)
+            pool = engine.scheduler.kv_cache_manager.block_pool
+            self._freed = FreedBlocks(pool, self._withheld, self._flushers)
             _send_with_steps(engine.scheduler, self._freed, self._flushers)
             _clear_when_idle(engine, self._freed, self._flushers)
         return self._freed
@@ -69,12 +70,15 @@ def is_free_and_uncached(block: KVCacheBlock) -> bool:
 class FreedBlocks:
     """Tracks the blocks that lost a reference or a prefix hash, and were not cleared since."""
 
-    def __init__(self, pool: BlockPool, withheld: Container[int]) -> None:
+    def __init__(
+        self, pool: BlockPool, withheld: Container[int], flushers: list[StoreFlusher]
+    ) -> None:
         self.is_free_mode = False
         self.tracks_evictions = True
         self.causes: dict[int, Cause] = {}
         """Why blocks were evicted, until their reuse. Outside free mode, only these are taken."""
         self._withheld = withheld
+        self._flushers = flushers
         self._blocks = require(pool, "blocks")
         self._ids: set[int] = set()
         self._flushed: set[int] = set()
@@ -99,6 +103,11 @@ class FreedBlocks:
         self._flushed = set()
         if not ids:
             return ids
+        for flusher in self._flushers:
+            # A block that was evicted for a cause must go now, even if that cancels its store.
+            postponed = {i for i in ids & flusher.blocks_to_postpone() if i not in self.causes}
+            ids -= postponed
+            self._ids |= postponed
         if not self.is_free_mode:
             ids = {block_id for block_id in ids if block_id in self.causes}
         return {block_id for block_id in self.still_free(ids) if block_id not in self._withheld}

@@ -4,7 +4,6 @@ from importlib import metadata
 from itertools import chain
 
 from kvscrub.integration.attributes import require
-from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
 from kvscrub.plugin.compat.versions import warning_if_untested
 from kvscrub.plugin.engine.cached_blocks import AGES, CachedBlockAges
@@ -99,7 +98,7 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     own = call_workers(engine, worker_calls.status)
     limits = distinct_limits(list(chain(*gather(engine.vllm_config, "start", own))))
     limits += scheduler_limits(engine)
-    allows_reset = not limits
+    allows_reset = not limits and (plan is None or plan.allows_reset)
     limits += plan.reasons_to_disable() if plan else []
     if settings.on_nan is not OnNan.OFF:
         require_nan_handling(engine, limits, plan)
@@ -154,8 +153,7 @@ def _clear_before_reuse(
 ) -> None:
     """Set up the features that clear a free block: forget, free mode, retention, NaN recovery."""
     settings = SETTINGS.get(engine)
-    leasing = plan.with_stores(Stores.LIKE_NIXL) if plan else []
-    with_expired_lease = track_expired_leases(engine.scheduler, leasing)
+    with_expired_lease = track_expired_leases(engine.scheduler, plan.leases if plan else [])
     clearer = None
     if not (plan and plan.with_untracked_transfers):
         clearer = FreedBlockClearer(flushers, withheld=with_expired_lease)

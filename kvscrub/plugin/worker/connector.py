@@ -5,6 +5,7 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
 
+from kvscrub.integration.attributes import MissingHookError
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.load_streams import streams_that_must_wait
@@ -44,17 +45,25 @@ def finish_stores_before_clears(runner: ModelRunner, connector: KVConnector) -> 
     wrap(runner, "execute_model", execute_after_stores)
 
 
-def finish_clears_before_loads(runner: ModelRunner, connector: KVConnector) -> None:
+def finish_clears_before_loads(runner: ModelRunner, connector: KVConnector) -> str | None:
     """In a step that admits a load, make the load wait for the step's clear.
 
     A load runs on another stream, a thread or a NIC, and would overtake a clear that is still
     queued. The wait is for an event, so that it leaves out the forward pass queued behind it.
+
+    Returns a note for status if a private name has moved. The wait on the host needs none, so
+    protection is then still full.
     """
-    streams = streams_that_must_wait(connector) if runner.device.type == "cuda" else None
-    if streams is None:
+    try:
+        streams = streams_that_must_wait(connector)
+    except MissingHookError as error:
+        _wait_on_host(runner, connector)
+        return f"loads wait for the clear on the host, because this release has no {error.hook}"
+    if streams is None or runner.device.type != "cuda":
         _wait_on_host(runner, connector)
     elif streams:
         _wait_on_device(runner, streams)
+    return None
 
 
 def _wait_on_device(runner: ModelRunner, load_streams: Sequence[torch.Stream]) -> None:

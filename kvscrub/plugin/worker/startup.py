@@ -22,7 +22,7 @@ from kvscrub.plugin.workarounds import graph_guard
 from kvscrub.plugin.workarounds.freed_entries import apply_freed_entries
 from kvscrub.plugin.workarounds.pooled_chunks import drop_chunks_on_resume
 from kvscrub.plugin.worker.connector import finish_clears_before_loads, finish_stores_before_clears
-from kvscrub.plugin.worker.limits import worker_limits
+from kvscrub.plugin.worker.limits import connector_limits, worker_limits
 from kvscrub.plugin.worker.nan import guard_logits
 from kvscrub.plugin.worker.reset import add_clear_kv_cache, clear_null_block
 from kvscrub.plugin.worker.state import STATE, WorkerState
@@ -57,7 +57,9 @@ def enable(
     state.connector = connector_status
     if connector_status is not None and (connector := worker_connector()) is not None:
         finish_stores_before_clears(runner, connector)
-        finish_clears_before_loads(runner, connector)
+        if note := finish_clears_before_loads(runner, connector):
+            details = connector_status.details | {"connector_wait": note}
+            state.connector = connector_status._replace(details=details)
     adapter_for(runner).install(zeroer)
     check_steps(state, runner)
     state.has_graph_guard = graph_guard.is_needed(runner)
@@ -128,6 +130,7 @@ def _prepare_zeroer(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
     runner: ModelRunner = require(wrapper, "worker.model_runner")
     adapter = adapter_for(runner)
     state.limits = worker_limits(wrapper.vllm_config, config) or adapter.limits()
+    state.limits += connector_limits(wrapper.worker)
     if state.limits:
         return
     try:

@@ -23,6 +23,7 @@ from tests.engines.driver import driving
 from tests.engines.host import Host, HostError, process_group
 from tests.engines.nans import RECOVER
 from tests.engines.offloading import connector_config
+from tests.engines.renames import rename
 
 PACKAGES = Path(sys.prefix, "lmcache")
 """Where `./run` unpacks it."""
@@ -201,3 +202,18 @@ def test_nan_recovery_refuses_an_older_servers_connector(host, server_connector)
     arguments = host.model("dense"), options_with(server_connector)
     with pytest.raises(HostError, match="LMCacheMPConnector cannot be kept from loading"):
         host.run(start_as_an_older_release, *arguments, environment=RECOVER)
+
+
+def transfers_after_a_rename():
+    from lmcache.integration.vllm import lmcache_mp_connector as module
+
+    metadata = module.LMCacheMPConnectorMetadata
+    with pytest.MonkeyPatch.context() as patches:
+        rename(patches, f"{metadata.__module__}:{metadata.__name__}", "need_flush_before_forward")
+        return transfers_of(object.__new__(module.LMCacheMPConnector), "cuda", vouched=[])
+
+
+def test_the_servers_connector_is_unknown_if_its_flush_has_another_name(host):
+    transfers = host.run(transfers_after_a_rename)
+    assert transfers.stores is Stores.NEVER_FLUSHED
+    assert transfers.missing_name == "LMCacheMPConnectorMetadata.need_flush_before_forward"

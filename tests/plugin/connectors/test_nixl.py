@@ -206,7 +206,7 @@ def test_free_mode_leaves_the_blocks_of_an_expired_lease_for_a_late_peer(run, co
 def test_a_forget_never_skips_the_blocks_of_a_lease(run, connector):
     blocks, (during, after, with_abort) = run(forget_during_and_after_a_lease, connector)
     assert f"a KV transfer holds {blocks} of its blocks" in during
-    assert f"a late NIXL peer may still read {blocks} of its blocks" in after
+    assert f"peer may still read {blocks} of its blocks" in after
     assert with_abort["blocks"] == blocks
     assert with_abort["not_reached"] == [f"the peers and buffers of the KV connector {connector}"]
 

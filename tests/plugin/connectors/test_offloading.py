@@ -7,13 +7,29 @@ tiny model's tokens can survive an erased prefix, so the log-probabilities are c
 import pytest
 import torch
 
+from kvscrub.plugin.compat.load_streams import streams_that_must_wait
+from kvscrub.plugin.compat.worker import worker_connector as connector_of_worker
 from kvscrub.plugin.worker import connector as worker_connector
 from kvscrub.plugin.worker import startup
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.models import INTERPRETED
-from tests.engines.offloading import OFFLOADING, SIMPLE, connector_config, offload_to_host_memory
-from tests.engines.releases import ALIGNED_STATE, RELEASE, RUNNERS, selecting, skip_unless_served
+from tests.engines.offloading import (
+    OFFLOADING,
+    SIMPLE,
+    THIRD_PARTY,
+    _OffloadingWorker,
+    connector_config,
+    offload_to_host_memory,
+)
+from tests.engines.releases import (
+    ALIGNED_STATE,
+    RELEASE,
+    RUNNERS,
+    needs_0_36,
+    selecting,
+    skip_unless_served,
+)
 
 NUM_PROMPTS = 3
 STALL_CYCLES = 60_000_000
@@ -141,3 +157,115 @@ def no_wait_on_host(patches):
 def test_a_load_on_a_known_stream_needs_no_wait_on_the_host(gpu_host, connector, plant, is_right):
     wrong, _, _ = compare(gpu_host, "dense", connector, "V2", False, "allocate", plant)
     assert (not wrong) == is_right
+
+
+def store_with_a_plugins_spec(model, options):
+    """Returns the stores that were flushed and that ended, and the blocks that kept their data."""
+    flushed = set()
+    with pytest.MonkeyPatch.context() as patches:
+        memory = offload_to_host_memory(patches)
+        for flush in ("wait", "make_compute_wait"):
+            patches.setattr(_OffloadingWorker, flush, lambda worker, jobs: flushed.update(jobs))
+        with driving(model, options, watched=False) as driver:
+            driver.start("stays", scenarios.random_prompt(0, 2), 12)
+            driver.start("ends", scenarios.random_prompt(1, 37), 2)
+            driver.step_until(lambda: len(driver.tokens("stays")) > 7)
+            memory.is_hurried = True
+            driver.step_until(lambda: len(driver.tokens("stays")) > 10)
+            return flushed, memory.counts["stores"], driver.dirty - driver.held, driver.status
+
+
+@pytest.mark.hooks
+def test_free_mode_lets_a_store_end_if_a_flush_could_cancel_it(cpu_host):
+    spec = {"spec_name": "SpecOfAPlugin", "spec_module_path": THIRD_PARTY}
+    options = {"kv_transfer_config": connector_config(OFFLOADING, **spec)}
+    options |= cpu_host.engine_defaults | {"enable_prefix_caching": False}
+    flushed, stores, left, status = cpu_host.run(
+        store_with_a_plugins_spec,
+        cpu_host.model("dense"),
+        options,
+        environment={"KVSCRUB_MODE": "free"},
+    )
+    assert (flushed, stores, left) == (set(), 1, set())
+    assert "a flush could cancel" in status["details"]["free_mode"]
+
+
+def stall_each_store(patches):
+    """Delay a store on its own stream, so that a clear that does not wait for it comes first."""
+    from vllm.v1.kv_offload.cpu.engines.torch import TorchCopyStream
+
+    submit = TorchCopyStream.submit
+
+    def stall_then_submit(stream, *args):
+        if stream._engine.device_to_cpu:
+            with torch.cuda.stream(stream._stream):
+                torch.cuda._sleep(STALL_CYCLES)
+        submit(stream, *args)
+
+    patches.setattr(TorchCopyStream, "submit", stall_then_submit)
+
+
+def serve_two_at_once(model, options, plant=None):
+    """Returns their answers and the number of loads. In a small pool, one preempts the other."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import (
+        OffloadingConnectorWorker,
+    )
+
+    start, loads = OffloadingConnectorWorker.start_kv_transfers, []
+
+    def count_then_start(worker, metadata):
+        loads.extend(metadata.load_jobs)
+        start(worker, metadata)
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(OffloadingConnectorWorker, "start_kv_transfers", count_then_start)
+        (offload_to_host_memory if INTERPRETED else stall_each_store)(patches)
+        if plant:
+            plant(patches)
+        with driving(model, options, watched=False) as driver:
+            if not INTERPRETED:
+                stall_before_each_step(driver)
+            for seed in range(2):
+                driver.add(str(seed), scenarios.random_prompt(seed, 31), 6, logprobs=0)
+            driver.finish()
+            return [driver.answer(str(seed)) for seed in range(2)], len(loads)
+
+
+def is_right_after_a_preemption(host, plant=None):
+    """The step that stores the preempted request's blocks also clears one for the other request."""
+    options = host.engine_defaults | {"enable_prefix_caching": False, "async_scheduling": False}
+    right, _ = host.run(serve_two_at_once, host.model("dense"), options)
+    options |= {"num_gpu_blocks_override": 5, "max_model_len": 48}
+    options["kv_transfer_config"] = connector_config(OFFLOADING, store_trigger="on_preemption")
+    answers, loads = host.run(serve_two_at_once, host.model("dense"), options, plant)
+    assert loads == 1
+    return answers == [(tokens, pytest.approx(values, abs=TOLERANCE)) for tokens, values in right]
+
+
+@needs_0_36
+def test_a_store_on_preemption_reads_its_blocks_before_they_are_cleared(host):
+    assert is_right_after_a_preemption(host)
+
+
+def no_flush_on_the_device(patches):
+    patches.setattr(
+        "vllm.v1.kv_offload.cpu.worker.CPUOffloadingWorker.make_compute_wait", lambda *_: None
+    )
+
+
+@needs_0_36
+@pytest.mark.cuda
+def test_without_the_flush_on_the_device_that_store_is_wrong(gpu_host):
+    assert not is_right_after_a_preemption(gpu_host, no_flush_on_the_device)
+
+
+def streams_to_wait_on(model, options):
+    with scenarios.engine(model, options):
+        return streams_that_must_wait(connector_of_worker())
+
+
+@pytest.mark.cuda
+def test_offloading_needs_no_added_wait_where_its_loads_follow_the_compute_stream(gpu_host):
+    options = gpu_host.engine_defaults | {"kv_transfer_config": connector_config(OFFLOADING)}
+    streams = gpu_host.run(streams_to_wait_on, gpu_host.model("dense"), options)
+    assert streams == ([] if RELEASE >= (0, 28) else None)

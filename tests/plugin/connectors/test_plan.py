@@ -1,12 +1,13 @@
 """Which connectors count as known, what status says of each, and what a reset reports."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
 
 import kvscrub
-from kvscrub.integration.connectors import Loads, Stores
+from kvscrub.integration.connectors import Loads, Stores, Transfers
 from kvscrub.plugin.compat.connectors import dotted_name, transfers_of
 from tests.engines import scenarios
 from tests.engines.driver import driving
@@ -100,6 +101,53 @@ def test_neither_a_subclass_nor_vouching_hides_stores_that_are_never_flushed(cpu
     assert unknown.loads is not Loads.ORDERED
     assert vouched.loads is Loads.ORDERED
     assert unknown.stores is vouched.stores is Stores.NEVER_FLUSHED
+
+
+def classify_vouched(name):
+    """Returns the rows of the class and of a subclass, when both are vouched for."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    # Neither KVBM nor FlexKV runs without a GPU, and a row goes by the class's name alone.
+    module, _, class_name = name.rpartition(".")
+    base = type(class_name, (KVConnectorBase_V1,), {"__module__": module})
+    subclass = type("Subclass", (base,), {"start_load_kv": None})
+    base.__abstractmethods__ = subclass.__abstractmethods__ = frozenset()
+    vouched = [name, dotted_name(subclass)]
+    return [transfers_of(object.__new__(cls), "cuda", vouched) for cls in (base, subclass)]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "kvbm.vllm_integration.connector.dynamo_connector.DynamoConnector",
+        "vllm.distributed.kv_transfer.kv_connector.v1.flexkv_connector.FlexKVConnectorV1",
+    ],
+)
+def test_a_connector_whose_loads_are_known_to_start_early_cannot_be_vouched_for(cpu_host, name):
+    rows = cpu_host.run(classify_vouched, name)
+    assert rows == [Transfers(Loads.UNORDERED, Stores.NEVER_FLUSHED)] * 2
+
+
+def classify_mooncake(name, role, mode):
+    from vllm.config import KVTransferConfig
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    settings = connector_config(name, transfer_mode=mode) | {"kv_role": role}
+    config = KVTransferConfig(**settings)
+    # Its own constructor needs Mooncake's transfer engine.
+    connector = object.__new__(KVConnectorFactory.get_connector_class(config))
+    KVConnectorBase_V1.__init__(connector, SimpleNamespace(kv_transfer_config=config), None, None)
+    return transfers_of(connector, "cuda", [])
+
+
+@pytest.mark.skipif(RELEASE < (0, 36), reason="this release has no such mode")
+@pytest.mark.parametrize("name", ["MooncakeConnector", "MooncakePullConnector"])
+def test_a_mooncake_producer_that_sends_by_layer_cannot_have_a_nan_handled(cpu_host, name):
+    cases = [("kv_producer", "layerwise"), ("kv_consumer", "layerwise"), ("kv_producer", "request")]
+    rows = [cpu_host.run(classify_mooncake, name, *case) for case in cases]
+    assert [row.loads for row in rows] == [Loads.ORDERED] * 3
+    assert [bool(row.forbids_nan_handling) for row in rows] == [True, False, False]
 
 
 @pytest.mark.hooks

@@ -7,9 +7,7 @@ from kvscrub.plugin.engine.zero_list import ZeroList
 from kvscrub.plugin.worker import startup
 from tests.engines.connector_machine import WANTED, run
 from tests.engines.host import HostError
-from tests.engines.releases import RELEASE, RUNNERS, skip_unless_served
-
-NEEDS_0_36 = pytest.mark.skipif(RELEASE < (0, 36), reason="this release has no such feature")
+from tests.engines.releases import RELEASE, RUNNERS, needs_0_36, skip_unless_served
 
 
 def slow(*values):
@@ -25,7 +23,7 @@ def slow(*values):
         ("simple", "windowed", "free", True),
         ("multi", "dense", "allocate", False),
         ("unordered", "dense", "allocate", True),
-        pytest.param("on_preemption", "dense", "free", True, marks=NEEDS_0_36),
+        pytest.param("on_preemption", "dense", "free", True, marks=needs_0_36),
         slow("offloading", "windowed", "free", False),
         slow("offloading", "mla", "allocate", True),
         slow("simple", "mamba2_hybrid", "allocate", False),

@@ -5,7 +5,12 @@ from kvscrub.plugin.compat.protocols import Scheduler
 from kvscrub.plugin.engine.connector.loads import UnorderedLoads, mark_steps_with_loads
 from kvscrub.plugin.engine.connector.plan import ConnectorPlan
 from kvscrub.plugin.engine.connector.releases import remove_blocks_taken_back, spare_early_releases
-from kvscrub.plugin.engine.connector.stores import LMCacheFlusher, OffloadingFlusher, StoreFlusher
+from kvscrub.plugin.engine.connector.stores import (
+    LMCacheFlusher,
+    OffloadingFlusher,
+    PatientOffloadingFlusher,
+    StoreFlusher,
+)
 from kvscrub.plugin.engine.zero_list import ZeroListEditor
 from kvscrub.plugin.workarounds.hybrid_hits import use_hits_common_to_all_groups
 from kvscrub.plugin.workarounds.offloading_reset import allow_reset_during_stores
@@ -15,7 +20,7 @@ def apply_connector_workarounds(scheduler: Scheduler, plan: ConnectorPlan) -> No
     for member in plan.with_stores(Stores.LIKE_OFFLOADING):
         allow_reset_during_stores(member)
     # A NIXL decode node always loads the state, and would lose its attention layers' local hits.
-    if not plan.with_stores(Stores.LIKE_NIXL):
+    if not plan.always_loads_state:
         use_hits_common_to_all_groups(scheduler)
 
 
@@ -29,7 +34,12 @@ def order_clears_with_transfers(
     """
     mark_steps_with_loads(plan.connector, with_groups, keep_listed=not plan.with_unordered_loads)
     return [
-        *map(OffloadingFlusher, plan.with_stores(Stores.LIKE_OFFLOADING)),
+        *(
+            PatientOffloadingFlusher(scheduler, one)
+            if one in plan.with_cancelling_flush
+            else OffloadingFlusher(one)
+            for one in plan.with_stores(Stores.LIKE_OFFLOADING)
+        ),
         *(LMCacheFlusher(scheduler, one) for one in plan.with_stores(Stores.LIKE_LMCACHE_MP)),
     ]
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from kvscrub.integration.connectors import Loads, Stores
 from kvscrub.integration.protocols import VllmConfig
-from kvscrub.plugin.compat import connector_probes
-from kvscrub.plugin.compat.connectors import dotted_name, transfers_of, with_members
+from kvscrub.plugin.compat.connector_internals import has_spec_of_plugin
+from kvscrub.plugin.compat.connectors import dotted_name, members_of, transfers_of, with_members
 from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
 from kvscrub.plugin.messages.connector import ConnectorStatus
@@ -38,6 +38,12 @@ class ConnectorPlan:
         self.with_untracked_transfers = self.with_untracked_stores + self.with_unordered_loads
         """Members that may be using any free block, with no way for kvscrub to ask or flush."""
         self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
+        self.leases = [(member, its.lease) for member, its in self._known if its.lease]
+        offloading = self.with_stores(Stores.LIKE_OFFLOADING) if self._is_free_mode else []
+        self.with_cancelling_flush = list(filter(has_spec_of_plugin, offloading))
+        """In free mode, the members whose flush may cancel a store, as llm-d's back end does."""
+        self.always_loads_state = any(its.always_loads_state for _, its in self._known)
+        self.allows_reset = all(its.allows_reset for _, its in self._known)
 
     def reasons_to_disable(self) -> list[str]:
         return [
@@ -48,9 +54,9 @@ class ConnectorPlan:
 
     def reasons_nans_cannot_be_handled(self) -> list[str]:
         return [
-            f"the KV connector {type(member).__name__} cannot be kept from loading a bad block"
+            f"the KV connector {type(member).__name__} {its.forbids_nan_handling}"
             for member, its in self._known
-            if its.loads_unasked
+            if its.forbids_nan_handling
         ]
 
     def reasons_blocks_cannot_expire(self) -> list[str]:
@@ -69,10 +75,13 @@ class ConnectorPlan:
         return [member for member, its in self._known if its.stores in stores]
 
     def _limits(self) -> Iterator[str]:
-        for member, _ in self._known:
+        for member, its in self._known:
             spared, advice = [], ""
             if member in self.with_unordered_loads:
                 spared.append("load into")
+            if its.missing_name:
+                advice = f" (it counts as unknown, because this release has no {its.missing_name})"
+            elif its.loads is Loads.UNKNOWN:
                 advice = (
                     " (if its loads begin in start_load_kv, and its stores from a block have ended "
                     f"when a step reuses it, list that class in {ORDERED_CONNECTORS})"
@@ -98,7 +107,12 @@ class ConnectorPlan:
                 "the last requests' freed blocks can wait for the next step, because "
                 f"{type(flushed_in_steps[0]).__name__} ends its stores only in a step"
             )
-        if self.with_stores(Stores.LIKE_NIXL):
+        if self.with_cancelling_flush:
+            yield (
+                "a freed block waits for its store to end, because a flush could cancel the store "
+                "in a plugin's offloading back end"
+            )
+        if self.leases:
             yield (
                 "blocks whose lease has run out wait until they are reused, because a late peer "
                 "may still read them"
@@ -111,5 +125,5 @@ PLAN: Attachment[ConnectorPlan] = Attachment("connector_plan")
 
 def _describe(connector: KVConnector) -> str:
     """Return the class's name, with a `MultiConnector`'s members in brackets."""
-    name, members = type(connector).__name__, connector_probes.MEMBER_CONNECTORS.read(connector)
+    name, members = type(connector).__name__, members_of(connector)
     return f"{name}({', '.join(map(_describe, members))})" if members else name

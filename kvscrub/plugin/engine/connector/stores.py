@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import connector_probes
-from kvscrub.plugin.compat.connectors import blocks_reused_in_step
-from kvscrub.plugin.compat.engine import call_before_connector_metadata
-from kvscrub.plugin.compat.protocols import KVConnector, Scheduler, SchedulerOutput
+from kvscrub.plugin.compat.connector_internals import LMCACHE_FLUSH, blocks_reused_in_step
+from kvscrub.plugin.compat.engine import call_before_connector_metadata, call_before_release
+from kvscrub.plugin.compat.protocols import KVConnector, Request, Scheduler, SchedulerOutput
 from kvscrub.plugin.engine.connector.releases import call_on_early_release
 from kvscrub.plugin.patching import wrap
 
@@ -27,6 +27,10 @@ class StoreFlusher(ABC):
     def may_read_freed_blocks(self) -> bool:
         """Whether a store may be reading a free block for which no step has flushed yet."""
 
+    def blocks_to_postpone(self) -> set[int]:
+        """Return the blocks that free mode should clear later, so that their stores can end."""
+        return set()
+
     def _take_blocks_to_clear(self, step: SchedulerOutput) -> list[int]:
         freed, self._freed = self._freed, []
         return [*(step.new_block_ids_to_zero or ()), *freed]
@@ -44,8 +48,6 @@ class OffloadingFlusher(StoreFlusher):
         super().__init__()
         self._offloading: object = require(connector, "connector_scheduler")
         self._connector: KVConnector = weakref.proxy(connector)
-        blocks_reused_in_step(connector)
-        require(self._offloading, connector_probes.OFFLOADING_REQUESTS.name)
         call_before_connector_metadata(connector, self._report_reuse)
 
     def may_read_freed_blocks(self) -> bool:
@@ -58,14 +60,32 @@ class OffloadingFlusher(StoreFlusher):
             reused.update(self._take_blocks_to_clear(scheduler_output))
 
 
+class PatientOffloadingFlusher(OffloadingFlusher):
+    """For a back end whose flush may cancel a store. Free mode would otherwise lose most stores."""
+
+    def __init__(self, scheduler: Scheduler, connector: KVConnector) -> None:
+        super().__init__(connector)
+        self._get_block_ids = scheduler.kv_cache_manager.get_block_ids
+        self._just_finished: set[int] = set()
+        """The connector starts a request's last stores only in the step after it has finished."""
+        call_before_release(scheduler, self._note_release)
+        call_before_connector_metadata(connector, lambda step: self._just_finished.clear())
+
+    def blocks_to_postpone(self) -> set[int]:
+        in_stores = require(self._offloading, connector_probes.OFFLOADING_BLOCKS_IN_STORES.name)
+        return self._just_finished.union(in_stores) if self.may_read_freed_blocks() else set()
+
+    def _note_release(self, request: Request) -> None:
+        if request.is_finished():
+            self._just_finished.update(*self._get_block_ids(request.request_id))
+
+
 class LMCacheFlusher(StoreFlusher):
     """Asks an `LMCacheMPConnector` to flush when a step clears a block that was released early.
 
     By itself it flushes only after a preemption, and not when a sliding window or a recurrent
     layer releases a block. A flush waits for the device, so ask only if a store may be running.
     """
-
-    _FLUSH = "need_flush_before_forward"
 
     def __init__(self, scheduler: Scheduler, connector: KVConnector) -> None:
         super().__init__()
@@ -90,8 +110,8 @@ class LMCacheFlusher(StoreFlusher):
         clears_released = not self._released.isdisjoint(
             self._take_blocks_to_clear(scheduler_output)
         )
-        if require(metadata, self._FLUSH) or clears_released:
-            setattr(metadata, self._FLUSH, True)
+        if require(metadata, LMCACHE_FLUSH) or clears_released:
+            setattr(metadata, LMCACHE_FLUSH, True)
             self._released.clear()
             self._may_be_storing = False
         # These are the step's own transfers, which start after its flush.

@@ -1,0 +1,62 @@
+"""What kvscrub reads inside the connectors that it knows, and a check that it is all there."""
+
+import sys
+import time
+from math import inf
+
+from kvscrub.integration.attributes import require
+from kvscrub.integration.connectors import Stores, Transfers
+from kvscrub.plugin.compat import connector_probes
+from kvscrub.plugin.compat.protocols import KVConnector
+
+LMCACHE_FLUSH = "need_flush_before_forward"
+"""The field of an `LMCacheMPConnector`'s metadata that makes its workers end all their stores."""
+
+
+def require_internals(connector: KVConnector, base: type, row: Transfers) -> None:
+    """Raise `MissingHookError` if the connector lacks a name on which the row of `base` relies."""
+    if row.lease:
+        row.lease(connector, "")
+    if row.stores is Stores.LIKE_OFFLOADING:
+        blocks_reused_in_step(connector)
+        has_spec_of_plugin(connector)
+        scheduler = require(connector, "connector_scheduler")
+        require(scheduler, connector_probes.OFFLOADING_REQUESTS.name)
+        require(scheduler, connector_probes.OFFLOADING_BLOCKS_IN_STORES.name)
+        ours = next(cls for cls in type(scheduler).__mro__ if cls.__module__.startswith("vllm."))
+        require(sys.modules[ours.__module__], "RequestOffloadState.max_offload_tokens")
+    if row.stores is Stores.LIKE_LMCACHE_MP:
+        metadata = require(sys.modules[base.__module__], "LMCacheMPConnectorMetadata")()
+        require(metadata, LMCACHE_FLUSH)
+        require(metadata, "requests")
+
+
+def blocks_reused_in_step(offloading: KVConnector) -> set[int]:
+    """Return the set of blocks whose stores an `OffloadingConnector` flushes in the next step.
+
+    The connector replaces the set after every step, so do not keep it.
+    """
+    scheduler = require(offloading, "connector_scheduler")
+    reused = connector_probes.OFFLOADING_ALLOCATED_BLOCKS.read(scheduler)
+    if reused is None:
+        reused = require(scheduler, connector_probes.OFFLOADING_REUSED_BLOCKS.name)
+    return reused
+
+
+def has_spec_of_plugin(offloading: KVConnector) -> bool:
+    """Whether an `OffloadingConnector` stores through a back end that is not vLLM's own."""
+    setting = require(offloading, "_kv_transfer_config.get_from_extra_config")
+    manager = require(offloading, "connector_scheduler.manager")
+    modules = type(manager).__module__, setting("spec_module_path", None)
+    return any(module and not module.startswith("vllm.") for module in modules)
+
+
+def nixl_lease(connector: object, request_id: str) -> float:
+    """It has a deadline for each request, because a decode node's lease has another length."""
+    deadlines = require(connector, f"connector_scheduler.{connector_probes.NIXL_NEW_LEASES.name}")
+    return float(deadlines.get(request_id, inf)) - time.perf_counter()
+
+
+def moriio_lease(connector: object, request_id: str) -> float:
+    path = f"connector_scheduler.{connector_probes.MORIIO_LEASE_SECONDS.name}"
+    return float(require(connector, path))

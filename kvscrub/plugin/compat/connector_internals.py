@@ -43,6 +43,13 @@ def blocks_reused_in_step(offloading: KVConnector) -> set[int]:
     return reused
 
 
+def stop_offloading(offloading: KVConnector, request_id: str) -> None:
+    """Make an `OffloadingConnector` store no more of this request's blocks."""
+    states = require(offloading, f"connector_scheduler.{connector_probes.OFFLOADING_REQUESTS.name}")
+    if request_id in states:
+        states[request_id].max_offload_tokens = 0
+
+
 def has_spec_of_plugin(offloading: KVConnector) -> bool:
     """Whether an `OffloadingConnector` stores through a back end that is not vLLM's own."""
     setting = require(offloading, "_kv_transfer_config.get_from_extra_config")

@@ -172,7 +172,7 @@ class Forgetter:
         if call.abort or not (count := sum(i in self._with_expired_lease for i in block_ids)):
             return None
         return (
-            f"a late NIXL peer may still read {count} of its blocks, whose lease has run out; "
+            f"a late peer may still read {count} of its blocks, whose lease has run out; "
             "forget the salt on the peers first, and then here with abort"
         )
 

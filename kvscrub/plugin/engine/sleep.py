@@ -5,9 +5,13 @@ vLLM's own `sleep` drops them first. RL frameworks call the workers' `sleep` and
 
 import weakref
 from collections.abc import Callable
+from itertools import product
 
+from kvscrub.integration.connectors import Stores
+from kvscrub.plugin.compat.connector_internals import stop_offloading
 from kvscrub.plugin.compat.engine import abort_requests, has_busy_loop, wrap_collective_rpc
 from kvscrub.plugin.compat.protocols import EngineCore
+from kvscrub.plugin.engine.connector.plan import PLAN
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers, is_kvscrub_call
@@ -47,6 +51,10 @@ def _reset_if_workers_slept(engine: EngineCore) -> None:
     if not (cached or _requests_with_blocks(engine)):
         return
     logger.info("kvscrub resets the prefix cache, because the workers have slept.")
+    # An `OffloadingConnector` can store a request's blocks when the request is preempted.
+    offloading = PLAN.get(engine).with_stores(Stores.LIKE_OFFLOADING) if PLAN.is_set(engine) else []
+    for member, request_id in product(offloading, _requests_with_blocks(engine)):
+        stop_offloading(member, request_id)
     try:
         engine.reset_prefix_cache(reset_running_requests=True, reset_connector=False)
     except RuntimeError:

@@ -86,17 +86,18 @@ def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
     if (connector := scheduler.get_kv_connector()) is not None:
         plan = ConnectorPlan(connector, engine.vllm_config, settings)
         PLAN.set(engine, plan)
+    own = call_workers(engine, worker_calls.status)
+    limits = distinct_limits(list(chain(*gather(engine.vllm_config, "start", own))))
     if not require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
         call_workers(engine, worker_calls.disable, [], num_blocks, True)
         logger.info("kvscrub: this model has no cache, so there is nothing to clear.")
         _track_cached_data(engine, scheduler)
         FORGETTER.set(engine, Forgetter(engine, flushers=[], with_expired_lease=(), clearer=None))
         if settings.on_nan is not OnNan.OFF:
+            require_nan_handling(engine, limits, plan=None)
             NanRecovery(engine, settings.on_nan, plan=None, clearer=None)
         return
 
-    own = call_workers(engine, worker_calls.status)
-    limits = distinct_limits(list(chain(*gather(engine.vllm_config, "start", own))))
     limits += scheduler_limits(engine)
     allows_reset = not limits and (plan is None or plan.allows_reset)
     limits += plan.reasons_to_disable() if plan else []

@@ -35,7 +35,7 @@ def forget(llm: object, cache_salt: str, *, abort: bool = False) -> Receipt:
 
     Args:
         abort: Whether to abort the unfinished requests with that salt. If not, they are an error.
-            It also clears blocks whose NIXL lease has run out, which a late peer may still read.
+            It also clears blocks whose lease has run out, which a late peer may still read.
 
     Returns:
         A dict with the `blocks` and `bytes` cleared, and in `not_reached` what may still have data.

@@ -89,6 +89,13 @@ def test_a_chip_that_only_saturates_stops_start_up(start, device, saturating, se
 
 
 @pytest.mark.npu_model("310P", "A2")
+def test_it_does_so_for_a_model_with_no_cache_too(start, saturating):
+    encoder = dense(is_causal=False)
+    with pytest.raises(kvscrub.KVScrubError, match=r"abort cannot work .* saturates"):
+        start(encoder, {"ON_NAN": "abort"}, runner="pooling")
+
+
+@pytest.mark.npu_model("310P", "A2")
 def test_the_audit_warns_that_it_cannot_see_an_overflow(start, saturating, warnings):
     engine = start(dense())
     assert warnings == []

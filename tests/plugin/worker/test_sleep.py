@@ -8,7 +8,8 @@ from tests.conftest import SMALL_GPU_ENGINE
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.host import Host, HostError
-from tests.engines.releases import needs_0_35
+from tests.engines.offloading import OFFLOADING, connector_config, offload_to_host_memory
+from tests.engines.releases import needs_0_35, needs_0_36
 from tests.sources import source_of
 
 PROMPT = scenarios.random_prompt(1, 18)
@@ -255,6 +256,28 @@ def allowing_sleep_mode(scenario, model, options):
 @pytest.mark.hooks
 def test_no_request_reads_what_the_workers_lost_in_sleep(host, options):
     host.run(allowing_sleep_mode, sleep_behind_the_engines_back, host.model("dense"), options)
+
+
+def sleep_with_stores_on_preemption(model, options):
+    with pytest.MonkeyPatch.context() as patches:
+        offload_to_host_memory(patches)
+        with driving(model, options, watched=False) as engine:
+            engine.start("first", LONG_PROMPT, 6)
+            engine.start("second", PROMPT, 6)
+            engine.llm.collective_rpc("sleep")
+            engine.llm.collective_rpc("wake_up")
+            engine.finish()
+            return [engine.tokens("first"), engine.tokens("second")]
+
+
+@needs_0_36
+@pytest.mark.parametrize("host", ["cpu"], indirect=True)
+def test_a_connector_does_not_store_what_the_workers_lost_in_sleep(host, options):
+    """A step has room to resume only one request, so the connector would store the other."""
+    options |= {"kv_transfer_config": connector_config(OFFLOADING, store_trigger="on_preemption")}
+    options |= {"enable_chunked_prefill": True, "max_num_batched_tokens": 32}
+    tokens = host.run(sleep_with_stores_on_preemption, host.model("dense"), options)
+    assert tokens == host.transformers_answers("dense", [LONG_PROMPT, PROMPT], 6)
 
 
 def poll_and_add_a_request_while_asleep(model, options):

@@ -3,9 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
-from kvscrub.integration.attributes import require
 from kvscrub.integration.connectors import Stores
-from kvscrub.plugin.compat import connector_probes
+from kvscrub.plugin.compat.connector_internals import stop_offloading
 from kvscrub.plugin.compat.protocols import Request, Scheduler
 from kvscrub.plugin.engine.connector.plan import ConnectorPlan
 from kvscrub.plugin.patching import Attachment, call_after, call_before, wrap
@@ -26,10 +25,7 @@ class ConnectorFilter:
         self._hash_block_size = pool.hash_block_size
         self._has_store = bool(plan.with_own_cache)
         self._bad_hashes: OrderedDict[bytes, None] = OrderedDict()
-        self._offloading = [
-            require(member, "connector_scheduler")
-            for member in plan.with_stores(Stores.LIKE_OFFLOADING)
-        ]
+        self._offloading = plan.with_stores(Stores.LIKE_OFFLOADING)
         # Hook the outermost connector: the scheduler gives it a whole load, and only a
         # `MultiConnector` splits that into ranges for its members.
         wrap(plan.connector, "get_num_new_matched_tokens", self._match_unless_bad)
@@ -49,10 +45,7 @@ class ConnectorFilter:
     def refuse_stores(self, request: Request) -> None:
         """An `OffloadingConnector` stores a request's last blocks even if it ends with an error."""
         for offloading in self._offloading:
-            states = require(offloading, connector_probes.OFFLOADING_REQUESTS.name)
-            if request.request_id in states:
-                require(states[request.request_id], "max_offload_tokens")
-                states[request.request_id].max_offload_tokens = 0
+            stop_offloading(offloading, request.request_id)
 
     def _match_unless_bad(
         self,

@@ -2,10 +2,10 @@
 
     python lora_reload.py --model MODEL --adapters OLD NEW [vLLM engine flags]
 
-vLLM 0.35 puts an adapter's name and path into the prefix hash, but not its weights. So when a
+vLLM 0.36 puts an adapter's name and path into the prefix hash, but not its weights. So when a
 trainer saves over an adapter's folder, the reloaded adapter is served with the old one's KV.
 
-A new path for each version avoids that in stock vLLM 0.35. So does `reset_prefix_cache()`, but only
+A new path for each version avoids that in stock vLLM 0.36. So does `reset_prefix_cache()`, but only
 while no request is running and no KV connector has the blocks.
 """
 

@@ -6,7 +6,7 @@ The order is that of TRL's colocate mode and verl's hybrid engine: wake the weig
 trainer's, wake the cache, generate, sleep, and train. `kvscrub.reset` replaces their call of
 `reset_prefix_cache`.
 
-With no KV connector, stock vLLM 0.35 also gets this loop right. The reset matters beside one:
+With no KV connector, stock vLLM 0.36 also gets this loop right. The reset matters beside one:
 
 - With `--no-enable-sleep-mode`, a plain `reset_prefix_cache()` leaves the offloaded blocks, and the
   next rollouts load the old weights' KV. The reset empties that store too.

@@ -126,6 +126,10 @@ BROADCAST_PP_OUTPUT: Probe[bool] = Probe(
     "broadcast_pp_output", Definition(_V1_RUNNER, until="0.33")
 )
 BATCH_SHARDER: Probe[object] = Probe("batch_sharder", Definition(_V2_RUNNER, since="0.29"))
+FUSED_LM_HEAD: Probe[object] = Probe(
+    "_mono_head",
+    Definition("vllm.models.deepseek_v41.amd.model_state:DeepseekV41RocmModelState", since="0.36"),
+)
 IS_DIFFUSION: Probe[bool] = Probe(
     "is_diffusion", Definition("vllm.config.model:ModelConfig", since="0.24")
 )

@@ -36,6 +36,8 @@ class _V2InputBatch(Protocol):
 def reason_logits_cannot_be_checked(runner: ModelRunner) -> str | None:
     if probes.BATCH_SHARDER.read(runner) is not None:
         return "with batch-sharded sampling, the rank that answers sees only some of the logits"
+    if is_v2(runner) and probes.FUSED_LM_HEAD.read(require(runner, "model_state")) is not None:
+        return "with --monokernel, this model samples inside its LM head and returns no logits"
     if probes.IS_DIFFUSION.read(require(runner, "model_config")):
         return "a diffusion model does not sample one token after another"
     return adapter_for(runner).reason_logits_cannot_be_checked() if samples_tokens(runner) else None

@@ -37,7 +37,9 @@ _HOST_MEMORY_KEYS = {
     "lazy_offload",
     "max_tracker_size",
     "num_cpu_blocks",
+    "offload_prompt_only",
     "store_threshold",
+    "store_trigger",
 }
 """Any other key of `kv_connector_extra_config` might name a disk or another machine."""
 

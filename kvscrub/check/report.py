@@ -29,7 +29,7 @@ _FEATURE_LABELS: dict[Feature, str] = {
     "retention": "KVSCRUB_RETENTION erases expired blocks",
     "recovery": "KVSCRUB_ON_NAN leaves later answers clean",
     "hidden_nan": "also after a NaN that attention hides",
-    "failed_request": "and a request that it fails harms no other",
+    "failed_request": "a request that ends on a NaN harms no other",
 }
 _ROW_NAMES = {
     "earlier_traffic": "exposure after earlier traffic",

@@ -19,7 +19,7 @@ def require_internals(connector: KVConnector, base: type, row: Transfers) -> Non
         row.lease(connector, "")
     if row.stores is Stores.LIKE_OFFLOADING:
         blocks_reused_in_step(connector)
-        has_spec_of_plugin(connector)
+        uses_third_party_backend(connector)
         scheduler = require(connector, "connector_scheduler")
         require(scheduler, connector_probes.OFFLOADING_REQUESTS.name)
         require(scheduler, connector_probes.OFFLOADING_BLOCKS_IN_STORES.name)
@@ -43,6 +43,12 @@ def blocks_reused_in_step(offloading: KVConnector) -> set[int]:
     return reused
 
 
+def drops_stores_of_reused_blocks(offloading: KVConnector) -> bool:
+    """From 0.36, a flush drops the stores that a finished request has yet to start."""
+    scheduler = require(offloading, "connector_scheduler")
+    return connector_probes.OFFLOADING_REUSED_BLOCKS.exists_on(scheduler)
+
+
 def stop_offloading(offloading: KVConnector, request_id: str) -> None:
     """Make an `OffloadingConnector` store no more of this request's blocks."""
     states = require(offloading, f"connector_scheduler.{connector_probes.OFFLOADING_REQUESTS.name}")
@@ -50,7 +56,7 @@ def stop_offloading(offloading: KVConnector, request_id: str) -> None:
         states[request_id].max_offload_tokens = 0
 
 
-def has_spec_of_plugin(offloading: KVConnector) -> bool:
+def uses_third_party_backend(offloading: KVConnector) -> bool:
     """Whether an `OffloadingConnector` stores through a back end that is not vLLM's own."""
     setting = require(offloading, "_kv_transfer_config.get_from_extra_config")
     manager = require(offloading, "connector_scheduler.manager")
@@ -59,7 +65,7 @@ def has_spec_of_plugin(offloading: KVConnector) -> bool:
 
 
 def nixl_lease(connector: object, request_id: str) -> float:
-    """It has a deadline for each request, because a decode node's lease has another length."""
+    """Return the seconds left on this request's lease. A decode node's has another length."""
     deadlines = require(connector, f"connector_scheduler.{connector_probes.NIXL_NEW_LEASES.name}")
     return float(deadlines.get(request_id, inf)) - time.perf_counter()
 

@@ -156,11 +156,12 @@ def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[s
     `vouched` has the dotted names from `KVSCRUB_ORDERED_CONNECTORS`. A listed class has ordered
     loads, and stores that are flushed on reuse, unless the table knows better.
     """
-    if reason := _reason_to_keep_out(connector):
+    if reason := _reason_never_to_write(connector):
         return Transfers(forbids_clearing=reason, allows_reset=False)
     transfers = _look_up(connector, {**KNOWN_CONNECTORS, **integration_for(device_type).connectors})
     own_class = type(connector)
-    if transfers.loads is not Loads.UNORDERED and any(
+    can_be_vouched_for = transfers.loads is not Loads.UNORDERED and not transfers.missing_name
+    if can_be_vouched_for and any(
         _transfers_like(own_class, cls) for cls in own_class.__mro__ if _is_named(cls, vouched)
     ):
         loads = Loads.ORDERED if transfers.loads is Loads.UNKNOWN else transfers.loads
@@ -171,7 +172,7 @@ def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[s
     return transfers
 
 
-def _reason_to_keep_out(connector: KVConnector) -> str | None:
+def _reason_never_to_write(connector: KVConnector) -> str | None:
     """Say why the connector may be using any block at any time, whatever its row says."""
     classes = type(connector).__mro__
     if MULTI_CONNECTOR in map(dotted_name, classes) and members_of(connector) is None:
@@ -208,15 +209,16 @@ def _look_up(connector: KVConnector, table: ConnectorTable) -> Transfers:
     if of_base.forbids_clearing:
         return of_base
     if not _transfers_like(type(connector), base):
-        return _unknown_with_dangers_of(of_base)
+        return _as_unknown(of_base)
     try:
         connector_internals.require_internals(connector, base, of_base)
     except MissingHookError as error:
-        return replace(_unknown_with_dangers_of(of_base), missing_name=error.hook)
+        return replace(_as_unknown(of_base), missing_name=error.hook)
     return of_base
 
 
-def _unknown_with_dangers_of(row: Transfers) -> Transfers:
+def _as_unknown(row: Transfers) -> Transfers:
+    """Treat the connector as unknown, but keep its row's restrictions."""
     has_early_loads = row.loads in (Loads.UNORDERED, Loads.ORDERED_WITH_ONE_RANK)
     # LMCache's own flush misses early releases, and kvscrub cannot ask an unknown class for more.
     is_unflushed = row.stores in (Stores.NEVER_FLUSHED, Stores.LIKE_LMCACHE_MP)

@@ -86,6 +86,9 @@ PREFILL_CHECKPOINTS: Probe[Mapping[int, Mapping[str, tuple[int, int]]]] = Probe(
 AUXILIARY_OUTPUTS: Probe[object] = Probe(
     "aux_output_config", Definition("vllm.config.vllm:VllmConfig", since="0.31")
 )
+RETURNS_ROUTED_EXPERTS: Probe[bool] = Probe(
+    "enable_return_routed_experts", Definition("vllm.config.model:ModelConfig", until="0.30")
+)
 OBJECT_KEY_PREFIX: Probe[str] = Probe(
     "object_key_prefix", Definition("vllm.config.aux_output:AuxOutputConfig", since="0.36")
 )

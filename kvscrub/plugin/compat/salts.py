@@ -33,8 +33,9 @@ def client_salt(request: Request, config: VllmConfig) -> str | None:
 
 def stores_auxiliary_outputs(config: VllmConfig) -> bool:
     """Whether the engine keeps what it records for each token, such as its routed experts."""
-    auxiliary = _auxiliary(config)
-    return auxiliary is not None and bool(require(auxiliary, "enabled"))
+    if (auxiliary := _auxiliary(config)) is None:
+        return bool(probes.RETURNS_ROUTED_EXPERTS.read(config.model_config))
+    return bool(require(auxiliary, "enabled"))
 
 
 def _auxiliary(config: VllmConfig) -> object:

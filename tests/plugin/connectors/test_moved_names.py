@@ -79,9 +79,11 @@ def test_the_connector_becomes_unknown_and_new_blocks_are_still_cleared(
     assert status["cleared_by_cause"]["allocate"]["blocks"]
 
 
-def test_strict_mode_stops_instead(serve):
+def test_strict_mode_stops_instead_even_if_the_user_vouches_for_the_connector(serve):
+    vouched = f"{CONNECTORS}.offloading_connector.{OFFLOADING}"
+    settings = {"KVSCRUB_STRICT": "on", "KVSCRUB_ORDERED_CONNECTORS": vouched}
     with pytest.raises(HostError, match=f"StrictModeError.*{REUSED[1]}"):
-        serve(connector_config(OFFLOADING), REUSED, environment={"KVSCRUB_STRICT": "on"})
+        serve(connector_config(OFFLOADING), REUSED, environment=settings)
 
 
 def test_nan_handling_stops_if_an_eviction_could_end_the_engine(serve):

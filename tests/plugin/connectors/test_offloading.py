@@ -269,3 +269,28 @@ def test_offloading_needs_no_added_wait_where_its_loads_follow_the_compute_strea
     options = gpu_host.engine_defaults | {"kv_transfer_config": connector_config(OFFLOADING)}
     streams = gpu_host.run(streams_to_wait_on, gpu_host.model("dense"), options)
     assert streams == ([] if RELEASE >= (0, 28) else None)
+
+
+def count_stores_of_requests_that_end_while_another_runs(model, options):
+    with pytest.MonkeyPatch.context() as patches:
+        memory = offload_to_host_memory(patches)
+        memory.is_hurried = True
+        with driving(model, options, watched=False) as driver:
+            for seed, (length, tokens) in enumerate([(30, 3), (31, 2)]):
+                driver.start(f"stays {seed}", [11, 12], 9)
+                driver.start(f"ends {seed}", scenarios.random_prompt(seed, length), tokens)
+                driver.finish()
+            return memory.counts["stores"], driver.cleared("free")
+
+
+@needs_0_36
+def test_free_mode_drops_no_store_of_a_finished_requests_last_block(cpu_host):
+    connector = connector_config(OFFLOADING, offload_prompt_only=False)
+    options = {"enable_prefix_caching": False, "async_scheduling": True}
+    options = cpu_host.engine_defaults | options | {"kv_transfer_config": connector}
+    job = count_stores_of_requests_that_end_while_another_runs, cpu_host.model("dense"), options
+    (stores, _), (stores_in_free_mode, cleared) = (
+        cpu_host.run(*job, environment={"KVSCRUB_MODE": mode}) for mode in ("allocate", "free")
+    )
+    assert stores_in_free_mode == stores == 4
+    assert cleared

@@ -1,14 +1,17 @@
 """Plugins that write to blocks, or hand them out, in ways that vLLM's interfaces do not show."""
 
+from functools import partialmethod
 from importlib import import_module
+from types import FunctionType, MethodType
 
 import pytest
 
 import kvscrub
+from kvscrub.plugin.compat.connector_patches import methods_patched_by
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.offloading import THIRD_PARTY, connector_config
-from tests.engines.releases import RUNNERS, selecting
+from tests.engines.releases import RUNNERS, needs_0_35, selecting
 
 PROMPT = scenarios.random_prompt(1, 37)
 RUNNER_MODULES = {"V1": "vllm.v1.worker.gpu_model_runner", "V2": "vllm.v1.worker.gpu.model_runner"}
@@ -71,6 +74,48 @@ def test_a_connector_that_patches_the_runner_keeps_its_loads(cpu_host):
     loads, status, refusals = serve_with(cpu_host, "LoadsUnasked", RUNNERS[0])
     assert loads == 2
     check_disabled(cpu_host, status, refusals, "GPUModelRunner.execute_model")
+
+
+def execute_through_a_global(runner, *args, **kwargs):
+    """It runs with the globals of another package, which has wrapped the connector's patch."""
+    return _original(runner, *args, **kwargs)  # noqa: F821
+
+
+def methods_found_after_each_kind_of_patch(model, options):
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    from tests.engines.third_party import NeverFlushes, Shared
+
+    def patch(*args):
+        """This module is in the connector's package."""
+
+    code, profilers = (
+        execute_through_a_global.__code__,
+        {"__name__": "profiler", "_original": patch},
+    )
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(NeverFlushes, "shared", Shared(), raising=False)
+        with driving(model, options, watched=False) as driver:
+            runner, found = driver.worker.model_runner, []
+            for owner, name, method in [
+                (runner, "sample_tokens", MethodType(patch, runner)),
+                (type(runner), "sample_tokens", partialmethod(patch)),
+                (type(runner), "sample_tokens", FunctionType(code, profilers)),
+                (type(runner), "load_model", patch),
+            ]:
+                with pytest.MonkeyPatch.context() as patched:
+                    patched.setattr(owner, name, method)
+                    found.append(methods_patched_by(get_kv_transfer_group(), driver.worker))
+                vars(runner).pop(name, None)
+            return found
+
+
+@needs_0_35
+def test_any_patch_that_runs_in_a_step_is_found_and_no_other(cpu_host):
+    connector = {"kv_transfer_config": connector_config("LoadsInStep", THIRD_PARTY)}
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults | connector
+    found = cpu_host.run(methods_found_after_each_kind_of_patch, *arguments)
+    assert found == [*[["CPUModelRunner.sample_tokens"]] * 3, []]
 
 
 def test_a_connector_with_a_second_way_to_start_loads_disables_kvscrub(cpu_host):

@@ -8,7 +8,7 @@ from kvscrub.plugin.engine.connector.releases import remove_blocks_taken_back, s
 from kvscrub.plugin.engine.connector.stores import (
     LMCacheFlusher,
     OffloadingFlusher,
-    PatientOffloadingFlusher,
+    PostponingFlusher,
     StoreFlusher,
 )
 from kvscrub.plugin.engine.zero_list import ZeroListEditor
@@ -35,8 +35,8 @@ def order_clears_with_transfers(
     mark_steps_with_loads(plan.connector, with_groups, keep_listed=not plan.with_unordered_loads)
     return [
         *(
-            PatientOffloadingFlusher(scheduler, one)
-            if one in plan.with_cancelling_flush
+            PostponingFlusher(scheduler, one, until_stored=one in plan.with_cancelling_flush)
+            if one in plan.with_cancelling_flush + plan.with_dropping_flush
             else OffloadingFlusher(one)
             for one in plan.with_stores(Stores.LIKE_OFFLOADING)
         ),

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 
 from kvscrub.integration.connectors import Loads, Stores
 from kvscrub.integration.protocols import VllmConfig
-from kvscrub.plugin.compat.connector_internals import has_spec_of_plugin
+from kvscrub.plugin.compat.connector_internals import (
+    drops_stores_of_reused_blocks,
+    uses_third_party_backend,
+)
 from kvscrub.plugin.compat.connectors import dotted_name, members_of, transfers_of, with_members
 from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
@@ -40,8 +43,10 @@ class ConnectorPlan:
         self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
         self.leases = [(member, its.lease) for member, its in self._known if its.lease]
         offloading = self.with_stores(Stores.LIKE_OFFLOADING) if self._is_free_mode else []
-        self.with_cancelling_flush = list(filter(has_spec_of_plugin, offloading))
+        self.with_cancelling_flush = list(filter(uses_third_party_backend, offloading))
         """In free mode, the members whose flush may cancel a store, as llm-d's back end does."""
+        self.with_dropping_flush = list(filter(drops_stores_of_reused_blocks, offloading))
+        """In free mode, the members whose flush drops a store that has not started."""
         self.always_loads_state = any(its.always_loads_state for _, its in self._known)
         self.allows_reset = all(its.allows_reset for _, its in self._known)
 

@@ -60,11 +60,15 @@ class OffloadingFlusher(StoreFlusher):
             reused.update(self._take_blocks_to_clear(scheduler_output))
 
 
-class PatientOffloadingFlusher(OffloadingFlusher):
-    """For a back end whose flush may cancel a store. Free mode would otherwise lose most stores."""
+class PostponingFlusher(OffloadingFlusher):
+    """Postpones a freed block's clear until its store has started, because a flush would drop it.
 
-    def __init__(self, scheduler: Scheduler, connector: KVConnector) -> None:
+    With `until_stored`, it waits for the store's end, for a back end whose flush can cancel one.
+    """
+
+    def __init__(self, scheduler: Scheduler, connector: KVConnector, until_stored: bool) -> None:
         super().__init__(connector)
+        self._until_stored = until_stored
         self._get_block_ids = scheduler.kv_cache_manager.get_block_ids
         self._just_finished: set[int] = set()
         """The connector starts a request's last stores only in the step after it has finished."""
@@ -72,8 +76,10 @@ class PatientOffloadingFlusher(OffloadingFlusher):
         call_before_connector_metadata(connector, lambda step: self._just_finished.clear())
 
     def blocks_to_postpone(self) -> set[int]:
+        if not self.may_read_freed_blocks():
+            return set()
         in_stores = require(self._offloading, connector_probes.OFFLOADING_BLOCKS_IN_STORES.name)
-        return self._just_finished.union(in_stores) if self.may_read_freed_blocks() else set()
+        return self._just_finished.union(in_stores if self._until_stored else ())
 
     def _note_release(self, request: Request) -> None:
         if request.is_finished():

@@ -60,7 +60,7 @@ class RequestScan:
             or (block.end > from_token and (block.is_own or not self.is_complete))
         }
 
-    def ids_that_spoil_readers(self, hit_tokens: int) -> set[int]:
+    def ids_whose_holders_must_restart(self, hit_tokens: int) -> set[int]:
         """Return the non-finite blocks, and those that the request computed from a bad block.
 
         The latter can be finite, because attention can turn a NaN into a number.

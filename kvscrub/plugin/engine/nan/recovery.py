@@ -101,14 +101,14 @@ class NanRecovery:
         for request, scan in zip(with_nan, scans, strict=True):
             steps_to_undo[request.request_id] = 1 + self._steps.drop_later_outputs(request)
             if scan.non_finite:
-                bad_ids |= scan.ids_that_spoil_readers(HIT_TOKENS.get(request))
+                bad_ids |= scan.ids_whose_holders_must_restart(HIT_TOKENS.get(request))
             self._restart_or_end(request, scan, outputs)
         # A holder has computed bad blocks of its own, which yet other requests can hold.
         while holders := running_holders(self._engine.scheduler, bad_ids):
             scans = scan_requests(self._engine, holders, steps)
             for request, scan in zip(holders, scans, strict=True):
                 steps_to_undo[request.request_id] = self._steps.drop_later_outputs(request)
-                bad_ids |= scan.ids_that_spoil_readers(HIT_TOKENS.get(request))
+                bad_ids |= scan.ids_whose_holders_must_restart(HIT_TOKENS.get(request))
                 self._evict_and_preempt(self._event_of(request, scan), scan)
         call_workers(self._engine, worker_calls.undo_steps, steps_to_undo)
 

@@ -17,6 +17,8 @@ def test_the_openai_client_gets_the_same_tokens_with_the_plugin_as_without(
 ):
     monkeypatch.chdir(tmp_path)
     users_environment.pop("PYTHONPATH", None)
+    # vLLM puts its sockets there, and a socket's path has at most 107 characters.
+    del users_environment["TMPDIR"]
     environment = interpreter_environment(local_environment(users_environment), tmp_path)
     environment |= FORKED | {"KVSCRUB_BACKEND": "cuda", "TORCHDYNAMO_DISABLE": "1"}
     python = wheel_environment / "bin/python"

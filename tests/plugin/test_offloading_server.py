@@ -52,7 +52,7 @@ def loaded_tokens(server):
 
 def check_server(model, options, environment, scratch):
     """Returns the log and the status of a server with kvscrub, which must answer as stock does."""
-    options |= {"skip_tokenizer_init": False, "max_model_len": 128}
+    options |= {"skip_tokenizer_init": False, "max_model_len": 128, "block_size": 16}
     roomy, stock = {"num_gpu_blocks_override": 64}, {"KVSCRUB_MODE": "off"}
     with serving(model, options | roomy, environment | stock, scratch) as server:
         right = [ask(server, prompt) for prompt in PROMPTS]
@@ -68,7 +68,8 @@ def check_server(model, options, environment, scratch):
             for answer, of_stock in zip(answers[len(failing) :], right, strict=True):
                 assert len(answer) == TOKENS
                 assert distance(answer, of_stock) < TOLERANCE
-        server.wait_until(lambda: loaded_tokens(server) >= 96 * len(PROMPTS))
+        # The second round hits 96 tokens of each prompt, and the pool can hold 15 blocks of those.
+        assert loaded_tokens(server) >= 96 * len(PROMPTS) - 15 * 16
 
         assert server.json("POST", "/v1/kvscrub/forget", {"cache_salt": SALT})["blocks"]
         assert server.json("GET", "/v1/kvscrub/audit")["cached_blocks"] == 0

@@ -220,20 +220,6 @@ def test_the_salt_is_the_callers_even_if_a_prefix_lm_request_rewrites_it(cpu_hos
     cpu_host.run(forget_a_rewritten_salt, cpu_host.model("dense"), options)
 
 
-class ObjectsInMemory(dict):
-    """The part of vLLM's `AuxObjectStore` that an engine uses."""
-
-    @classmethod
-    def create(cls):
-        return cls()
-
-    def put_batch(self, keys, values):
-        self.update(zip(keys, values, strict=True))
-
-    def close(self):
-        self.clear()
-
-
 @contextmanager
 def without_compiled_experts():
     """Only a mixture of experts has auxiliary outputs, and its kernels need an accelerator."""
@@ -268,7 +254,7 @@ def test_the_salt_is_the_callers_even_if_auxiliary_outputs_rewrite_it(cpu_host):
     auxiliary = {
         "enable_return_routed_experts": True,
         "object_key_prefix": "run-1",
-        "object_store": f"{__name__}.ObjectsInMemory",
+        "object_store": "kvscrub.check.object_store.PrivateObjectStore",
     }
     options = cpu_host.engine_defaults | {"aux_output_config": auxiliary}
     arguments = cpu_host.model("mixture_of_experts"), options

@@ -1,24 +1,71 @@
 """Wrapping vLLM's methods, assignments and imports."""
 
+import functools
 import inspect
 import operator
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import MethodType, ModuleType, SimpleNamespace
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from kvscrub.integration.attributes import MissingHookError, require
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Instance = TypeVar("Instance")
-Patch = Callable[[ModuleType], None]
+ModulePatch = Callable[[ModuleType], None]
+
+
+class Patch(NamedTuple):
+    """Makes `owner.method(...)` call `wrapper(original, ...)`.
+
+    The owner is an instance or a module. It is never a class, because platforms such as
+    vllm-ascend bring schedulers and runners of their own.
+    """
+
+    owner: object
+    method: str
+    wrapper: Callable[..., object]
+
+
+class Patches:
+    """A table of patches, with at most one for each method, that is installed as a whole."""
+
+    def __init__(self, rows: Iterable[Patch] = ()) -> None:
+        self.rows = list(rows)
+        methods = [(id(row.owner), row.method) for row in self.rows]
+        assert len(set(methods)) == len(methods), "A method has two wrappers."
+        self._installed = ExitStack()
+
+    def install(self) -> None:
+        for owner, method, wrapper in self.rows:
+            self._installed.enter_context(replaced(owner, method, _wrapped(owner, method, wrapper)))
+
+    def uninstall(self) -> None:
+        self._installed.close()
+
+
+def _wrapped(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[..., object]:
+    """Only `wrapper` runs as Python code, because each call shows in a small model's speed."""
+    original = method = require(owner, name)
+    if inspect.ismethod(method) and method.__self__ is owner and name not in vars(owner):
+
+        class LookUpAtEachCall:
+            """The owner's class can be given a new method after start-up."""
+
+            owner_class = type(owner)
+            __call__ = property(operator.attrgetter(f"owner_class.{name}"))
+
+        original = functools.partial(LookUpAtEachCall(), owner)
+    # vLLM reads a method's signature when it decodes a call from another process.
+    return functools.update_wrapper(functools.partial(wrapper, original), method)
 
 
 def wrap(instance: object, name: str, around: Callable[..., object]) -> None:
@@ -147,7 +194,7 @@ def _is_under_construction(instance: object) -> bool:
     )
 
 
-def when_imported(module_name: str, patch: Patch) -> None:
+def when_imported(module_name: str, patch: ModulePatch) -> None:
     """Patch a module now if it is imported, and otherwise right after its first import.
 
     Importing it here would slow the processes that never need it, and would bind its imports
@@ -169,7 +216,7 @@ def _exists(module_name: str) -> bool:
 
 
 class _PatchAfterImport(MetaPathFinder):
-    def __init__(self, module_name: str, patch: Patch) -> None:
+    def __init__(self, module_name: str, patch: ModulePatch) -> None:
         self._module_name = module_name
         self._patch = patch
 
@@ -184,6 +231,6 @@ class _PatchAfterImport(MetaPathFinder):
                 return spec
         return None
 
-    def _execute_then_patch(self, execute: Patch, module: ModuleType) -> None:
+    def _execute_then_patch(self, execute: ModulePatch, module: ModuleType) -> None:
         execute(module)
         self._patch(module)

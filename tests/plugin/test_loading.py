@@ -1,9 +1,10 @@
 """What loading the plugin does to a process, and what it leaves alone."""
 
+import inspect
+import operator
 import subprocess
 import sys
 import textwrap
-import weakref
 from types import ModuleType
 
 import pytest
@@ -48,17 +49,23 @@ def test_it_patches_once_imports_no_engine_and_when_off_does_nothing(cpu_environ
     assert results == ["result: [] True True", "result: [] False False"]
 
 
-def test_wrapping_a_method_does_not_keep_its_object_alive():
+def test_a_table_of_patches_is_removed_by_one_call():
     class Worker:
         def double(self, value):
             return 2 * value
 
     instance = Worker()
-    patching.wrap(instance, "double", lambda original, value: original(value) + 1)
-    assert instance.double(3) == 7
-    reference = weakref.ref(instance)
-    del instance
-    assert reference() is None
+    instance.negate = operator.neg
+    patches = patching.Patches(
+        patching.Patch(instance, name, lambda original, value: original(value) + 1)
+        for name in ("double", "negate")
+    )
+    for _ in range(2):
+        patches.install()
+        assert (instance.double(3), instance.negate(3)) == (7, -2)
+        assert list(inspect.signature(instance.double).parameters) == ["value"]
+        patches.uninstall()
+        assert vars(instance) == {"negate": operator.neg}
 
 
 def test_a_wrapper_calls_the_method_that_the_class_has_now():
@@ -67,7 +74,8 @@ def test_a_wrapper_calls_the_method_that_the_class_has_now():
             return "old"
 
     instance = Worker()
-    patching.wrap(instance, "wake_up", lambda original: f"wrapped {original()}")
+    patch = patching.Patch(instance, "wake_up", lambda original: f"wrapped {original()}")
+    patching.Patches([patch]).install()
     Worker.wake_up = lambda self: "new"
     assert instance.wake_up() == "wrapped new"
 

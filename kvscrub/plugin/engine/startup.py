@@ -42,9 +42,10 @@ from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.ranks import gather
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.messages.status import WorkerStatus
+from kvscrub.plugin.patching import call_after
 from kvscrub.plugin.settings import Mode, OnNan, Settings, describe_misspelt_names
 from kvscrub.plugin.workarounds.early_frees import prevent_early_frees
-from kvscrub.plugin.workarounds.freed_entries import groups_with_windows, send_freed_entries
+from kvscrub.plugin.workarounds.freed_entries import FreedEntries, groups_with_windows
 
 
 def configure_workers(engine: EngineCore, executor: Executor) -> None:
@@ -141,7 +142,7 @@ def _redirect_freed_entries(engine: EngineCore, scheduler: Scheduler) -> None:
     if windows := groups_with_windows(scheduler):
         by_worker = call_workers(engine, worker_calls.accept_freed_entries, windows)
         if unmasked := {group for groups in by_worker for group in groups}:
-            send_freed_entries(scheduler, unmasked)
+            call_after(scheduler, "schedule", FreedEntries(scheduler, unmasked).add_to_step)
 
 
 def _track_cached_data(engine: EngineCore, scheduler: Scheduler) -> None:

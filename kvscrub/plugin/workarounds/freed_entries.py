@@ -23,7 +23,7 @@ from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.block_tables import require_row_lengths, shorten_row
 from kvscrub.plugin.compat.protocols import KVCacheBlock, Scheduler, SchedulerOutput
 from kvscrub.plugin.compat.runner import request_update_method
-from kvscrub.plugin.patching import Attachment, call_after, replaced, wrap
+from kvscrub.plugin.patching import Attachment, replaced, wrap
 
 
 class _Rewrite(NamedTuple):
@@ -52,15 +52,15 @@ def groups_with_windows(scheduler: Scheduler) -> list[int]:
     ]
 
 
-def send_freed_entries(scheduler: Scheduler, groups: Collection[int]) -> None:
-    """In the engine: add to each step what these groups' windows have freed for its requests."""
-    windows = [_Window(scheduler, group) for group in groups]
+class FreedEntries:
+    """In the engine: adds to each step what these groups' windows have freed for its requests."""
 
-    def add_to_step(step: SchedulerOutput) -> None:
-        if rewrites := [rewrite for window in windows for rewrite in window.follow(step)]:
+    def __init__(self, scheduler: Scheduler, groups: Collection[int]) -> None:
+        self._windows = [_Window(scheduler, group) for group in groups]
+
+    def add_to_step(self, step: SchedulerOutput) -> None:
+        if rewrites := [rewrite for window in self._windows for rewrite in window.follow(step)]:
             _REWRITES.set(step.scheduled_cached_reqs, rewrites)
-
-    call_after(scheduler, "schedule", add_to_step)
 
 
 class _Window:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvscrub.ascend.soc import A2_OR_LATER, Soc, detect_soc
-from kvscrub.conformance.suite.target import Target
+from kvscrub.commands.conformance.suite.target import Target
 from tests.engines.heap import collect_less_often
 
 # `./run` puts there what only vllm-ascend needs. pytest imports Transformers, with the other
@@ -30,7 +30,7 @@ HARDWARE = {
 MARKER_OF_MODEL = {"310P": "ascend_310p", "A2": "ascend"}
 PATHS_FOR_MODEL = (
     "kvscrub/ascend/conformance",
-    "kvscrub/conformance",
+    "kvscrub/commands/conformance",
     "tests/adapters/test_non_finite.py",
     "tests/ascend",
 )

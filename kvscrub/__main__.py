@@ -1,3 +1,3 @@
-from kvscrub.cli import main
+from kvscrub.commands.cli import main
 
 raise SystemExit(main())

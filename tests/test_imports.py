@@ -26,7 +26,7 @@ def test_even_through_strings_there_is_no_cycle_and_no_server_imports_a_test():
     imports["kvscrub.integration.selection"] |= {name.partition(":")[0] for name in integrations}
 
     assert "kvscrub.ascend.integration.vendor" in imports["kvscrub.integration.selection"]
-    assert "kvscrub.check.program" in imports["kvscrub.check.command"]
+    assert "kvscrub.commands.check.program" in imports["kvscrub.commands.check.command"]
     order = list(graphlib.TopologicalSorter(imports).static_order())
     assert set(order) >= imports.keys()
 
@@ -36,4 +36,5 @@ def test_even_through_strings_there_is_no_cycle_and_no_server_imports_a_test():
             # A back end only names its own tests.
             of_server |= imports[module] - {"kvscrub.ascend.conformance"}
     assert "kvscrub.ascend.vendor" in of_server
-    assert not [module for module in of_server if "conformance" in module or "harness" in module]
+    not_for_servers = {"bench", "commands", "conformance", "harness"}
+    assert not [module for module in of_server if not_for_servers & set(module.split("."))]

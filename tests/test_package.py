@@ -7,7 +7,7 @@ from importlib import metadata
 import pytest
 
 import kvscrub
-from kvscrub.cli import main
+from kvscrub.commands.cli import main
 from tests.engines.host import ROOT
 
 
@@ -15,9 +15,10 @@ def test_the_import_and_a_cpu_zeroer_load_no_vendor_library():
     program = """
 import sys, kvscrub
 assert "torch" not in sys.modules
-import torch, kvscrub.plugin.settings, kvscrub.vendors, kvscrub.vllm_plugins
+import torch, kvscrub.plugin.settings, kvscrub.vendors, kvscrub.commands.vllm_plugins
 kvscrub.create_zeroer(torch.ones(2, 2), 2).clear_all(), kvscrub.status
-kvscrub.plugin.settings.Settings.from_environment(), kvscrub.vllm_plugins.describe_vllm_plugins()
+kvscrub.plugin.settings.Settings.from_environment()
+kvscrub.commands.vllm_plugins.describe_vllm_plugins()
 unwanted = {"triton", "torch_npu", "vllm", "pytest", "kvscrub.ascend.conformance"}
 print(unwanted & sys.modules.keys(), torch.cuda.is_initialized())
 """

@@ -14,7 +14,7 @@ from fastapi import FastAPI
 
 import kvscrub
 from kvscrub import vendors
-from kvscrub.cli import main
+from kvscrub.commands.cli import main
 from tests import public_keys
 from tests.engines.driver import driving
 

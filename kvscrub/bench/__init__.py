@@ -1,1 +1,4 @@
-"""`kvscrub bench`: kvscrub's cost beside its peers', in one run."""
+"""Models, loads and paired passes for timing a real engine.
+
+`kvscrub bench --end-to-end` and the programs in `benchmarks/` share them.
+"""

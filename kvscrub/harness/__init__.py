@@ -1,4 +1,4 @@
-"""Real engines in child processes, for `kvscrub check`, `kvscrub bench` and the tests.
+"""Real engines on any machine, which the commands, the benchmarks and the tests share.
 
 A server never imports this package.
 """

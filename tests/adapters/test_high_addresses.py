@@ -13,7 +13,7 @@ import torch
 
 from kvscrub import KVScrubError, clear_stale_decode_states, create_zeroer
 from kvscrub.adapters.views import resolve_views
-from kvscrub.conformance.suite.arena import Arena
+from kvscrub.commands.conformance.suite.arena import Arena
 
 XPU = 0xFFFF_D556_B640_0000
 SIZE = 4096

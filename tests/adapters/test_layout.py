@@ -7,8 +7,8 @@ import torch
 from kvscrub import CacheView, KVScrubError, create_zeroer
 from kvscrub.adapters import aliasing
 from kvscrub.adapters.layout import plan_layout
-from kvscrub.conformance.suite import layouts
-from kvscrub.conformance.suite.arena import Arena
+from kvscrub.commands.conformance.suite import layouts
+from kvscrub.commands.conformance.suite.arena import Arena
 
 
 @pytest.mark.parametrize(

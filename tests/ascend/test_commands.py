@@ -8,18 +8,18 @@ from functools import partial
 import pytest
 import torch
 
-from kvscrub.bench import blocks, command, set_up, states
-from kvscrub.bench.geometries import Geometry
-from kvscrub.conformance.command import plan_tests
+from kvscrub.commands.bench import blocks, command, set_up, states
+from kvscrub.commands.bench.geometries import Geometry
+from kvscrub.commands.conformance.command import plan_tests
 
 pytestmark = pytest.mark.npu_model("310P", "A2")
 
-SUITE, TILED = "kvscrub.conformance.suite", "kvscrub.ascend.conformance"
+SUITE, TILED = "kvscrub.commands.conformance.suite", "kvscrub.ascend.conformance"
 PLANS = {"310P": (["ascend-310p", "torch"], [SUITE, TILED]), "A2": (["ascend", "torch"], [SUITE])}
 
 _RUN_CONFORMANCE = """
 import sys
-from kvscrub.cli import main
+from kvscrub.commands.cli import main
 from tests.ascend.npu_model import libraries
 
 device = libraries.install(sys.argv[1])

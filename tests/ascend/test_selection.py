@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvscrub
-from kvscrub.cli import main
+from kvscrub.commands.cli import main
 
 pytestmark = pytest.mark.npu_model("310P", "A2")
 

@@ -10,8 +10,8 @@ import torch
 from kvscrub import KVScrubError, clear_stale_decode_states, create_zeroer
 from kvscrub.adapters.layout import MAX_BLOCKS, plan_layout
 from kvscrub.adapters.views import resolve_views
-from kvscrub.bench.geometries import GEOMETRIES
-from kvscrub.conformance.suite.arena import Arena
+from kvscrub.commands.bench.geometries import GEOMETRIES
+from kvscrub.commands.conformance.suite.arena import Arena
 from kvscrub.cuda import kernels, launcher, tiles
 from kvscrub.cuda.non_finite import find_non_finite
 from kvscrub.cuda.tiles import cut_into_tiles

@@ -15,7 +15,7 @@ import triton
 from kvscrub import KVScrubError
 from kvscrub.adapters.layout import plan_layout
 from kvscrub.adapters.selection import backend_for, select_backend
-from kvscrub.conformance.suite.arena import Arena
+from kvscrub.commands.conformance.suite.arena import Arena
 from kvscrub.cuda import kernels, logits, logits_kernel, staging, stale_kernels
 from kvscrub.cuda.rocm import RocmLogitsGuard, RocmZeroer
 from kvscrub.cuda.zeroer import CudaZeroer

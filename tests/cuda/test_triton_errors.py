@@ -10,7 +10,7 @@ import triton
 from kvscrub import KVScrubError, clear_stale_decode_states, create_zeroer
 from kvscrub.adapters.selection import backend_for, select_backend
 from kvscrub.adapters.views import resolve_views
-from kvscrub.conformance.suite.arena import Arena
+from kvscrub.commands.conformance.suite.arena import Arena
 from kvscrub.cuda import kernels, launcher, staging
 from tests.cuda.test_grids import needs_interpreter
 from tests.engines import scenarios

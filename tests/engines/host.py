@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from kvscrub.harness.supervisor import end_process_group
+from kvscrub.commands.supervisor import end_process_group
 from tests.engines import models
 from tests.engines.heap import collect_less_often
 from tests.engines.scenarios import ANSWER_TOKENS

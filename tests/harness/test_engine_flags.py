@@ -5,9 +5,9 @@ import os
 import pytest
 
 from kvscrub.adapters.errors import InvalidValueError
-from kvscrub.check import program
+from kvscrub.commands.check import program
+from kvscrub.commands.serve_line import as_engine_flags
 from kvscrub.harness.engine_flags import read_flags
-from kvscrub.harness.serve_line import as_engine_flags
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvscrub.check.answers import distance
+from kvscrub.commands.check.answers import distance
 from tests.engines import nans, scenarios
 from tests.engines.processes import FORKED, SPAWNED
 from tests.engines.releases import FULL_GRAPHS, needs_0_35

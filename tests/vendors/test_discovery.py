@@ -11,7 +11,7 @@ import torch
 import kvscrub
 from kvscrub.adapters import discovery
 from kvscrub.adapters.selection import backend_for, select_backend
-from kvscrub.cli import main
+from kvscrub.commands.cli import main
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin import register
 from kvscrub.plugin.settings import Settings, describe_misspelt_names

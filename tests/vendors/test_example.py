@@ -9,8 +9,8 @@ import torch
 
 import kvscrub
 from kvscrub.adapters.discovery import discover
-from kvscrub.cli import main
-from kvscrub.harness.launcher import launching_engines
+from kvscrub.commands.cli import main
+from kvscrub.commands.launcher import launching_engines
 from kvscrub.plugin.compat.views import spec_of
 from tests.engines import scenarios
 from tests.engines.host import HostError

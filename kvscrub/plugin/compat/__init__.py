@@ -21,6 +21,5 @@
 | `views`            | The three ways in which releases bind the cache to layers                 |
 | `bindings`         | Noticing that a layer was bound to new cache tensors                      |
 | `ray_actors`       | The environment variables that vLLM copies to Ray actors                  |
-| `stock_zeroer`     | vLLM's own zeroer, which `kvscrub bench` compares with                    |
 | `versions`         | The releases that are tested                                              |
 """

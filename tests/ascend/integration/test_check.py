@@ -5,7 +5,7 @@ import multiprocessing
 import pytest
 import torch
 
-from kvscrub.check import worker_cache, worker_model
+from kvscrub.commands.check import worker_cache, worker_model
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from tests.ascend.engine import NUM_BLOCKS, dense, hybrid, job_on
@@ -51,7 +51,7 @@ def test_the_check_puts_back_the_embedding_that_it_changed(start, device):
 
 def test_the_check_can_fork_its_workers(vllm_ascend, device, tmp_path, monkeypatch):
     """vLLM starts workers with `spawn` only if CUDA or an XPU is initialised, and not an NPU."""
-    from kvscrub.check.program import make_tiny_hybrid
+    from kvscrub.commands.check.program import make_tiny_hybrid
     from kvscrub.harness.engine_flags import read_flags
 
     monkeypatch.setattr(device, "initialised_by", None)

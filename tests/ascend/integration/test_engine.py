@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvscrub
-from kvscrub.check.findings import is_clean
+from kvscrub.commands.check.findings import is_clean
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.runner import adapter_for
 from tests.ascend.engine import IS_V1, NUM_BLOCKS, dense, hybrid, job_on, mtp
@@ -152,8 +152,8 @@ def test_a_renamed_sign_of_danger_is_a_missing_hook(start, monkeypatch, name):
 
 @pytest.mark.slow
 def test_the_bench_takes_the_hooks_off_and_on(vllm_ascend, device, tmp_path, monkeypatch):
-    from kvscrub.bench.program import Load, time_pass
-    from kvscrub.check.program import make_tiny_hybrid
+    from kvscrub.commands.bench.program import Load, time_pass
+    from kvscrub.commands.check.program import make_tiny_hybrid
     from kvscrub.harness.engine_process import running_engine
 
     monkeypatch.chdir(tmp_path)
@@ -168,7 +168,7 @@ def test_the_bench_takes_the_hooks_off_and_on(vllm_ascend, device, tmp_path, mon
 
 @pytest.mark.parametrize("mode", ["allocate", "off"])
 def test_the_checks_engine_runs_on_the_device(vllm_ascend, device, tmp_path, monkeypatch, mode):
-    from kvscrub.check import experiment, program
+    from kvscrub.commands.check import experiment, program
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(experiment, "_PROMPT_LENGTHS", (1,))

@@ -201,7 +201,7 @@ _IN_THE_BENCH = [
     ),
 ]
 
-_BY_CALLER = {"kvscrub.adapters.logits": _ON_LOGITS, "kvscrub.bench.": _IN_THE_BENCH}
+_BY_CALLER = {"kvscrub.adapters.logits": _ON_LOGITS, "kvscrub.commands.bench.": _IN_THE_BENCH}
 """Arithmetic has no place in a clear, so only these modules may use these operations."""
 
 

@@ -254,7 +254,7 @@ def test_the_salt_is_the_callers_even_if_auxiliary_outputs_rewrite_it(cpu_host):
     auxiliary = {
         "enable_return_routed_experts": True,
         "object_key_prefix": "run-1",
-        "object_store": "kvscrub.check.object_store.PrivateObjectStore",
+        "object_store": "kvscrub.commands.check.object_store.PrivateObjectStore",
     }
     options = cpu_host.engine_defaults | {"aux_output_config": auxiliary}
     arguments = cpu_host.model("mixture_of_experts"), options

@@ -7,7 +7,7 @@ import pytest
 
 import kvscrub
 from kvscrub import CacheView
-from kvscrub.check import worker_cache
+from kvscrub.commands.check import worker_cache
 from kvscrub.plugin.compat.runner import VllmRunnerAdapter
 from kvscrub.plugin.compat.views import spec_of
 from kvscrub.plugin.worker import limits

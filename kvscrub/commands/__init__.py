@@ -1,0 +1,1 @@
+"""The `kvscrub` command, and all that only it uses. No server imports this package."""

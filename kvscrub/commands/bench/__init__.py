@@ -1,0 +1,1 @@
+"""`kvscrub bench`: kvscrub's cost beside its peers', in one run."""

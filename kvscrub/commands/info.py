@@ -1,0 +1,170 @@
+"""`kvscrub info`: what kvscrub would do on this machine."""
+
+import json
+from collections.abc import Iterator
+from typing import TypedDict
+
+import torch
+
+from kvscrub.adapters.discovery import InstalledVendor, VendorError, discover, vendor_for
+from kvscrub.adapters.errors import KVScrubError
+from kvscrub.adapters.selection import backend_for, select_backend
+from kvscrub.commands.installation import (
+    Machine,
+    default_device,
+    describe_machine,
+    list_versions,
+    version_of,
+    why_plugin_is_not_loaded,
+)
+from kvscrub.commands.vllm_plugins import VllmPlugins, describe_vllm_plugins
+from kvscrub.integration.selection import integration_for
+from kvscrub.plugin.compat.versions import warning_for_version
+from kvscrub.plugin.settings import Mode, Settings, describe_misspelt_names, read_mode_and_strict
+
+
+class VendorInfo(TypedDict):
+    name: str
+    package: str
+    device_type: str
+    is_present: bool | None
+
+
+class Info(Machine):
+    untested: list[str]
+    """A warning for vLLM, and one for the vendor's port, if its release has not been tested."""
+    mode: str
+    plugin_not_loaded_because: str | None
+    vllm_plugins: VllmPlugins
+    vendors: list[VendorInfo]
+    """Those that loaded."""
+    vendor: str | None
+    """The one that this machine's device belongs to."""
+    vendor_faults: list[str]
+    backend: str | None
+    reason: str
+    strict: bool
+    misspelt_names: list[str]
+    problems: list[str]
+    """What makes the command fail under `KVSCRUB_STRICT`."""
+
+
+def run_info(as_json: bool) -> int:
+    info = _gather()
+    print(json.dumps(info, indent=2) if as_json else _render(info))
+    return 1 if info["strict"] and info["problems"] else 0
+
+
+def _gather() -> Info:
+    mode, strict = read_mode_and_strict()
+    # First, as in an engine, while no device is initialised.
+    vendors, _ = discover()
+    device = default_device()
+    vendor = backend = None
+    misspelt, faults = [], []
+    try:
+        named = Settings.from_environment().backend
+        misspelt, vendor = describe_misspelt_names(), vendor_for(device.type)
+        backend, reason = _try_backend(device, named, vendor)
+    except VendorError as error:
+        faults, reason = error.faults, error.REMEDY
+    not_loaded = why_plugin_is_not_loaded()
+    problems = {
+        "vLLM does not load the plugin": not_loaded,
+        "the mode is off": mode is Mode.OFF,
+        "a vendor is broken": faults,
+        "no back end can serve this machine": backend is None and not faults,
+        "a setting's name is misspelt": misspelt,
+    }
+    return Info(
+        **describe_machine(),
+        untested=_describe_untested_releases(device if vendor and not faults else None),
+        mode=mode.value,
+        plugin_not_loaded_because=not_loaded,
+        vllm_plugins=describe_vllm_plugins(),
+        vendors=[
+            VendorInfo(
+                name=each.name,
+                package=each.package,
+                device_type=each.record.device_type,
+                is_present=each.is_present,
+            )
+            for each in vendors
+        ],
+        vendor=vendor.name if vendor else None,
+        vendor_faults=faults,
+        backend=backend,
+        reason=reason,
+        strict=strict,
+        misspelt_names=misspelt,
+        problems=[problem for problem, applies in problems.items() if applies],
+    )
+
+
+def _describe_untested_releases(device: torch.device | None) -> list[str]:
+    """`device` is None if it has no vendor that works, and so no port of vLLM to ask about."""
+    if (version := version_of("vllm")) is None:
+        return []
+    try:
+        of_port = integration_for(device.type).check_release() if device else None
+    except KVScrubError as refusal:
+        of_port = str(refusal)
+    return list(filter(None, [warning_for_version(version), of_port]))
+
+
+def _try_backend(
+    device: torch.device, named: str | None, vendor: InstalledVendor | None
+) -> tuple[str | None, str]:
+    """Choose and load the back end, as an engine would. Returns its name or None, and why."""
+    try:
+        choice = select_backend(device, named)
+        backend_for(device, choice.backend).load()
+    except VendorError:
+        raise
+    except KVScrubError as error:
+        return None, str(error)
+    except Exception as error:
+        owner = f"the vendor {vendor}" if vendor else f"the vendor of {named}"
+        cause = f"{type(error).__name__}: {error}"
+        raise VendorError([f"{owner} failed to load its back end: {cause}"]) from error
+    return choice.backend, choice.reason
+
+
+def _render(info: Info) -> str:
+    not_loaded = info["plugin_not_loaded_because"]
+    strict = "on" if info["strict"] else "off"
+    if info["strict"] and info["problems"]:
+        strict += f", and fails: {'; '.join(info['problems'])}"
+    rows = [
+        ("Platform", f"{info['platform']}, {info['device']}"),
+        ("Versions", list_versions(info)),
+        *(("Untested", warning) for warning in info["untested"]),
+        ("Plugin", f"not loaded: {not_loaded}" if not_loaded else "vLLM loads it"),
+        *_plugin_rows(info["vllm_plugins"]),
+        ("Mode", info["mode"]),
+        *(("Vendor", _describe_vendor(each, info["vendor"])) for each in info["vendors"]),
+        *(("Broken", fault) for fault in info["vendor_faults"]),
+        ("Back end", f"{info['backend'] or 'none'}: {info['reason']}"),
+        *(("Misspelt", description) for description in info["misspelt_names"]),
+        ("Strict", strict),
+    ]
+    return "\n".join(f"{label:<10}{text}" for label, text in rows)
+
+
+def _plugin_rows(plugins: VllmPlugins) -> Iterator[tuple[str, str]]:
+    yield "Full list", f"VLLM_PLUGINS={plugins['value']}"
+    for label, names, meaning in [
+        ("Routes", plugins["with_routes"], "turned on by that list"),
+        ("Opt-in", plugins["opt_in"], "off unless you add them to it"),
+        ("Dropped", plugins["dropped"], "turned off by VLLM_PLUGINS as it is set now"),
+        ("Unknown", [*map(repr, plugins["unknown"])], "in VLLM_PLUGINS, but not installed"),
+    ]:
+        if names:
+            yield label, f"{', '.join(names)}: {meaning}"
+
+
+def _describe_vendor(vendor: VendorInfo, chosen: str | None) -> str:
+    text = f"{vendor['name']} (from {vendor['package']}), for {vendor['device_type']} devices"
+    if vendor["name"] == chosen:
+        return f"{text}: this machine's"
+    return f"{text}: finds none of its own" if vendor["is_present"] is False else text

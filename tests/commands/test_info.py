@@ -1,0 +1,87 @@
+import json
+import os
+
+import pytest
+
+from kvscrub.commands.cli import main
+
+FAULTS = [
+    ("VLLM_PLUGINS", "another", "vLLM does not load the plugin"),
+    ("KVSCRUB_MODE", "off", "the mode is off"),
+    ("KVSCRUB_BACKEND", "ascend-310p", "no back end can serve this machine"),
+    ("KVSCRUB_MOED", "free", "a setting's name is misspelt"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _default_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("KVSCRUB", "VLLM_PLUGINS")):
+            monkeypatch.delenv(name)
+    # So that the result is the same on a machine with an accelerator.
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
+
+
+@pytest.fixture
+def info(capsys):
+    def run():
+        status, text = main(["info"]), capsys.readouterr().out
+        assert main(["info", "--json"]) == status
+        return status, text, json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_strict_passes_where_the_plugin_would_run(monkeypatch, info):
+    monkeypatch.setenv("KVSCRUB_STRICT", " Yes ")
+    status, text, report = info()
+    assert (status, report["strict"], report["problems"]) == (0, True, [])
+    assert text.endswith("Strict    on\n")
+
+
+@pytest.mark.parametrize(("name", "value", "problem"), FAULTS)
+def test_a_problem_fails_only_under_strict(monkeypatch, info, name, value, problem):
+    monkeypatch.setenv(name, value)
+    status, text, report = info()
+    assert (status, report["strict"], report["problems"]) == (0, False, [problem])
+    assert text.endswith("Strict    off\n")
+
+    monkeypatch.setenv("KVSCRUB_STRICT", "on")
+    status, text, report = info()
+    assert (status, report["strict"], report["problems"]) == (1, True, [problem])
+    assert text.endswith(f"Strict    on, and fails: {problem}\n")
+
+
+@pytest.mark.parametrize("strict", ["on", "off"])
+def test_it_names_each_misspelt_setting_and_prints_no_key(monkeypatch, info, strict):
+    monkeypatch.setenv("KVSCRUB_STRICT", strict)
+    for name in ("KVSCRUB_ADMIN_KEY", "KVSCRUB_ADMINKEY", "KVSCRUB_MOED"):
+        monkeypatch.setenv(name, "s3cret")
+    _, text, report = info()
+    assert report["misspelt_names"] == [
+        "'KVSCRUB_ADMINKEY' is not a setting (the nearest is KVSCRUB_ADMIN_KEY)",
+        "'KVSCRUB_MOED' is not a setting (the nearest is KVSCRUB_MODE)",
+    ]
+    assert all(f"Misspelt  {line}\n" in text for line in report["misspelt_names"])
+    assert "s3cret" not in text + str(report)
+
+
+@pytest.mark.parametrize(
+    ("version", "is_untested"),
+    [
+        ("0.22.1", True),
+        ("0.23.0", False),
+        ("0.36.1+cpu", False),
+        ("0.36.1rc1.dev7+g1a2b3c", True),
+        ("0.37.0", True),
+    ],
+)
+def test_it_says_whether_the_release_is_tested(monkeypatch, tmp_path, info, version, is_untested):
+    (installed := tmp_path / f"vllm-{version}.dist-info").mkdir()
+    (installed / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("KVSCRUB_STRICT", "on")
+    status, text, report = info()
+    assert (status, len(report["untested"])) == (0, is_untested)
+    line = f"Untested  kvscrub is tested with vLLM 0.23 to 0.36, and this is {version}."
+    assert (line in text) == is_untested

@@ -56,8 +56,8 @@ def running_as(llm: Any, variant: str) -> Iterator[None]:
     with ExitStack() as changes:
         changes.enter_context(replaced(runner.sampler, "compute_nans", variant == VLLMS))
         if variant == NO_GRAPHS:
-            replayer = STATE.get(core.model_executor.driver_worker).logits_replayer
-            changes.enter_context(replaced(replayer, "graphs", None))
+            check = STATE.get(core.model_executor.driver_worker).logits_check
+            changes.enter_context(replaced(check, "graphs", None))
         for owner, name, original in originals if variant in (OFF, VLLMS) else ():
             changes.enter_context(replaced(owner, name, original))
         yield

@@ -88,18 +88,18 @@ def test_a_triton_too_old_to_import_the_kernels(monkeypatch):
 
 
 def start_without_working_kernels(model, options):
-    from kvscrub.plugin.worker import startup
+    from kvscrub.plugin.worker import prepare
 
-    prepare = startup._prepare_zeroer
+    prepare_zeroer = prepare._prepare_zeroer
 
     def prepare_with_failing_launches(*arguments):
         # vLLM's own kernels must go on working here, where no port has replaced them.
         with pytest.MonkeyPatch.context() as patches:
             fail_every_launch(patches)
-            prepare(*arguments)
+            prepare_zeroer(*arguments)
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(startup, "_prepare_zeroer", prepare_with_failing_launches)
+        patches.setattr(prepare, "_prepare_zeroer", prepare_with_failing_launches)
         with scenarios.engine(model, options):
             pass
 

@@ -1,4 +1,4 @@
-"""Whether a CUDA graph can stand in for a model's `compute_logits`, and when to capture it.
+"""Whether a CUDA graph can stand in for a model's `compute_logits`.
 
 A graph repeats the kernels that it captured, and none of the Python code. So it must be certain
 that the code would launch the same kernels on the same weight in every step.
@@ -6,8 +6,6 @@ that the code would launch the same kernels on the same weight in every step.
 
 import inspect
 import operator
-from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Protocol
 
 import torch
@@ -18,7 +16,6 @@ from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.runner import is_v2
 from kvscrub.plugin.compat.sampling import has_own_way_to_logits
-from kvscrub.plugin.patching import replaced
 
 # All the attributes and globals that the code of `compute_logits` may name, in their order.
 _CALLS_PROCESSOR = {
@@ -103,28 +100,6 @@ def find_plain_lm_head(runner: ModelRunner) -> PlainLmHead | None:
     if _names_in(method) in _CALLS_PROCESSOR and _has_plain_layers(method.__self__, runner.device):
         return PlainLmHead(compute_logits, method.__self__, inner_models)
     return None
-
-
-def call_after_capture(
-    runner: ModelRunner, capture: Callable[[int], int], hooks: ExitStack
-) -> None:
-    """Call `capture(tokens in vLLM's largest graph)` whenever vLLM has captured the model.
-
-    It returns the bytes that it took, which vLLM then counts as its own graphs' memory. By then
-    vLLM has tuned its kernels, and has yet to size an extensible cache by the free memory.
-    """
-    if not probes.CAPTURE_MODEL.exists_on(runner):
-        return
-    capture_model: Callable[..., int] = require(runner, probes.CAPTURE_MODEL.name)
-    config = require(runner, "compilation_config")
-
-    def capture_both(*args: object, **kwargs: object) -> int:
-        num_bytes = capture_model(*args, **kwargs)
-        if config.cudagraph_mode.name == "NONE":
-            return num_bytes
-        return num_bytes + capture(config.max_cudagraph_capture_size)
-
-    hooks.enter_context(replaced(runner, probes.CAPTURE_MODEL.name, capture_both))
 
 
 def _names_in(method: object) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """vLLM's two model runners: V1, which is gone from 0.34, and V2."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from kvscrub.adapters.errors import UnsupportedDeviceError
 from kvscrub.adapters.selection import create_zeroer
@@ -75,6 +75,23 @@ class VllmRunnerAdapter(RunnerAdapter):
             require(runner, "_zero_block_ids")
             # Replace the method too, because V1's CPU runner overrides it and ignores the zeroer.
             vars(runner).update(_kv_block_zeroer=zeroer, _zero_block_ids=zeroer.zero_block_ids)
+
+
+def install_zeroer(runner: ModelRunner, zeroer: RunnerZeroer) -> set[str]:
+    """Have the adapter install the zeroer, and name the runner's attributes that hold it."""
+    before = vars(runner).copy()
+    adapter_for(runner).install(zeroer)
+    names = {name for name, value in vars(runner).items() if value is not before.get(name)}
+    # A vendor can leave its own zeroer there, and give that kvscrub's to call.
+    return names | {probes.V2_ZEROER.name} if is_v2(runner) else names
+
+
+def build_vllms_zeroer(runner: ModelRunner, removed: Collection[str]) -> None:
+    """Do as vLLM's worker does at start-up, for a runner that has lost these attributes."""
+    if probes.V2_ZEROER.name in removed:
+        vars(runner)[probes.V2_ZEROER.name] = None
+    if require(runner, "kv_cache_config.needs_kv_cache_zeroing"):
+        require(runner, probes.ZEROING_HOOK.name)()
 
 
 def is_v2(runner: ModelRunner) -> bool:

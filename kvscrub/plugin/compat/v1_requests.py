@@ -4,11 +4,10 @@ V1 keeps a preempted request's state, and expects that all its outputs were deli
 that state anew when the request resumes, and its seeds depend only on a token's position.
 """
 
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -16,7 +15,6 @@ from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import SchedulerOutput
-from kvscrub.plugin.patching import call_before
 
 
 class _CachedRequestState(Protocol):
@@ -26,7 +24,7 @@ class _CachedRequestState(Protocol):
 
 class V1Rewinder:
     def __init__(self, runner: ModelRunner) -> None:
-        self._runner = weakref.proxy(runner)
+        self._runner: Any = runner
         self._requests: Mapping[str, _CachedRequestState] = require(runner, "requests")
         require(runner, "input_batch.generators")
         require(runner, "num_prompt_logprobs")
@@ -36,8 +34,6 @@ class V1Rewinder:
         )
         """For each seeded request, its generator's state before each of its last steps."""
         self._steps_to_undo: dict[str, int] = {}
-        call_before(runner, "sample_tokens", self._save_generators)
-        call_before(runner, "_update_states", self._rewind_resumed)
 
     def undo_on_resume(self, steps_by_request: Mapping[str, int]) -> None:
         """When a request resumes, restore its tokens and its seeded generator to so many steps ago.
@@ -46,12 +42,12 @@ class V1Rewinder:
         """
         self._steps_to_undo.update(steps_by_request)
 
-    def _save_generators(self, grammar_output: object) -> None:
+    def save_generators(self) -> None:
         batch = self._runner.input_batch
         for index, generator in batch.generators.items():
             self._generator_states[batch.req_ids[index]].append(generator.get_state())
 
-    def _rewind_resumed(self, scheduler_output: SchedulerOutput) -> None:
+    def rewind_resumed(self, scheduler_output: SchedulerOutput) -> None:
         for request_id in scheduler_output.finished_req_ids:
             self._generator_states.pop(request_id, None)
             self._steps_to_undo.pop(request_id, None)

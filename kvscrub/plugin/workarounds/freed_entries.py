@@ -12,7 +12,6 @@ For sliding windows, this can go when 0.34 is the oldest supported release, and 
 the gap that reference sliding window attention (R-SWA) frees.
 """
 
-import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import import_module
 from typing import NamedTuple
@@ -20,10 +19,9 @@ from typing import NamedTuple
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
-from kvscrub.plugin.compat.block_tables import require_row_lengths, shorten_row
+from kvscrub.plugin.compat.block_tables import shorten_row
 from kvscrub.plugin.compat.protocols import KVCacheBlock, Scheduler, SchedulerOutput
-from kvscrub.plugin.compat.runner import request_update_method
-from kvscrub.plugin.patching import Attachment, replaced, wrap
+from kvscrub.plugin.patching import Attachment, replaced
 
 
 class _Rewrite(NamedTuple):
@@ -108,31 +106,24 @@ def _first_held(blocks: Sequence[KVCacheBlock], start: int) -> int:
     return start
 
 
-def apply_freed_entries(runner: ModelRunner, groups: Collection[int]) -> None:
-    """In a worker: have the runner write a step's rewrites, as it appends that step's new ids.
+def update_with_freed_entries(
+    runner: ModelRunner, update: Callable[[SchedulerOutput], object], step: SchedulerOutput
+) -> object:
+    """In a worker: have the runner's `update` write the step's rewrites as it appends new ids.
 
     That takes no launch or copy of kvscrub's own, and works wherever a runner keeps its tables.
     """
-    for group in groups:
-        require_row_lengths(runner, group)
-    runner_proxy, num_groups = weakref.proxy(runner), len(runner.kv_cache_config.kv_cache_groups)
-
-    def rewrite_in_update(
-        update: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput
-    ) -> object:
-        cached = scheduler_output.scheduled_cached_reqs
-        if not _REWRITES.is_set(cached):
-            return update(scheduler_output)
-        # Work on a copy, because an engine in this process goes on using the step.
-        appended = list(cached.new_block_ids)
-        for index, group, start, block_ids in _REWRITES.get(cached):
-            by_group = list(appended[index] or [[] for _ in range(num_groups)])
-            old_length = start + len(block_ids) - len(by_group[group])
-            if start < old_length:
-                shorten_row(runner_proxy, cached.req_ids[index], group, old_length, start)
-                by_group[group] = block_ids
-                appended[index] = tuple(by_group)
-        with replaced(cached, "new_block_ids", appended):
-            return update(scheduler_output)
-
-    wrap(runner, request_update_method(runner), rewrite_in_update)
+    cached = step.scheduled_cached_reqs
+    if not _REWRITES.is_set(cached):
+        return update(step)
+    # Work on a copy, because an engine in this process goes on using the step.
+    appended = list(cached.new_block_ids)
+    for index, group, start, block_ids in _REWRITES.get(cached):
+        by_group = list(appended[index] or [[] for _ in runner.kv_cache_config.kv_cache_groups])
+        old_length = start + len(block_ids) - len(by_group[group])
+        if start < old_length:
+            shorten_row(runner, cached.req_ids[index], group, old_length, start)
+            by_group[group] = block_ids
+            appended[index] = tuple(by_group)
+    with replaced(cached, "new_block_ids", appended):
+        return update(step)

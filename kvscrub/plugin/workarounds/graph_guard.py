@@ -9,23 +9,18 @@ This can go when 0.34, which has no V1 runner, is the oldest supported release.
 """
 
 import inspect
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from importlib import import_module
-from typing import Concatenate, ParamSpec, TypeVar
 
 from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.features import mamba_decodes_padded_prompts
-from kvscrub.plugin.compat.protocols import SchedulerOutput, Worker
+from kvscrub.plugin.compat.protocols import SchedulerOutput
 from kvscrub.plugin.compat.runner import is_v2
-from kvscrub.plugin.patching import replaced, wrap
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from kvscrub.plugin.patching import replaced
 
 _V1_GRAPH_CHOICE = "_determine_batch_execution_and_padding"
 
@@ -42,42 +37,27 @@ def is_needed(runner: ModelRunner) -> bool:
     )
 
 
-def install(worker: Worker) -> None:
-    """Make the runner treat every batch that holds a prefill as a mixed batch.
+class GraphGuard:
+    """Makes the runner treat every batch that holds a prefill as a mixed batch.
 
     This acts before data-parallel ranks agree on a graph mode, so they all leave the full graph.
     """
-    runner = worker.model_runner
-    guard = _Guard(_v2_patches(runner) if is_v2(runner) else _v1_patches(runner))
-    wrap(runner, "execute_model", guard.begin_step)
-    if runner.parallel_config.pipeline_parallel_size > 1:
-        # A stage's worker makes the same choice before its runner does, to size what it receives.
-        wrap(worker, "execute_model", guard.begin_step)
-    if probes.V2_DRAFTER.read(runner) is not None:
-        # V2's drafter chooses a graph of its own, which must have the same padding as the target's.
-        wrap(runner, "sample_tokens", guard.continue_step)
 
-
-class _Guard:
-    def __init__(self, make_patches: _MixedBatchPatches) -> None:
-        self._make_patches = make_patches
+    def __init__(self, runner: ModelRunner) -> None:
+        self._make_patches = _v2_patches(runner) if is_v2(runner) else _v1_patches(runner)
         self._padded_prompts_are_prefills = not mamba_decodes_padded_prompts()
-        self._step_has_prefill = False
+        # V2's drafter chooses a graph of its own, which must have the same padding as the target's.
+        self.covers_drafter = probes.V2_DRAFTER.read(runner) is not None
+        self.step_has_prefill = False
 
-    def begin_step(
-        self,
-        method: Callable[Concatenate[SchedulerOutput, P], R],
-        scheduler_output: SchedulerOutput,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
-        self._step_has_prefill = _has_prefill(scheduler_output, self._padded_prompts_are_prefills)
-        return self.continue_step(method, scheduler_output, *args, **kwargs)
+    def begin_step(self, scheduler_output: SchedulerOutput) -> bool:
+        """Return whether the step holds a prefill, and so needs `call_as_mixed_batch`."""
+        self.step_has_prefill = _has_prefill(scheduler_output, self._padded_prompts_are_prefills)
+        return self.step_has_prefill
 
-    def continue_step(self, method: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Call `method`, under the patches if the step that began last holds a prefill."""
-        if not self._step_has_prefill:
-            return method(*args, **kwargs)
+    def call_as_mixed_batch(
+        self, method: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         with ExitStack() as patches:
             for patch in self._make_patches():
                 patches.enter_context(patch)
@@ -110,12 +90,10 @@ def _v1_patches(runner: ModelRunner) -> _MixedBatchPatches:
     parameters = inspect.signature(require(runner, _V1_GRAPH_CHOICE)).parameters
     if "force_uniform_decode" not in parameters:
         raise MissingHookError(f"force_uniform_decode in {_V1_GRAPH_CHOICE}")
-    # A reference cycle would keep the runner, and its cache, until the next garbage collection.
-    weak_runner = weakref.proxy(runner)
 
     def make_patches() -> list[AbstractContextManager[None]]:
-        as_mixed = partial(require(weak_runner, _V1_GRAPH_CHOICE), force_uniform_decode=False)
-        return [replaced(weak_runner, _V1_GRAPH_CHOICE, as_mixed)]
+        as_mixed = partial(require(runner, _V1_GRAPH_CHOICE), force_uniform_decode=False)
+        return [replaced(runner, _V1_GRAPH_CHOICE, as_mixed)]
 
     return make_patches
 

@@ -6,25 +6,19 @@ runner keeps them when the request is preempted, as by a reset, and then compute
 This can go when 0.34, which has no V1 runner, is the oldest supported release.
 """
 
-from collections.abc import Mapping
-
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import SchedulerOutput
-from kvscrub.plugin.compat.runner import is_v2, request_update_method
-from kvscrub.plugin.patching import call_before
+from kvscrub.plugin.compat.runner import is_v2
 
 
-def drop_chunks_on_resume(runner: ModelRunner) -> None:
-    if is_v2(runner) or not require(runner, "is_pooling_model"):
-        return
-    requests: Mapping[str, object] = require(runner, "requests")
+def is_needed(runner: ModelRunner) -> bool:
+    return not is_v2(runner) and bool(require(runner, "is_pooling_model"))
 
-    def drop_chunks(scheduler_output: SchedulerOutput) -> None:
-        cached = scheduler_output.scheduled_cached_reqs
-        for request_id in require(cached, probes.RESUMED_REQUESTS.name):
-            if (chunks := require(requests[request_id], "pooling_states")) is not None:
-                chunks.clean()
 
-    call_before(runner, request_update_method(runner), drop_chunks)
+def drop_chunks_of_resumed(runner: ModelRunner, scheduler_output: SchedulerOutput) -> None:
+    for request_id in require(scheduler_output.scheduled_cached_reqs, probes.RESUMED_REQUESTS.name):
+        request = require(runner, "requests")[request_id]
+        if (chunks := require(request, "pooling_states")) is not None:
+            chunks.clean()

@@ -1,1 +1,1 @@
-"""What runs in each worker's process, beside the model runner and the cache."""
+"""What runs in each worker's process. Start with `patches.py` and `step.py`."""

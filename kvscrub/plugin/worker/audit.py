@@ -21,7 +21,7 @@ from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import adapter_for
 from kvscrub.plugin.compat.worker import allow_late_compilation
 from kvscrub.plugin.messages.audit import CacheScan, LayerBlocks
-from kvscrub.plugin.worker.cache_access import require_zeroer, synchronized
+from kvscrub.plugin.worker.cache import require_zeroer, synchronized
 
 
 def scan(

@@ -1,112 +1,62 @@
 """Orders a worker's clears with its KV connector: stores end, the clear runs, then loads start."""
 
-from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from kvscrub.integration.attributes import MissingHookError
-from kvscrub.integration.protocols import ModelRunner
-from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.load_streams import streams_that_must_wait
 from kvscrub.plugin.compat.protocols import KVConnector, SchedulerOutput
-from kvscrub.plugin.compat.runner import request_update_method
-from kvscrub.plugin.patching import call_before, replaced, wrap
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from kvscrub.plugin.patching import replaced
 
 
-class _Event(Protocol):
-    def record(self) -> None: ...
-    def synchronize(self) -> None: ...
+class TransferOrder:
+    def __init__(self, connector: KVConnector, device: torch.device) -> None:
+        self.connector = connector
+        self.details: dict[str, str] = {}
+        try:
+            streams = streams_that_must_wait(connector)
+        except MissingHookError as error:
+            # The wait on the host needs no private name, so protection is still full.
+            streams = None
+            self.details["connector_wait"] = (
+                f"loads wait for the clear on the host, because this release has no {error.hook}"
+            )
+        self.waits_on_host = streams is None or device.type != "cuda"
+        self._load_streams = streams if streams and not self.waits_on_host else []
+        self.delays_loads = self.waits_on_host or bool(self._load_streams)
+        self._host_must_wait = False
+        # Unlike `torch.cuda.Event`, a `torch.Event` finds the current stream without Python code.
+        self._cleared: torch.Event = (
+            torch.get_device_module(device).Event() if self.waits_on_host else torch.Event(device)
+        )
 
+    def flush_stores(self, scheduler_output: SchedulerOutput) -> AbstractContextManager[None]:
+        """Call `handle_preemptions`, which waits for the stores from the blocks that are reused.
 
-def finish_stores_before_clears(runner: ModelRunner, connector: KVConnector) -> None:
-    """Call `handle_preemptions`, which waits for stores from reused blocks, before a step clears.
+        The V2 runner calls it only after its clear until 0.35, and vLLM's CPU runner still does.
+        A second call could store cleared blocks, so in the returned context it does nothing.
+        """
+        if (metadata := scheduler_output.kv_connector_metadata) is None:
+            return nullcontext()
+        self.connector.handle_preemptions(metadata)
+        return replaced(self.connector, "handle_preemptions", lambda kv_connector_metadata: None)
 
-    The V2 runner calls it only after its clear until 0.35, and vLLM's CPU runner still does. A
-    runner's own calls in that step do nothing, because a second call could store cleared blocks.
-    """
+    def make_loads_wait(self) -> None:
+        """Make the next loads wait for the clear that has just been queued.
 
-    def execute_after_stores(
-        execute_model: Callable[Concatenate[SchedulerOutput, P], R],
-        scheduler_output: SchedulerOutput,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
-        metadata = scheduler_output.kv_connector_metadata
-        if metadata is None or not scheduler_output.new_block_ids_to_zero:
-            return execute_model(scheduler_output, *args, **kwargs)
-        connector.handle_preemptions(metadata)
-        with replaced(connector, "handle_preemptions", lambda kv_connector_metadata: None):
-            return execute_model(scheduler_output, *args, **kwargs)
+        A load runs on another stream, a thread or a NIC, and would overtake that clear. The wait
+        is for an event, so that it leaves out the forward pass queued behind it.
+        """
+        if self.delays_loads:
+            self._cleared.record()
+            for stream in self._load_streams:
+                self._cleared.wait(stream)
+            self._host_must_wait = self.waits_on_host
 
-    wrap(runner, "execute_model", execute_after_stores)
-
-
-def finish_clears_before_loads(runner: ModelRunner, connector: KVConnector) -> str | None:
-    """In a step that admits a load, make the load wait for the step's clear.
-
-    A load runs on another stream, a thread or a NIC, and would overtake a clear that is still
-    queued. The wait is for an event, so that it leaves out the forward pass queued behind it.
-
-    Returns a note for status if a private name has moved. The wait on the host needs none, so
-    protection is then still full.
-    """
-    try:
-        streams = streams_that_must_wait(connector)
-    except MissingHookError as error:
-        _wait_on_host(runner, connector)
-        return f"loads wait for the clear on the host, because this release has no {error.hook}"
-    if streams is None or runner.device.type != "cuda":
-        _wait_on_host(runner, connector)
-    elif streams:
-        _wait_on_device(runner, streams)
-    return None
-
-
-def _wait_on_device(runner: ModelRunner, load_streams: Sequence[torch.Stream]) -> None:
-    # Unlike `torch.cuda.Event`, this finds the current stream without running Python code.
-    cleared = torch.Event(runner.device)
-
-    def record_and_wait() -> None:
-        cleared.record()
-        for stream in load_streams:
-            cleared.wait(stream)
-
-    _call_after_clear_for_load(runner, record_and_wait)
-
-
-def _wait_on_host(runner: ModelRunner, connector: KVConnector) -> None:
-    cleared: _Event = torch.get_device_module(runner.device).Event()
-    must_wait = False
-
-    def record() -> None:
-        nonlocal must_wait
-        cleared.record()
-        must_wait = True
-
-    def wait(*args: object, **kwargs: object) -> None:
-        nonlocal must_wait
-        if must_wait:
-            cleared.synchronize()
-            must_wait = False
-
-    _call_after_clear_for_load(runner, record)
-    call_before(connector, "start_load_kv", wait)
-
-
-def _call_after_clear_for_load(runner: ModelRunner, callback: Callable[[], None]) -> None:
-    """Call `callback()` in each step that admits a load, once the step's clear is queued."""
-
-    def update_then_call(
-        update: Callable[[SchedulerOutput], R], scheduler_output: SchedulerOutput
-    ) -> R:
-        block_ids = scheduler_output.new_block_ids_to_zero
-        result = update(scheduler_output)
-        if isinstance(block_ids, StepIds) and block_ids.admits_load:
-            callback()
-        return result
-
-    wrap(runner, request_update_method(runner), update_then_call)
+    def start_load_kv(self, start: Callable[..., object], *args: object, **kw: object) -> object:
+        if self._host_must_wait:
+            self._cleared.synchronize()
+            self._host_must_wait = False
+        return start(*args, **kw)

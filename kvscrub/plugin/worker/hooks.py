@@ -5,18 +5,7 @@ from types import ModuleType
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.worker import (
-    audit,
-    cache_access,
-    forget,
-    free_mode,
-    nan,
-    reset,
-    self_test,
-    startup,
-    status,
-    vendor,
-)
+from kvscrub.plugin.worker import audit, cache, nan, self_test, startup, status
 
 
 def patch_worker(module: ModuleType) -> None:
@@ -25,19 +14,19 @@ def patch_worker(module: ModuleType) -> None:
     require(wrapper_class, "shutdown")
 
     worker_calls.configure.add_handler(wrapper_class, startup.configure)
-    worker_calls.vendor.add_handler(wrapper_class, vendor.vendor)
+    worker_calls.vendor.add_handler(wrapper_class, startup.vendor)
     worker_calls.enable.add_handler(wrapper_class, startup.enable)
     worker_calls.self_test.add_handler(wrapper_class, self_test.self_test)
     worker_calls.disable.add_handler(wrapper_class, startup.disable)
     worker_calls.needs_groups.add_handler(wrapper_class, startup.needs_groups)
     worker_calls.accept_freed_entries.add_handler(wrapper_class, startup.accept_freed_entries)
     worker_calls.status.add_handler(wrapper_class, status.status)
-    worker_calls.is_cache_available.add_handler(wrapper_class, cache_access.is_cache_available)
-    worker_calls.has_newly_woken.add_handler(wrapper_class, cache_access.has_newly_woken)
-    worker_calls.check_can_clear.add_handler(wrapper_class, cache_access.check_can_clear)
-    worker_calls.clear_all.add_handler(wrapper_class, reset.clear_all)
-    worker_calls.clear_freed.add_handler(wrapper_class, free_mode.clear_freed)
-    worker_calls.forget.add_handler(wrapper_class, forget.forget)
+    worker_calls.is_cache_available.add_handler(wrapper_class, cache.is_cache_available)
+    worker_calls.has_newly_woken.add_handler(wrapper_class, cache.has_newly_woken)
+    worker_calls.check_can_clear.add_handler(wrapper_class, cache.check_can_clear)
+    worker_calls.clear_all.add_handler(wrapper_class, cache.clear_all)
+    worker_calls.clear_freed.add_handler(wrapper_class, cache.clear_freed)
+    worker_calls.forget.add_handler(wrapper_class, cache.forget)
     worker_calls.scan.add_handler(wrapper_class, audit.scan)
     worker_calls.find_nans.add_handler(wrapper_class, nan.find_nans)
     worker_calls.searched_groups.add_handler(wrapper_class, nan.searched_groups)

@@ -1,107 +1,24 @@
-"""A worker's half of `KVSCRUB_ON_NAN`: checking logits, and searching blocks for the NaN."""
+"""A worker's half of `KVSCRUB_ON_NAN`, after the check of the logits: searching blocks."""
 
-import weakref
-from bisect import bisect_right
-from collections.abc import Callable, Mapping
-from functools import partial
-from itertools import compress, count
-from typing import Protocol, cast
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 
 from kvscrub.adapters.block_ids import IdArray
-from kvscrub.adapters.selection import backend_for
-from kvscrub.integration.attributes import require
-from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.zeroer import NULL_BLOCK
-from kvscrub.plugin.compat import lm_head, sampling
-from kvscrub.plugin.compat.protocols import ModelRunnerOutput, WorkerWrapperBase
-from kvscrub.plugin.compat.runner import adapter_for, is_v2
-from kvscrub.plugin.compat.v1_requests import V1Rewinder
+from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.worker import allow_late_compilation, answer_later
 from kvscrub.plugin.messages.nan import Layer, NanScan, Outcome
 from kvscrub.plugin.worker.attention_search import AttentionSearch
 from kvscrub.plugin.worker.audit import find_non_finite_by_layer
-from kvscrub.plugin.worker.cache_access import (
+from kvscrub.plugin.worker.cache import (
     check_can_clear,
     is_cache_available,
     require_zeroer,
     synchronized,
 )
-from kvscrub.plugin.worker.logits_replay import LogitsReplayer
-from kvscrub.plugin.worker.state import STATE, WorkerState
-
-
-class _PendingOutput(Protocol):
-    """vLLM's `AsyncModelRunnerOutput`."""
-
-    def get_output(self) -> ModelRunnerOutput: ...
-
-
-def guard_logits(state: WorkerState, runner: ModelRunner) -> None:
-    """Replace NaN logits before they are sampled, and name their requests in the step's output.
-
-    Call this before vLLM's warm-up, which captures a draft model's logits in CUDA graphs.
-    """
-    never_arise = adapter_for(runner).reason_nans_never_arise()
-    if reason := never_arise or sampling.reason_logits_cannot_be_checked(runner):
-        # With this setting, the engine stops start-up for any limit.
-        state.limits.append(reason)
-        return
-    if not is_v2(runner) and not require(runner, "is_pooling_model"):
-        state.rewinder = V1Rewinder(runner)
-    if sampling.samples_tokens(runner):
-        backend = backend_for(runner.device, state.settings.backend)
-        guard = backend.load_logits_guard()(runner.device)
-        replay = None
-        if head := lm_head.find_plain_lm_head(runner):
-            replayer = state.logits_replayer = LogitsReplayer(head, guard)
-            lm_head.call_after_capture(runner, replayer.capture, state.hooks)
-            replay = replayer.replay
-        sampling.check_logits(
-            runner, guard.replace_and_flag_nans, replay, _create_report(), state.hooks
-        )
-        # A NaN in the drafter's probabilities would make the rejection sampler pick any token.
-        sampling.call_on_draft_logits(runner, guard.replace_nans)
-
-
-def _create_report() -> sampling.Report:
-    from vllm.v1.outputs import ModelRunnerOutput as FinishedOutput
-
-    def report(output: object, flags: memoryview, offsets: sampling.RowOffsets) -> None:
-        if isinstance(output, FinishedOutput):
-            _name_flagged_requests(cast(ModelRunnerOutput, output), flags, offsets)
-        else:
-            # The flags were queued before the tokens, so the wait for those is enough.
-            get_pending = cast("Callable[[], _PendingOutput]", weakref.ref(output))
-            vars(output)["get_output"] = partial(_get_output, get_pending, flags, offsets)
-
-    return report
-
-
-def _get_output(
-    get_pending: Callable[[], _PendingOutput], flags: memoryview, offsets: sampling.RowOffsets
-) -> ModelRunnerOutput:
-    pending = get_pending()
-    output = type(pending).get_output(pending)
-    if 1 in flags.tobytes():
-        _name_flagged_requests(output, flags, offsets)
-    return output
-
-
-def _name_flagged_requests(
-    output: ModelRunnerOutput, flags: memoryview, offsets: sampling.RowOffsets
-) -> None:
-    """Give each a count of 1 in `num_nans_in_logits`. vLLM's own count finds none any more."""
-    indices = list(compress(count(), flags))
-    if not indices:
-        return
-    if offsets is not None:
-        first_rows = list(map(int, offsets))
-        indices = [bisect_right(first_rows, row) - 1 for row in indices]
-    # Rows after the last request's are padding.
-    output.num_nans_in_logits = {output.req_ids[i]: 1 for i in indices if i < len(output.req_ids)}
+from kvscrub.plugin.worker.state import STATE
 
 
 def find_nans(wrapper: WorkerWrapperBase, blocks_by_group: Mapping[int, list[int]]) -> NanScan:

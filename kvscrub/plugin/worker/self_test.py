@@ -16,7 +16,7 @@ from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import adapter_for, zero_as_in_step
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.patching import replaced
-from kvscrub.plugin.worker.cache_access import synchronized
+from kvscrub.plugin.worker.cache import synchronized
 from kvscrub.plugin.worker.state import STATE
 
 # They are adjacent, because each read or write of a 310P's cache converts the whole tensor.

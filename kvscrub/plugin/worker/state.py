@@ -9,11 +9,13 @@ from kvscrub.plugin.compat.bindings import Bindings
 from kvscrub.plugin.compat.v1_requests import V1Rewinder
 from kvscrub.plugin.messages.connector import ConnectorStatus
 from kvscrub.plugin.messages.nan import Outcome
+from kvscrub.plugin.messages.strict import StrictModeError
 from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.settings import Settings
+from kvscrub.plugin.workarounds.graph_guard import GraphGuard
 from kvscrub.plugin.worker.attention_search import AttentionSearch
-from kvscrub.plugin.worker.logits_replay import LogitsReplayer
-from kvscrub.plugin.worker.sleep import SleepTracker
+from kvscrub.plugin.worker.connector import TransferOrder
+from kvscrub.plugin.worker.logits import LogitsCheck
 
 
 @dataclass
@@ -25,28 +27,46 @@ class WorkerState:
     """The warnings about this node's releases. The first call for the status fills them in."""
     step_limit: str | None = None
     """Set for good once the runner has run a step without clearing all its blocks."""
+    strict_error: StrictModeError | None = None
+    """Set for good once strict mode has stopped a step. Every later step raises it."""
     allows_reset: bool = True
     """A connector's limits still allow a reset, because a reset first checks for transfers."""
     connector: ConnectorStatus | None = None
     zeroer: RunnerZeroer | None = None
     """While kvscrub is disabled, there is one only after a reset or an audit has built it."""
+    has_started: bool = False
+    """Whether the engine has called `enable` or `disable`."""
     is_enabled: bool = False
     """Whether the runner calls `zeroer` in its steps."""
     bindings: Bindings | None = None
-    has_graph_guard: bool = False
     planned_blocks: int = 0
     """The blocks in vLLM's plan for this worker's cache, or 0 if the worker has no cache."""
     num_blocks: int = 0
     """The blocks in the pool. An extensible cache has fewer than were planned."""
-    sleep: SleepTracker = field(default_factory=SleepTracker)
+    is_asleep: bool = False
+    has_woken: bool = False
+    """Whether the cache has woken since the engine last asked."""
     counts: Counts = field(default_factory=Counts)
     nan_requests: Counter[Outcome] = field(default_factory=Counter)
-    logits_replayer: LogitsReplayer | None = None
-    rewinder: V1Rewinder | None = None
     attention_search: AttentionSearch | None = None
     """It has the same tensors as `zeroer`, and is dropped with it."""
-    hooks: ExitStack = field(default_factory=ExitStack)
-    """Closing it removes the hooks that would keep the runner and its model in memory."""
+
+    # The optional parts of a step.
+    transfer_order: TransferOrder | None = None
+    logits_check: LogitsCheck | None = None
+    rewinder: V1Rewinder | None = None
+    graph_guard: GraphGuard | None = None
+    rewrites_block_tables: bool = False
+    drops_pooled_chunks: bool = False
+
+    patches: ExitStack = field(default_factory=ExitStack)
+    patched: set[tuple[int, str]] = field(default_factory=set)
+    """The id of the owner, and the method, of each installed patch."""
+    zeroer_attributes: set[str] = field(default_factory=set)
+    """The runner's attributes that its adapter set to install `zeroer`."""
+    runs_as_stock: bool = False
+    other_zeroer: dict[str, object] | None = None
+    """Once a benchmark has switched: those attributes of the side that is not running."""
 
     @property
     def present_limits(self) -> list[str]:
@@ -62,6 +82,11 @@ class WorkerState:
         if self.zeroer is not None:
             self.zeroer.close()
             self.zeroer = self.attention_search = None
+
+    def close(self) -> None:
+        """Drop everything that refers to the cache or the model."""
+        self.close_zeroer()
+        self.bindings = self.transfer_order = self.logits_check = self.other_zeroer = None
 
 
 STATE: Attachment[WorkerState] = Attachment("state")

@@ -5,9 +5,9 @@ from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.versions import warning_if_untested
 from kvscrub.plugin.messages.nan import Outcome
 from kvscrub.plugin.messages.status import WorkerStatus, status_when_off
-from kvscrub.plugin.worker.bindings import follow_new_tensors
-from kvscrub.plugin.worker.cache_access import is_cache_available
+from kvscrub.plugin.worker.cache import is_cache_available
 from kvscrub.plugin.worker.state import STATE
+from kvscrub.plugin.worker.zeroer import follow_new_tensors
 
 
 def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
@@ -24,8 +24,8 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         details = details | state.connector.details
     if state.attention_search is not None:
         details = details | {"nan_search": state.attention_search.coverage}
-    if state.logits_replayer is not None:
-        details = details | state.logits_replayer.details
+    if state.logits_check is not None:
+        details = details | state.logits_check.details
     if state.untested is None:
         port = integration_for(wrapper.vllm_config.device_config.device_type)
         state.untested = list(filter(None, [warning_if_untested(), port.check_release()]))
@@ -38,7 +38,7 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         limits=limits,
         untested=state.untested.copy(),
         backend=zeroer.backend if zeroer else None,
-        details=details | {"graph_guard": "on"} if state.has_graph_guard else details,
+        details=details | {"graph_guard": "on"} if state.graph_guard else details,
         bytes_per_block=zeroer.bytes_per_block if zeroer else 0,
         blocks_cleared=sum(count["blocks"] for count in counts.values()),
         bytes_cleared=sum(count["bytes"] for count in counts.values()),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvscrub.plugin.worker import startup
+from kvscrub.plugin.worker.connector import TransferOrder
 from tests.ascend.engine import IS_V1, dense, hybrid
 
 pytestmark = pytest.mark.npu_model("310P", "A2")
@@ -76,5 +76,5 @@ def test_a_loads_blocks_are_zero_when_it_starts(start, device, monkeypatch, mode
 
 @pytest.mark.npu_model("310P")
 def test_without_the_wait_the_memsets_would_land_after_it(start, device, monkeypatch):
-    monkeypatch.setattr(startup, "finish_clears_before_loads", lambda runner, connector: None)
+    monkeypatch.setattr(TransferOrder, "make_loads_wait", lambda order: None)
     assert stale_layers_when_a_load_starts(start, device, monkeypatch, dense())

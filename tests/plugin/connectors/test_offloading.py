@@ -4,13 +4,14 @@ The judge is an engine with no connector, which gets the same hits from its own 
 tiny model's tokens can survive an erased prefix, so the log-probabilities are compared.
 """
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from kvscrub.plugin.compat.load_streams import streams_that_must_wait
 from kvscrub.plugin.compat.worker import worker_connector as connector_of_worker
-from kvscrub.plugin.worker import connector as worker_connector
-from kvscrub.plugin.worker import startup
+from kvscrub.plugin.worker.connector import TransferOrder
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.models import INTERPRETED
@@ -126,8 +127,8 @@ def test_a_hit_in_the_connector_gives_the_answer_of_a_local_hit(
 
 
 def no_fence_and_no_wait(patches):
-    for hook in ("finish_stores_before_clears", "finish_clears_before_loads"):
-        patches.setattr(startup, hook, lambda runner, connector: None)
+    patches.setattr(TransferOrder, "flush_stores", lambda order, step: nullcontext())
+    no_wait(patches)
 
 
 @pytest.mark.cuda
@@ -138,11 +139,11 @@ def test_without_the_fence_and_the_wait_the_answers_are_wrong(gpu_host):
 
 
 def no_wait(patches):
-    patches.setattr(startup, "finish_clears_before_loads", lambda runner, connector: None)
+    patches.setattr(TransferOrder, "make_loads_wait", lambda order: None)
 
 
 def no_wait_on_host(patches):
-    patches.setattr(worker_connector, "_wait_on_host", lambda runner, connector: None)
+    patches.setattr(TransferOrder, "start_load_kv", lambda _, start, *a, **kw: start(*a, **kw))
 
 
 @pytest.mark.cuda

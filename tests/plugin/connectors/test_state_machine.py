@@ -1,10 +1,12 @@
 """No clear erases a pending store or a loaded block, in the state machine beside a connector."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from kvscrub.plugin.engine.connector import stores
 from kvscrub.plugin.engine.zero_list import ZeroList
-from kvscrub.plugin.worker import startup
+from kvscrub.plugin.worker.connector import TransferOrder
 from tests.engines.connector_machine import WANTED, run
 from tests.engines.host import HostError
 from tests.engines.releases import RELEASE, RUNNERS, needs_0_36, skip_unless_served
@@ -46,11 +48,11 @@ def test_no_store_reads_a_cleared_page_and_no_clear_lands_on_a_loaded_one(
 
 
 def a_missing_fence(patches):
-    patches.setattr(startup, "finish_stores_before_clears", lambda runner, connector: None)
+    patches.setattr(TransferOrder, "flush_stores", lambda order, step: nullcontext())
 
 
 def a_missing_wait(patches):
-    patches.setattr(startup, "finish_clears_before_loads", lambda runner, connector: None)
+    patches.setattr(TransferOrder, "make_loads_wait", lambda order: None)
 
 
 def a_missing_spare(patches):

@@ -180,12 +180,12 @@ def test_the_worker_replays_what_it_has_captured(cpu_host):
 def what_outlives_shutdown(model, options):
     with driving(model, options, watched=False) as driver:
         capture_on_the_cpu(Engine(driver))
-        replayer = STATE.get(driver.core.model_executor.driver_worker).logits_replayer
+        check = STATE.get(driver.core.model_executor.driver_worker).logits_check
         kept = {
-            "the graphs": weakref.ref(replayer.graphs),
+            "the graphs": weakref.ref(check.graphs),
             "the LM head": weakref.ref(driver.worker.model_runner.model.lm_head),
         }
-        del replayer
+        del check
     # The engine is still alive here, as it can be in a user's process.
     gc.collect()
     return [name for name, reference in kept.items() if reference() is not None]

@@ -3,12 +3,12 @@
 import functools
 import pickle
 from collections import deque
+from functools import partial
 from pathlib import Path
 
 import pytest
 import transformers
 
-from kvscrub.plugin.patching import call_before
 from tests.engines import models, nans, scenarios
 from tests.engines.driver import driving
 from tests.engines.releases import RELEASE, RUNNERS, selecting
@@ -86,9 +86,10 @@ class TableWatcher:
             return pickle.loads(pickle.dumps(step))
 
         engine.scheduler.schedule = schedule_and_note
-        call_before(engine.layers[layer].impl, "forward", self._check)
+        impl = engine.layers[layer].impl
+        impl.forward = partial(self._check_then_attend, impl.forward)
 
-    def _check(self, *args, **kwargs):
+    def _check_then_attend(self, forward, *args, **kwargs):
         from vllm.forward_context import get_forward_context
 
         table = get_forward_context().attn_metadata[self._layer].block_table
@@ -101,6 +102,7 @@ class TableWatcher:
             ahead = row.count(0) if RELEASE >= (0, 33) and not row[0] else 0
             assert row == [0] * ahead + expected[ahead:]
             self.most_freed = max(self.most_freed, blocks.count(0))
+        return forward(*args, **kwargs)
 
 
 # With 32 tokens to a block and a window of 20, these free their first blocks in different steps.

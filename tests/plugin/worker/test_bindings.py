@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kvscrub
-from kvscrub.plugin.worker import bindings
+from kvscrub.plugin.worker import zeroer
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.releases import RUNNERS, selecting, skip_unless_served
@@ -70,7 +70,7 @@ def bind_new_tensors(model, options):
             assert kvscrub.audit(engine.llm)["non_finite"] == []
 
         with pytest.MonkeyPatch.context() as patches:
-            patches.setattr(bindings, "build_zeroer", lambda *arguments: 1 / 0)
+            patches.setattr(zeroer, "build_zeroer", lambda *arguments: 1 / 0)
             attention.kv_cache = nans_like(fitting)
             assert [engine.status["protected"] for _ in range(2)] == [False, False]
         attention.kv_cache = fitting

@@ -10,7 +10,7 @@ from kvscrub import CacheView
 from kvscrub.commands.check import worker_cache
 from kvscrub.plugin.compat.runner import VllmRunnerAdapter
 from kvscrub.plugin.compat.views import spec_of
-from kvscrub.plugin.worker import limits
+from kvscrub.plugin.worker.prepare import worker_limits
 from tests.engines import scenarios
 from tests.engines.host import HostError
 from tests.engines.releases import RELEASE, needs_0_35
@@ -147,7 +147,7 @@ def limits_with_a_host_group(model, options):
         config = core.scheduler.kv_cache_config
         group = dataclasses.replace(config.kv_cache_groups[0], host_resident=True)
         config.kv_cache_groups.append(group)
-        return limits.worker_limits(core.vllm_config, config)
+        return worker_limits(core.vllm_config, config)
 
 
 @needs_0_35

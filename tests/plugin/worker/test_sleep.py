@@ -3,7 +3,7 @@
 import pytest
 
 import kvscrub
-from kvscrub.plugin.worker.sleep import CACHE_TAG
+from kvscrub.plugin.worker.cache import CACHE_TAG
 from tests.conftest import SMALL_GPU_ENGINE
 from tests.engines import scenarios
 from tests.engines.driver import driving

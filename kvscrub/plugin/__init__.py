@@ -44,7 +44,7 @@ def register() -> None:
     if registration.is_registered():
         return
     copy_to_ray_actors(names_for_engines(with_vendors=True))
-    from kvscrub.plugin.engine.hooks import patch_engine
+    from kvscrub.plugin.engine.startup import patch_engine
     from kvscrub.plugin.frontend.polling import patch_async_llm
     from kvscrub.plugin.patching import when_imported
     from kvscrub.plugin.workarounds.aborts import patch_output_processor

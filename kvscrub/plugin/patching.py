@@ -5,19 +5,17 @@ import inspect
 import operator
 import sys
 import traceback
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import MethodType, ModuleType, SimpleNamespace
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from types import ModuleType
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from kvscrub.integration.attributes import MissingHookError, require
 
-P = ParamSpec("P")
 T = TypeVar("T")
 Instance = TypeVar("Instance")
 ModulePatch = Callable[[ModuleType], None]
@@ -63,60 +61,14 @@ def _wrapped(owner: object, name: str, wrapper: Callable[..., object]) -> Callab
             owner_class = type(owner)
             __call__ = property(operator.attrgetter(f"owner_class.{name}"))
 
-        original = functools.partial(LookUpAtEachCall(), owner)
+        original = functools.partial(cast("Callable[..., object]", LookUpAtEachCall()), owner)
     # vLLM reads a method's signature when it decodes a call from another process.
     return functools.update_wrapper(functools.partial(wrapper, original), method)
 
 
-def wrap(instance: object, name: str, around: Callable[..., object]) -> None:
-    """Replace a method of one object, or a module's function, with `around(original, ...)`."""
-    originals, get_self = hold_original(instance, name)
-
-    def wrapper(*args: object, **kwargs: object) -> object:
-        return around(MethodType(getattr(originals, name), get_self()), *args, **kwargs)
-
-    setattr(instance, name, wrapper)
-
-
-# These two do not go through `wrap`, because several run in every step and each call costs time.
-def call_before(instance: object, name: str, callback: Callable[P, None]) -> None:
-    """Call `callback` with the same arguments each time that a method of one object is called."""
-    originals, get_self = hold_original(instance, name)
-
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> object:
-        callback(*args, **kwargs)
-        return getattr(originals, name)(get_self(), *args, **kwargs)
-
-    setattr(instance, name, wrapper)
-
-
-def call_after(instance: object, name: str, callback: Callable[[T], None]) -> None:
-    """Call `callback(result)` each time that a method of one object returns."""
-    originals, get_self = hold_original(instance, name)
-
-    def wrapper(*args: object, **kwargs: object) -> T:
-        result: T = getattr(originals, name)(get_self(), *args, **kwargs)
-        callback(result)
-        return result
-
-    setattr(instance, name, wrapper)
-
-
-def hold_original(instance: object, name: str) -> tuple[Any, Callable[[], Any]]:
-    """Return an object that has the present method, unbound, and a function that gives its `self`.
-
-    A wrapper of `schedule` then calls `originals.schedule(get_self(), ...)`.
-    Neither keeps the instance alive. A reference cycle would keep it, and any cache that it holds,
-    in memory until the next garbage collection. For a class's method, the object is the class,
-    since the method can be replaced there later.
-    """
-    original = require(instance, name)
-    if not (inspect.ismethod(original) and original.__self__ is instance):
-        # Any other callable, such as an earlier wrapper, is the `self` of its own `__call__`.
-        return SimpleNamespace(**{name: type(original).__call__}), lambda: original
-    if name in vars(instance):
-        return SimpleNamespace(**{name: original.__func__}), weakref.ref(instance)
-    return type(instance), weakref.ref(instance)
+def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
+    """Apply one `Patch` for good. This is for a module's function, and for the commands."""
+    setattr(owner, name, _wrapped(owner, name, wrapper))
 
 
 class replaced:

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 import kvscrub
+from kvscrub.plugin.engine.transfers.rules import TransferRules
 from tests.engines.driver import driving
 from tests.engines.machine import Machine, engine_for
 from tests.engines.marking_model import MarkingModel, StaleByteError, without_requests
@@ -88,6 +89,9 @@ class ModelWithTransfers(MarkingModel):
 
 
 class MachineWithConnector(Machine):
+    # A transfer that a lost step would have started never ends, with or without kvscrub.
+    can_lose_steps = False
+
     def _reset(self):
         # A reset is refused while a transfer holds blocks.
         with suppress(kvscrub.KVScrubError):
@@ -112,9 +116,9 @@ class MachineWithConnector(Machine):
             self._driver.scheduler.kv_cache_manager.evict_blocks({self._random.choice(unheld)})
 
     def _check_nothing_remains(self):
-        """Only steps end the stores, and an in-process engine takes none by itself."""
+        """Take the steps that a busy loop would take before it waits for input, and no more."""
         self.model.memory.is_hurried = True
-        for _ in range(5):
+        while self._driver.scheduler.has_requests() or self._driver.core.batch_queue:
             self._step_even_if_idle()
         self.model.memory.is_hurried = False
         super()._check_nothing_remains()
@@ -126,6 +130,16 @@ def start_stores_without_a_forward_pass(patches):
 
     start_load_kv = Worker.start_load_kv
     patches.setattr(Worker, "start_load_kv", lambda it: (start_load_kv(it), it.wait_for_save()))
+
+
+def no_flush_for_freed_blocks(patches):
+    """A fault to plant."""
+    build_metadata = TransferRules.build_metadata
+
+    def build_without_freed(rules, build, step, freed, with_groups):
+        return build_metadata(rules, build, step, (), with_groups)
+
+    patches.setattr(TransferRules, "build_metadata", build_without_freed)
 
 
 def run_machine(model, options, steps, plant, extend):

@@ -1,9 +1,9 @@
-"""Random requests, aborts, evictions and resets on a real engine, whose pool is too small."""
+"""Random requests, aborts, evictions, resets and faults on a real engine with too few blocks."""
 
 import random
 
 import kvscrub
-from tests.engines.marking_model import MarkingModel, StaleByteError
+from tests.engines.marking_model import MarkingModel, StaleByteError, WorkerFaultError
 from tests.engines.releases import ALIGNED_STATE, RELEASE
 
 ENGINE = {
@@ -35,6 +35,8 @@ def engine_for(host, name, speculates=False, asynchronous=False):
 
 
 class Machine:
+    can_lose_steps = True
+
     def __init__(self, driver, seed, make_model=MarkingModel):
         self._driver, self._random = driver, random.Random(seed)
         self._front_end = driver.llm.llm_engine
@@ -63,6 +65,7 @@ class Machine:
             self._evict: 10,
             self._drop_hashes: 3,
             self._reset: 5,
+            self._lose_step: 6 * self.can_lose_steps,
         }
 
     def _step(self):
@@ -125,6 +128,27 @@ class Machine:
         self.counts["resets"] += 1
         if left := self.model.dirty_blocks():
             raise StaleByteError(f"a reset left data in blocks {sorted(left)}")
+
+    def _lose_step(self):
+        self.counts["lost_steps"] += self._fail_during(self._step)
+
+    def _fail_during(self, action):
+        """Return whether it took a step, which fails. Recover as vLLM's fault tolerance does."""
+        self.model.fails_next_step = True
+        try:
+            action()
+        except WorkerFaultError:
+            scheduler, core = self._driver.scheduler, self._driver.core
+            scheduler.kv_cache_manager.evict_blocks(self._driver.held)
+            self._front_end.abort_request(list(self._open))
+            self._open.clear()
+            if core.batch_queue:
+                core.batch_queue.clear()
+            while scheduler.has_requests() or core.batch_queue:
+                self._front_end.step()
+            return True
+        self.model.fails_next_step = False
+        return False
 
     def _check_nothing_remains(self):
         if left := self.model.dirty_blocks() - self._driver.cached - self._driver.held:

@@ -21,6 +21,10 @@ class StaleByteError(AssertionError):
     pass
 
 
+class WorkerFaultError(RuntimeError):
+    pass
+
+
 @dataclasses.dataclass
 class _Row:
     tables: list
@@ -41,6 +45,7 @@ class MarkingModel:
         self._groups = [_Group(group, driver) for group in runner.kv_cache_config.kv_cache_groups]
         self._written = self._read_cache()
         self.counts = Counter()
+        self.fails_next_step = False
 
         get_new_blocks = driver.pool.get_new_blocks
         driver.pool.get_new_blocks = lambda count: self._note(get_new_blocks(count))
@@ -61,6 +66,10 @@ class MarkingModel:
 
     @torch.inference_mode()
     def _execute(self, step):
+        if self.fails_next_step:
+            self.fails_next_step = False
+            self._new_ids.clear()
+            raise WorkerFaultError
         self._follow_tables(step)
         self._unchain_copies(step)
         copies = {dst: src for src, dst in getattr(step, "kv_cache_block_copies", None) or ()}

@@ -42,3 +42,16 @@ class SleepingWorker(InterpreterWorker):
             size = (storage.data_ptr() + storage.nbytes() - first) // mmap.PAGESIZE * mmap.PAGESIZE
             arguments = ctypes.c_void_p(first), ctypes.c_size_t(size), protection
             assert ctypes.CDLL(None).mprotect(*arguments) == 0
+
+
+class CountingWorker(InterpreterWorker):
+    """Keeps its memory in sleep, and notes what it would have given up. It needs an `Inspector`."""
+
+    def sleep(self, level=1):
+        self._dirty_blocks = self.count_dirty_blocks()
+
+    def wake_up(self, tags=None):
+        pass
+
+    def dirty_blocks_at_sleep(self):
+        return self._dirty_blocks

@@ -6,7 +6,10 @@ import pytest
 import torch
 
 import kvscrub
-from kvscrub.plugin.engine import cached_blocks, retention
+from kvscrub.plugin.engine import ledger, retention
+from kvscrub.plugin.engine.forget import _Call
+from kvscrub.plugin.engine.startup import SCRUBBER
+from kvscrub.plugin.messages.forget import tenant_of
 from tests.engines.marking_model import LiveByteError, StaleByteError
 
 SALTS = [None, "first tenant", "second tenant", "third tenant"]
@@ -84,12 +87,29 @@ class _Forgets:
 
     def run_until(self, steps, wanted=()):
         with pytest.MonkeyPatch.context() as patches:
-            for module in (cached_blocks, retention):
+            for module in (ledger, retention):
                 patches.setattr(module, "monotonic", lambda: self._now)
             super().run_until(steps, {*WANTED, *wanted})
 
     def _moves(self):
-        return super()._moves() | {self._forget: 25, self._let_time_pass: 60}
+        return super()._moves() | {
+            self._forget: 25,
+            self._lose_step_in_forget: 6 * self.can_lose_steps,
+            self._let_time_pass: 60,
+        }
+
+    def _lose_step_in_forget(self):
+        """The call goes on when the engine has recovered, as it does in a busy loop."""
+        salt = self._random.choice(SALTS[1:])
+        forgetter = SCRUBBER.get(self._driver.core).forgetter
+        unfinished = forgetter.check_can_forget(tenant_of(salt))
+        if unfinished or not self._open:
+            return
+        answer = forgetter.start(_Call(tenant_of(salt), abort=False, num_requests=0))
+        self._fail_during(self._step)
+        assert answer.done(), "a forget still waits for a step that was lost"
+        self._check_forgotten(salt)
+        self.counts["lost_in_forget"] += 1
 
     def _salt(self):
         return self._random.choice(SALTS)
@@ -116,9 +136,12 @@ class _Forgets:
         for name in unfinished:
             del self._open[name]
         self.counts.update(forgotten=len(marked), aborts_by_forget=len(unfinished))
+        self._check_forgotten(salt)
+        self.model.check_others_are_unchanged(salt, self._is_freeing)
+
+    def _check_forgotten(self, salt):
         if left := self.model.blocks_marked_by(salt):
             raise StaleByteError(f"a forget left the tenant's marks in blocks {sorted(left)}")
-        self.model.check_others_are_unchanged(salt, self._is_freeing)
 
     def _let_time_pass(self):
         driver = self._driver

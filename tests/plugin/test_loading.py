@@ -11,7 +11,7 @@ import pytest
 
 import kvscrub
 from kvscrub.plugin import patching
-from kvscrub.plugin.engine.hooks import patch_engine
+from kvscrub.plugin.engine.startup import patch_engine
 from kvscrub.plugin.worker.hooks import patch_worker
 from tests.engines import scenarios
 

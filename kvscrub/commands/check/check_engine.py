@@ -16,14 +16,12 @@ from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.engine import (
     block_tables,
     cache_groups_of,
-    call_after_prefix_hit,
     copy_destinations,
 )
 from kvscrub.plugin.compat.probes import POOLING_ERROR
 from kvscrub.plugin.compat.runner import adapter_for
-from kvscrub.plugin.engine.stepping import call_after_next_step
 from kvscrub.plugin.frontend.nan import NanOutputError
-from kvscrub.plugin.patching import wrap
+from kvscrub.plugin.patching import replaced, wrap
 
 _WORKING_BLOCKS = 4096
 _MOST_IDLE_STEPS = 1000
@@ -78,7 +76,8 @@ class CheckEngine:
         self._has_hit = False
         wrap(pool, "get_new_blocks", self._record_new_blocks)
         wrap(scheduler, "schedule", self._attach_received_blocks)
-        call_after_prefix_hit(scheduler.kv_cache_manager, self._record_hit)
+        coordinator = scheduler.kv_cache_manager.coordinator
+        wrap(coordinator, "allocate_new_computed_blocks", self._record_hit)
         llm.collective_rpc(worker_cache.watch_received_blocks)
         self.is_poison_nan = all(llm.collective_rpc(_is_poison_nan))
 
@@ -141,10 +140,12 @@ class CheckEngine:
         for _ in range(_MOST_IDLE_STEPS):
             if self._free_blocks.num_free_blocks + len(self._set_aside) < self._num_free_when_idle:
                 # Before vLLM 0.30, an idle engine takes no step for a store that holds blocks.
-                call_after_next_step(self._core, lambda: None)
-            elif not (self.scheduler.has_requests() or self._core.batch_queue):
+                with replaced(self.scheduler, "has_requests", lambda: True):
+                    self.llm.llm_engine.step()
+            elif self.scheduler.has_requests() or self._core.batch_queue:
+                self.llm.llm_engine.step()
+            else:
                 return
-            self.llm.llm_engine.step()
 
     def cached_among(self, blocks: Blocks) -> Blocks:
         return {i: group for i, group in blocks.items() if self._blocks[i].block_hash is not None}
@@ -194,8 +195,9 @@ class CheckEngine:
         self._set_aside += free[_WORKING_BLOCKS:]
         self._free_blocks.append_n(working[::-1] if backwards else working)
 
-    def _record_hit(self, blocks_by_group: Sequence[Sequence[Any]]) -> None:
-        self._has_hit |= any(blocks_by_group)
+    def _record_hit(self, allocate: Callable[..., None], **arguments: Any) -> None:
+        allocate(**arguments)
+        self._has_hit |= any(arguments["new_computed_blocks"])
 
     def _record_new_blocks(
         self, get_new_blocks: Callable[..., Any], *args: Any, **kwargs: Any

@@ -10,7 +10,6 @@
 | `connector_probes` | The private attributes of connectors that kvscrub uses                    |
 | `load_streams`     | The connectors whose loads can wait for a clear on the GPU                |
 | `engine`           | Typed functions over the engine core and the scheduler's output           |
-| `pause`            | A pause that still waits for steps to end                                 |
 | `preemption`       | Dropping a request's output, preempting it and ending it between steps    |
 | `salts`            | Undoing vLLM's rewrites of a request's `cache_salt`                       |
 | `sampling`         | Where the runners compute logits and sample from them                     |

@@ -2,15 +2,23 @@
 
 import sys
 import time
+from collections.abc import Collection
 from math import inf
+from typing import Protocol, cast
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.connectors import Stores, Transfers
 from kvscrub.plugin.compat import connector_probes
-from kvscrub.plugin.compat.protocols import KVConnector
+from kvscrub.plugin.compat.protocols import KVConnector, Request
 
 LMCACHE_FLUSH = "need_flush_before_forward"
 """The field of an `LMCacheMPConnector`'s metadata that makes its workers end all their stores."""
+
+
+class OffloadedRequest(Protocol):
+    req: Request
+    transfer_jobs: set[int]
+    max_offload_tokens: int | None
 
 
 def require_internals(connector: KVConnector, base: type, row: Transfers) -> None:
@@ -20,9 +28,9 @@ def require_internals(connector: KVConnector, base: type, row: Transfers) -> Non
     if row.stores is Stores.LIKE_OFFLOADING:
         blocks_reused_in_step(connector)
         uses_third_party_backend(connector)
+        offloaded_requests(connector)
+        blocks_being_offloaded(connector)
         scheduler = require(connector, "connector_scheduler")
-        require(scheduler, connector_probes.OFFLOADING_REQUESTS.name)
-        require(scheduler, connector_probes.OFFLOADING_BLOCKS_IN_STORES.name)
         ours = next(cls for cls in type(scheduler).__mro__ if cls.__module__.startswith("vllm."))
         require(sys.modules[ours.__module__], "RequestOffloadState.max_offload_tokens")
     if row.stores is Stores.LIKE_LMCACHE_MP:
@@ -43,6 +51,17 @@ def blocks_reused_in_step(offloading: KVConnector) -> set[int]:
     return reused
 
 
+def offloaded_requests(offloading: KVConnector) -> dict[str, OffloadedRequest]:
+    """An `OffloadingConnector` tracks a request until the last of its stores has ended."""
+    path = f"connector_scheduler.{connector_probes.OFFLOADING_REQUESTS.name}"
+    return cast("dict[str, OffloadedRequest]", require(offloading, path))
+
+
+def blocks_being_offloaded(offloading: KVConnector) -> Collection[int]:
+    path = f"connector_scheduler.{connector_probes.OFFLOADING_BLOCKS_IN_STORES.name}"
+    return cast("Collection[int]", require(offloading, path))
+
+
 def drops_stores_of_reused_blocks(offloading: KVConnector) -> bool:
     """From 0.36, a flush drops the stores that a finished request has yet to start."""
     scheduler = require(offloading, "connector_scheduler")
@@ -51,9 +70,8 @@ def drops_stores_of_reused_blocks(offloading: KVConnector) -> bool:
 
 def stop_offloading(offloading: KVConnector, request_id: str) -> None:
     """Make an `OffloadingConnector` store no more of this request's blocks."""
-    states = require(offloading, f"connector_scheduler.{connector_probes.OFFLOADING_REQUESTS.name}")
-    if request_id in states:
-        states[request_id].max_offload_tokens = 0
+    if state := offloaded_requests(offloading).get(request_id):
+        state.max_offload_tokens = 0
 
 
 def uses_third_party_backend(offloading: KVConnector) -> bool:

@@ -134,9 +134,13 @@ def with_members(connector: KVConnector) -> Iterator[KVConnector]:
         yield from with_members(member)
 
 
-def without_multi(connector: KVConnector) -> list[KVConnector]:
-    """Return the connector, or for a `MultiConnector` the members that do the transfers."""
-    return [one for one in with_members(connector) if members_of(one) is None]
+def metadata_by_member(connector: KVConnector, metadata: object) -> dict[KVConnector, object]:
+    """Split a step's metadata among a `MultiConnector`'s members, at any depth."""
+    by_member = {connector: metadata}
+    if members := members_of(connector):
+        for member, its in zip(members, require(metadata, "metadata"), strict=True):
+            by_member |= metadata_by_member(member, its)
+    return by_member
 
 
 def overrides(connector: object, method: str) -> bool:

@@ -1,11 +1,10 @@
 """Typed functions over the engine core, its scheduler and the scheduler's output."""
 
 import inspect
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Concatenate, ParamSpec
+from itertools import chain
 
 import numpy as np
 
@@ -13,20 +12,17 @@ from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import (
-    BlockPool,
     EngineCore,
     Executor,
     KVCacheBlock,
     KVCacheManager,
-    KVConnector,
     Request,
     Scheduler,
     SchedulerOutput,
 )
-from kvscrub.plugin.patching import call_before, wrap
 
-P = ParamSpec("P")
-
+_GROUP_ID_BYTES = 4
+"""The pool's hash of a block is the request's hash, followed by the cache group."""
 _CALLS_PER_STEP = 2
 # Between machines, vLLM's queues of calls and of answers have six slots each.
 _CALLS_THAT_ALWAYS_FIT = 12
@@ -37,22 +33,29 @@ def has_busy_loop(engine: EngineCore) -> bool:
     return probes.BUSY_LOOP.exists_on(engine)
 
 
-def wake_busy_loop_after(engine: EngineCore, seconds: Callable[[], float]) -> None:
-    """Make an idle busy loop call `post_step` after `seconds()`, which may be infinite.
+class PendingPause:
+    """A pause that still waits for steps to end. Create it when `pause_scheduler` returns."""
 
-    It would wait for input for ever. On a timeout it goes on to a step, which finds nothing to do.
-    """
+    def __init__(self, engine: EngineCore, done: Future[None]) -> None:
+        self.done = done
+        self._idle_callbacks: list[object] = require(engine, "_idle_state_callbacks")
+        self._idle_callback = self._idle_callbacks[-1]
 
-    def get_with_timeout(
-        get: Callable[[bool, float | None], object],
-        block: bool = True,
-        timeout: float | None = None,
-    ) -> object:
-        if block and timeout is None and (left := seconds()) < math.inf:
-            timeout = max(left, 0)
-        return get(block, timeout)
+    def stop_waiting(self) -> None:
+        """After a resume vLLM goes on waiting for the engine to be idle, which may never happen."""
+        if self._idle_callback in self._idle_callbacks:
+            self._idle_callbacks.remove(self._idle_callback)
+            self.done.set_result(None)
 
-    wrap(require(engine, "input_queue"), "get", get_with_timeout)
+    def call_when_done(self, engine: EngineCore, callback: Callable[[], object]) -> None:
+        from vllm.v1.engine import EngineCoreRequestType
+
+        def call_and_wake(done: Future[None]) -> None:
+            callback()
+            # The engine next blocks on its input queue, even if the callback has given it work.
+            require(engine, "input_queue").put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+        self.done.add_done_callback(call_and_wake)
 
 
 def is_pause_pending(engine: EngineCore) -> bool:
@@ -83,14 +86,6 @@ def make_room_for_step_and_call(engine: EngineCore) -> None:
                 unanswered[-1].result()
 
 
-def wrap_collective_rpc(engine: EngineCore, around: Callable[..., object]) -> None:
-    """Wrap the method through which callers reach an engine's workers. Steps do not use it."""
-    signature = inspect.signature(engine.collective_rpc)
-    wrap(engine, "collective_rpc", around)
-    # vLLM reads the signature when it decodes a call from another process.
-    vars(engine.collective_rpc)["__signature__"] = signature
-
-
 def abort_requests(engine: EngineCore, request_ids: list[str]) -> None:
     """Abort requests, and send their callers the finish reason if they are in another process."""
     from vllm.v1.request import RequestStatus
@@ -110,7 +105,7 @@ def let_weight_updates_borrow_cache(engine: EngineCore) -> None:
 
 
 def deferred_frees(scheduler: Scheduler) -> list[KVCacheBlock]:
-    """Return the blocks that stay held, beside a connector, until a step in flight has ended."""
+    """Return the blocks that stay held, with a connector, until a step in flight has ended."""
     return [block for _, blocks in probes.DEFERRED_FREES.read(scheduler) or () for block in blocks]
 
 
@@ -133,7 +128,8 @@ def block_sizes(manager: KVCacheManager) -> list[int]:
 
 def cache_groups_of(block_hashes: Iterable[bytes]) -> IdArray:
     """vLLM's `get_group_id` for each hash, in a fraction of the time that calling it takes."""
-    return np.frombuffer(b"".join([block_hash[-4:] for block_hash in block_hashes]), ">u4")
+    groups = b"".join([block_hash[-_GROUP_ID_BYTES:] for block_hash in block_hashes])
+    return np.frombuffer(groups, f">u{_GROUP_ID_BYTES}")
 
 
 def waits_for_its_turn(scheduler: Scheduler, request: Request) -> bool:
@@ -145,76 +141,17 @@ def waits_for_its_turn(scheduler: Scheduler, request: Request) -> bool:
     return request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
 
-def call_before_connector_metadata(
-    connector: KVConnector, callback: Callable[[SchedulerOutput], None]
-) -> None:
-    """Call `callback(scheduler_output)` when a step has its blocks, before the connector sees it.
+def request_in_allocation() -> Request | None:
+    """Return the request for which `KVCacheManager.allocate_slots` is taking blocks from the pool.
 
-    The callback that was added last runs first.
+    The pool is not told, and some blocks never appear in a block table. A wrapper on that method
+    would run for every request in every step, so read its argument from the stack, which costs
+    time only when blocks are handed out.
     """
-    call_before(connector, "build_connector_meta", callback)
-
-
-def call_before_free_blocks(pool: BlockPool, callback: Callable[[list[int]], None]) -> None:
-    """Call `callback(block_ids)` before blocks lose a reference, which may not be their last."""
-
-    def list_then_free(
-        free_blocks: Callable[Concatenate[list[KVCacheBlock], P], None],
-        ordered_blocks: Iterable[KVCacheBlock],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> None:
-        blocks = list(ordered_blocks)
-        callback([block.block_id for block in blocks])
-        free_blocks(blocks, *args, **kwargs)
-
-    wrap(pool, "free_blocks", list_then_free)
-
-
-def call_after_free_blocks(pool: BlockPool, callback: Callable[[list[KVCacheBlock]], None]) -> None:
-    """Call `callback(blocks)` after blocks have lost a reference, which may not be their last."""
-
-    def free_then_call(
-        free_blocks: Callable[Concatenate[list[KVCacheBlock], P], None],
-        ordered_blocks: Iterable[KVCacheBlock],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> None:
-        blocks = list(ordered_blocks)
-        free_blocks(blocks, *args, **kwargs)
-        if blocks:
-            callback(blocks)
-
-    wrap(pool, "free_blocks", free_then_call)
-
-
-def call_after_prefix_hit(
-    manager: KVCacheManager, callback: Callable[[Sequence[Sequence[KVCacheBlock]]], None]
-) -> None:
-    """Call `callback(blocks_by_group)` with the blocks that a request has hit.
-
-    It does not take those that lie before its window, once a connector's tokens are counted.
-    """
-
-    def allocate_then_call(
-        allocate: Callable[..., None],
-        request_id: str,
-        new_computed_blocks: Sequence[Sequence[KVCacheBlock]],
-        *args: object,
-        **kwargs: object,
-    ) -> None:
-        allocate(request_id, new_computed_blocks, *args, **kwargs)
-        callback(new_computed_blocks)
-
-    wrap(manager.coordinator, "allocate_new_computed_blocks", allocate_then_call)
-
-
-def call_before_release(scheduler: Scheduler, callback: Callable[[Request], None]) -> None:
-    """Call `callback(request)` before a request gives up all its blocks, deferred or not."""
-    manager = scheduler.kv_cache_manager
-    call_before(manager, "free", callback)
-    if probes.POP_BLOCKS_FOR_FREE.exists_on(manager):
-        call_before(manager, probes.POP_BLOCKS_FOR_FREE.name, callback)
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "allocate_slots":
+        frame = frame.f_back
+    return frame.f_locals["request"] if frame else None
 
 
 def block_tables(step: SchedulerOutput) -> list[Sequence[list[int]]]:
@@ -223,24 +160,23 @@ def block_tables(step: SchedulerOutput) -> list[Sequence[list[int]]]:
     return [*tables, *filter(None, step.scheduled_cached_reqs.new_block_ids)]
 
 
-def blocks_by_request(steps: Iterable[SchedulerOutput]) -> dict[str, set[int]]:
-    """Return the block ids that these steps send for each request, in a block table or not."""
-    by_request: dict[str, set[int]] = defaultdict(set)
+def blocks_sent_for(request_ids: Container[str], steps: Iterable[SchedulerOutput]) -> set[int]:
+    """Return the block ids that these steps send for these requests, in a block table or not."""
+    sent: set[int] = set()
     for step in steps:
-        for new in step.scheduled_new_reqs:
-            by_request[new.req_id].update(*new.block_ids)
         cached = step.scheduled_cached_reqs
-        for request_id, table in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            by_request[request_id].update(*table or ())
+        new = ((one.req_id, one.block_ids) for one in step.scheduled_new_reqs)
+        for request_id, table in chain(new, zip(cached.req_ids, cached.new_block_ids, strict=True)):
+            if table and request_id in request_ids:
+                sent.update(*table)
         for checkpoints in (probes.PREFILL_CHECKPOINTS.read(step) or {}).values():
-            for request_id, (_, block_id) in checkpoints.items():
-                by_request[request_id].add(block_id)
-    return by_request
+            sent.update(i for name, (_, i) in checkpoints.items() if name in request_ids)
+    return sent
 
 
 def split_block_hash(block_hash: bytes) -> tuple[bytes, int]:
     """Return a block's hash as its request has it, and the block's cache group."""
-    return block_hash[:-4], int.from_bytes(block_hash[-4:], "big")
+    return block_hash[:-_GROUP_ID_BYTES], int.from_bytes(block_hash[-_GROUP_ID_BYTES:], "big")
 
 
 def copy_destinations(step: SchedulerOutput) -> set[int]:

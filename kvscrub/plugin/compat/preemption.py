@@ -1,13 +1,13 @@
 """Dropping a request's output, preempting it and ending it, from outside the scheduler's loop."""
 
 import time
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 
 import torch
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
-from kvscrub.plugin.compat.engine import call_before_connector_metadata
 from kvscrub.plugin.compat.protocols import (
     EngineCoreOutputs,
     ModelRunnerOutput,
@@ -15,18 +15,21 @@ from kvscrub.plugin.compat.protocols import (
     Scheduler,
     SchedulerOutput,
 )
-from kvscrub.plugin.patching import call_after, replaced
+from kvscrub.plugin.patching import replaced
 
 
-def drop_output(output: ModelRunnerOutput, request_id: str) -> None:
-    """Make a request's part of a step's output look like that of an unfinished prefill."""
-    index = output.req_ids.index(request_id)
-    if output.sampled_token_ids:
-        output.sampled_token_ids[index] = []
-    if output.pooler_output:
-        output.pooler_output[index] = None
-    output.prompt_logprobs_dict.pop(request_id, None)
-    (probes.PROMPT_TOKEN_ID_LOGPROBS.read(output) or {}).pop(request_id, None)
+def drop_outputs(output: ModelRunnerOutput, request_ids: Collection[str]) -> None:
+    """Make these requests' parts of a step's output look like those of unfinished prefills."""
+    for index, request_id in enumerate(output.req_ids if request_ids else ()):
+        if request_id not in request_ids:
+            continue
+        if output.sampled_token_ids:
+            output.sampled_token_ids[index] = []
+        if output.pooler_output:
+            output.pooler_output[index] = None
+        output.prompt_logprobs_dict.pop(request_id, None)
+        (output.num_nans_in_logits or {}).pop(request_id, None)
+        (probes.PROMPT_TOKEN_ID_LOGPROBS.read(output) or {}).pop(request_id, None)
 
 
 def has_stopped(request: Request) -> bool:
@@ -45,8 +48,9 @@ def hits_in(step: SchedulerOutput) -> list[tuple[str, int]]:
     """For each request that the step admits or resumes, give its cached or loaded tokens."""
     hits = [(new.req_id, new.num_computed_tokens) for new in step.scheduled_new_reqs]
     cached = step.scheduled_cached_reqs
-    for request_id in probes.RESUMED_REQUESTS.read(cached) or ():
-        hits.append((request_id, cached.num_computed_tokens[cached.req_ids.index(request_id)]))
+    if resumed := probes.RESUMED_REQUESTS.read(cached):
+        of_cached = zip(cached.req_ids, cached.num_computed_tokens, strict=True)
+        hits += [hit for hit in of_cached if hit[0] in resumed]
     return hits
 
 
@@ -62,57 +66,59 @@ class Preempter:
 
     def __init__(self, scheduler: Scheduler) -> None:
         require(scheduler, "_preempt_request")
-        self._unannounced: set[str] = set()
-        # Before 0.25, a step lists only the requests that were preempted while it was scheduled.
-        self._must_announce = not probes.PREEMPTED_BETWEEN_STEPS.exists_on(scheduler)
-        if self._must_announce and (connector := scheduler.get_kv_connector()) is not None:
-            call_before_connector_metadata(connector, self._announce)
-        elif self._must_announce:
-            call_after(scheduler, "schedule", self._announce)
+        self._scheduler = scheduler
+        self.unannounced: set[str] = set()
+        """Before 0.25, a step lists only the requests preempted while it was scheduled."""
 
-    def preempt(self, scheduler: Scheduler, request: Request) -> None:
-        """Preempt the request if it is running. In any case, stop expecting its outputs."""
-        if request in scheduler.running:
-            scheduler.running.remove(request)
-            require(scheduler, "_preempt_request")(request, time.monotonic())
-            if self._must_announce:
-                self._unannounced.add(request.request_id)
-        request.num_output_placeholders = 0
-        # This makes the scheduler ignore the drafts that follow a dropped token.
-        request.is_prefill_chunk = True
-        if probes.TOKENS_TO_DISCARD.exists_on(request):
-            setattr(request, probes.TOKENS_TO_DISCARD.name, 0)
-        # This makes it send the V1 runner the request's tokens again.
-        (probes.LAST_STEPS_REQUESTS.read(scheduler) or set()).discard(request.request_id)
+    def preempt(self, requests: Sequence[Request]) -> None:
+        """Preempt those of the requests that run. For all of them, stop expecting their outputs."""
+        scheduler = self._scheduler
+        running = set(scheduler.running).intersection(requests)
+        scheduler.running[:] = [one for one in scheduler.running if one not in running]
+        for request in requests:
+            if request in running:
+                require(scheduler, "_preempt_request")(request, time.monotonic())
+                if not probes.PREEMPTED_BETWEEN_STEPS.exists_on(scheduler):
+                    self.unannounced.add(request.request_id)
+            request.num_output_placeholders = 0
+            # This makes the scheduler ignore the drafts that follow a dropped token.
+            request.is_prefill_chunk = True
+            if probes.TOKENS_TO_DISCARD.exists_on(request):
+                setattr(request, probes.TOKENS_TO_DISCARD.name, 0)
+            # This makes it send the V1 runner the request's tokens again.
+            (probes.LAST_STEPS_REQUESTS.read(scheduler) or set()).discard(request.request_id)
 
-    def _announce(self, scheduler_output: SchedulerOutput) -> None:
-        if self._unannounced:
-            scheduler_output.preempted_req_ids = self._unannounced.union(
-                scheduler_output.preempted_req_ids or ()
-            )
-            self._unannounced.clear()
+    def announce(self, step: SchedulerOutput) -> None:
+        """Call this for each step, before a KV connector sees it."""
+        if self.unannounced:
+            step.preempted_req_ids = self.unannounced.union(step.preempted_req_ids or ())
+            self.unannounced.clear()
 
 
 def finish_with_error(
-    scheduler: Scheduler, request: Request, reason: str, outputs: dict[int, EngineCoreOutputs]
+    scheduler: Scheduler,
+    requests: Collection[Request],
+    reason: str,
+    outputs: dict[int, EngineCoreOutputs],
 ) -> None:
-    """End the request, and add its last output to `outputs`, which has a step's for each client."""
+    """End the requests, and add their last outputs to `outputs`, which has each client's."""
     from vllm.v1 import engine
     from vllm.v1.request import RequestStatus
 
-    scheduler.finish_requests([request.request_id], RequestStatus.FINISHED_ERROR)
-    last_output = engine.EngineCoreOutput(
-        request_id=request.request_id,
-        new_token_ids=[],
-        # Without one, the front end takes a pooling request for a generating one, and stops.
-        pooling_output=None if request.pooling_params is None else torch.empty(0, device="cpu"),
-        finish_reason=engine.FinishReason.ERROR,
-        stop_reason=reason,
-        events=request.take_events(),
-        trace_headers=request.trace_headers,
-    )
-    of_client = outputs.setdefault(request.client_index, engine.EngineCoreOutputs())
-    of_client.outputs.append(last_output)
-    if (packed := probes.PACKED_LOGPROBS.read(of_client)) is not None:
-        # The front end looks up each output's first row by its index. This output has no rows.
-        packed.cu_num_generated_tokens.append(len(packed.logprobs))
+    scheduler.finish_requests([one.request_id for one in requests], RequestStatus.FINISHED_ERROR)
+    for request in requests:
+        last_output = engine.EngineCoreOutput(
+            request_id=request.request_id,
+            new_token_ids=[],
+            # Without one, the front end takes a pooling request for a generating one, and stops.
+            pooling_output=None if request.pooling_params is None else torch.empty(0, device="cpu"),
+            finish_reason=engine.FinishReason.ERROR,
+            stop_reason=reason,
+            events=request.take_events(),
+            trace_headers=request.trace_headers,
+        )
+        of_client = outputs.setdefault(request.client_index, engine.EngineCoreOutputs())
+        of_client.outputs.append(last_output)
+        if (packed := probes.PACKED_LOGPROBS.read(of_client)) is not None:
+            # The front end looks up each output's first row by its index. This one has no rows.
+            packed.cu_num_generated_tokens.append(len(packed.logprobs))

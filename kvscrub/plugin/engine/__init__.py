@@ -1,1 +1,14 @@
-"""What runs in the engine core's process, beside the scheduler and the block pool."""
+"""What runs in the engine core's process. `docs/architecture.md` follows a step through it.
+
+| Module      | What it does                                                                    |
+|-------------|---------------------------------------------------------------------------------|
+| `startup`   | Decides whether kvscrub is enabled, with the help of `support`, and installs it |
+| `patches`   | Lists every method of vLLM's that is wrapped, and why                           |
+| `scrubber`  | Has the wrappers, and so a whole step in order                                  |
+| `ledger`    | Keeps what is known of each block, and says why it may not be cleared now       |
+| `steps`     | Keeps the steps in flight, and what each one carries                            |
+| `transfers` | Orders clears with a KV connector's loads and stores                            |
+
+`forget`, `retention`, `recovery`, `reset`, `pause`, `audit` and `status` are clients of the last
+three, and patch nothing.
+"""

@@ -15,22 +15,21 @@ from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat.engine import cache_groups_of
 from kvscrub.plugin.compat.protocols import EngineCore, KVCacheManager
-from kvscrub.plugin.engine.cached_blocks import AGES
-from kvscrub.plugin.engine.limits import check_workers_can_clear
-from kvscrub.plugin.engine.tenants import DISABLED, TENANTS
+from kvscrub.plugin.engine.ledger import DISABLED, Ledger
+from kvscrub.plugin.engine.support import check_workers_can_clear
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.audit import Audit, CacheScan, Finding, LayerBlocks
 from kvscrub.plugin.messages.forget import Tenant
 from kvscrub.plugin.messages.rpc import call_workers
 
 
-def audit(engine: EngineCore, tenant: Tenant | None) -> Audit | str:
+def audit(engine: EngineCore, ledger: Ledger, tenant: Tenant | None) -> Audit | str:
     """Return the audit of every block or of one tenant's, or why the cache cannot be read."""
     if reason := check_workers_can_clear(engine):
         return reason
-    if tenant is not None and not TENANTS.is_set(engine):
+    if tenant is not None and not ledger.is_kept:
         return DISABLED
-    selected = slice(None) if tenant is None else TENANTS.get(engine).blocks_of(tenant)
+    selected = slice(None) if tenant is None else ledger.blocks_of(tenant)
     manager = engine.scheduler.kv_cache_manager
     tables = {name: manager.get_block_ids(name) for name in engine.scheduler.requests}
     blocks = _sort_blocks(manager, tables, selected)
@@ -38,7 +37,7 @@ def audit(engine: EngineCore, tenant: Tenant | None) -> Audit | str:
 
     holders = _holders_of_non_finite_blocks(scans, tables)
     index = engine.vllm_config.parallel_config.data_parallel_index
-    _, oldest = AGES.get(engine).count_and_oldest(selected) if AGES.is_set(engine) else (0, None)
+    _, oldest = ledger.count_and_oldest(selected)
     return Audit(
         free_with_data=[f for s in scans for f in _findings(index, s.rank, s.free_with_data, {})],
         non_finite=[f for s in scans for f in _findings(index, s.rank, s.non_finite, holders)],

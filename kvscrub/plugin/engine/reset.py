@@ -1,133 +1,191 @@
-"""The engine's half of a reset: prove that nothing needs the cache, then have it zeroed."""
+"""The engine's half of a reset: prove that nothing needs the cache, then have it zeroed.
+
+The prefix cache is also reset when the workers have slept without the engine's knowledge. vLLM's
+own `sleep` drops the hashes first, but RL frameworks call the workers' `sleep` directly.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterator
 
-from kvscrub.plugin.compat.connectors import overrides, without_multi
+from kvscrub.plugin.compat.connectors import overrides
 from kvscrub.plugin.compat.engine import (
     abort_requests,
     deferred_frees,
+    has_busy_loop,
     is_pause_pending,
     let_weight_updates_borrow_cache,
     waits_for_its_turn,
     waits_for_streamed_input,
 )
-from kvscrub.plugin.compat.protocols import EngineCore, KVConnector, Scheduler
-from kvscrub.plugin.engine.connector.plan import PLAN
-from kvscrub.plugin.engine.limits import check_workers_can_clear
-from kvscrub.plugin.engine.state import SETTINGS
-from kvscrub.plugin.engine.tenants import TENANTS
+from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
+from kvscrub.plugin.engine.ledger import Ledger
+from kvscrub.plugin.engine.support import check_workers_can_clear
+from kvscrub.plugin.engine.transfers.rules import TransferRules
+from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.ranks import refusal_of_any_rank
 from kvscrub.plugin.messages.reset import ResetReport
 from kvscrub.plugin.messages.rpc import call_workers
-from kvscrub.plugin.patching import replaced
 from kvscrub.plugin.settings import STRICT
 
 
-def check_can_reset(engine: EngineCore, abort: bool) -> str | None:
-    """Return why a reset would not be safe now, or None.
+class Resetter:
+    def __init__(
+        self, engine: EngineCore, is_strict: bool, ledger: Ledger, transfers: TransferRules
+    ) -> None:
+        self._engine, self._scheduler = engine, engine.scheduler
+        self._is_strict, self._ledger, self._transfers = is_strict, ledger, transfers
 
-    vLLM's `reset_prefix_cache` preempts every request before it finds that it must fail. Checking
-    first spares the requests that.
-    """
-    if is_pause_pending(engine):
-        return "the engine is still pausing for another caller; try again when it has"
-    return (
-        check_workers_can_clear(engine)
-        or _check_stores_can_be_emptied(engine)
-        or _check_all_blocks_can_be_freed(engine.scheduler, abort)
-        or _check_connector_can_stop_storing(engine)
-    )
+    def check_can_reset(self, abort: bool) -> str | None:
+        """Return why a reset would not be safe now, or None.
 
+        vLLM's `reset_prefix_cache` preempts every request before it finds that it must fail, so
+        check first.
+        """
+        if is_pause_pending(self._engine):
+            return "the engine is still pausing for another caller; try again when it has"
+        return (
+            check_workers_can_clear(self._engine)
+            or self._check_stores_can_be_emptied()
+            or self._check_all_blocks_can_be_freed(abort)
+            or self._check_connector_can_stop_storing()
+        )
 
-def reset_prefix_cache(engine: EngineCore, abort: bool) -> str | None:
-    """Preempt every request, and drop the prefix hashes and the connector's cache.
+    def reset_prefix_cache(self, abort: bool) -> str | None:
+        """Preempt every request, and drop the prefix hashes and the connector's cache.
 
-    Returns the reason if it refuses. `abort` ends only the requests that cannot be preempted.
-    """
-    answer = _drop_caches(engine, abort)
-    return answer if isinstance(answer, str) else None
+        Returns the reason if it refuses. `abort` ends only the requests that cannot be preempted.
+        """
+        answer = self._drop_caches(abort)
+        return answer if isinstance(answer, str) else None
 
+    def reset(self, abort: bool) -> ResetReport | str:
+        """Reset the prefix cache and zero the blocks in one call, so that nothing runs in between.
 
-def reset(engine: EngineCore, abort: bool) -> ResetReport | str:
-    """Reset the prefix cache and zero the blocks in one call, so that no step runs in between.
-
-    Returns the reason if it refuses, and has then cleared nothing.
-    """
-    answer = _drop_caches(engine, abort)
-    # Under `external_launcher`, one rank's connector can still refuse after all agreed to reset.
-    refusal = answer if isinstance(answer, str) else None
-    answer = refusal_of_any_rank(engine.vllm_config, "zero the cache", refusal) or answer
-    if isinstance(answer, str):
+        Returns the reason if it refuses, and has then cleared nothing.
+        """
+        engine, answer = self._engine, self._drop_caches(abort)
+        # Under `external_launcher`, one rank's connector can still refuse after all have agreed.
+        refusal = answer if isinstance(answer, str) else None
+        answer = refusal_of_any_rank(engine.vllm_config, "zero the cache", refusal) or answer
+        if isinstance(answer, str):
+            return answer
+        # After a weight update, the cached encoder outputs are as outdated as the cached blocks.
+        engine.reset_encoder_cache()
+        call_workers(engine, worker_calls.clear_all)
+        self._ledger.note_forgotten()
+        let_weight_updates_borrow_cache(engine)
+        if abort:
+            abort_requests(engine, list(self._scheduler.requests))
         return answer
-    # After a weight update, the cached encoder outputs are as outdated as the cached blocks.
-    engine.reset_encoder_cache()
-    call_workers(engine, worker_calls.clear_all)
-    if TENANTS.is_set(engine):
-        TENANTS.get(engine).note_cleared(slice(None))
-    let_weight_updates_borrow_cache(engine)
-    if abort:
-        abort_requests(engine, list(engine.scheduler.requests))
-    return answer
 
+    def reset_if_workers_slept(self) -> None:
+        """Drop the prefix hashes, and preempt the requests that have lost their blocks."""
+        engine, pool = self._engine, self._ledger.pool
+        executor = engine.model_executor
+        # Some executors refuse every call while they sleep. Their wake ends in a resume.
+        if executor.is_sleeping or not any(call_workers(executor, worker_calls.has_newly_woken)):
+            return
+        cached = {block.block_id for block in pool.blocks if block.block_hash is not None}
+        if not (cached or self._requests_with_blocks()):
+            return
+        logger.info("kvscrub resets the prefix cache, because the workers have slept.")
+        for request_id in self._requests_with_blocks():
+            self._transfers.refuse_stores(request_id)
+        try:
+            engine.reset_prefix_cache(reset_running_requests=True, reset_connector=False)
+        except RuntimeError:
+            pool.evict_blocks(cached)
+            holders = self._requests_with_blocks()
+            logger.warning(
+                "kvscrub: %d requests lost their blocks in sleep, and cannot be recomputed because "
+                "they wait for a KV transfer or for streamed input.",
+                len(holders),
+            )
+            # An in-process engine reports no aborts, so its caller would wait for ever.
+            if has_busy_loop(engine):
+                abort_requests(engine, holders)
 
-def _drop_caches(engine: EngineCore, abort: bool) -> ResetReport | str:
-    """`reset_prefix_cache`, with a report where it succeeds."""
-    if not engine.is_scheduler_paused():
-        return "another caller resumed the engine meanwhile"
-    if reason := check_can_reset(engine, abort):
-        return reason
-    if abort:
-        # `reset` aborts the other requests, once it can no longer be refused.
-        waiting = [request_id for request_id, _ in _waiting_with_blocks(engine.scheduler)]
-        abort_requests(engine, waiting)
-    try:
-        with _connectors_not_reset(engine) as not_reset:
+    def _drop_caches(self, abort: bool) -> ResetReport | str:
+        """`reset_prefix_cache`, with a report where it succeeds."""
+        engine, transfers = self._engine, self._transfers
+        if not engine.is_scheduler_paused():
+            return "another caller resumed the engine meanwhile"
+        if reason := self.check_can_reset(abort):
+            return reason
+        if abort:
+            # `reset` aborts the other requests, once it can no longer be refused.
+            abort_requests(engine, [request_id for request_id, _ in self._waiting_with_blocks()])
+        transfers.emptied.clear()
+        try:
             succeeded = engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
-    except RuntimeError as error:
-        return f"vLLM could not drop the prefix hashes: {error}"
-    if not_reset and SETTINGS.get(engine).strict:
-        return _strict_refusal(not_reset[0], "did not confirm that it emptied its store")
-    if not succeeded:
-        return "the KV connector could not drop its own cache, perhaps for a transfer in flight"
-    return ResetReport(connectors_not_reset=[type(member).__name__ for member in not_reset])
+        except RuntimeError as error:
+            return f"vLLM could not drop the prefix hashes: {error}"
+        not_reset = [one for one in transfers.plan.with_own_cache if one not in transfers.emptied]
+        if not_reset and self._is_strict:
+            return _strict_refusal(not_reset[0], "did not confirm that it emptied its store")
+        if not succeeded:
+            return "the KV connector could not drop its own cache, perhaps for a transfer in flight"
+        return ResetReport(connectors_not_reset=[type(member).__name__ for member in not_reset])
 
+    def _requests_with_blocks(self) -> list[str]:
+        get_blocks = self._scheduler.kv_cache_manager.get_blocks
+        return [name for name in self._scheduler.requests if any(get_blocks(name).blocks)]
 
-@contextmanager
-def _connectors_not_reset(engine: EngineCore) -> Iterator[list[KVConnector]]:
-    """Yield the connectors that have a cache. Each leaves the list when it reports a reset.
+    def _waiting_with_blocks(self) -> Iterator[tuple[str, str]]:
+        """Yield each request that holds blocks with no transfer to blame, and what it waits for.
 
-    vLLM also takes None for success, which is the answer of a `reset_cache` that does nothing.
-    """
-    remaining = _connectors_with_stores(engine)
+        vLLM preempts only running requests, so a reset can take these blocks only by an abort.
+        """
+        for request_id in self._requests_with_blocks():
+            request = self._scheduler.requests[request_id]
+            if waits_for_streamed_input(request):
+                yield request_id, "more streamed input; end it"
+            elif waits_for_its_turn(self._scheduler, request):
+                yield request_id, "its turn; try again when it runs or has ended"
 
-    def reset_and_note(member: KVConnector, reset_cache: Callable[[], bool | None]) -> bool | None:
-        if result := reset_cache():
-            remaining.remove(member)
-        return result
-
-    with ExitStack() as patches:
-        for member in remaining:
-            noting = partial(reset_and_note, member, member.reset_cache)
-            patches.enter_context(replaced(member, "reset_cache", noting))
-        yield remaining
-
-
-def _connectors_with_stores(engine: EngineCore) -> list[KVConnector]:
-    return list(PLAN.get(engine).with_own_cache) if PLAN.is_set(engine) else []
-
-
-def _check_stores_can_be_emptied(engine: EngineCore) -> str | None:
-    """In strict mode, return a reason if a connector is sure to keep its store."""
-    if not SETTINGS.get(engine).strict:
+    def _check_stores_can_be_emptied(self) -> str | None:
+        """In strict mode, return a reason if a connector is sure to keep its store."""
+        for member in self._transfers.plan.with_own_cache if self._is_strict else ():
+            if not overrides(member, "reset_cache"):
+                return _strict_refusal(member, "has no reset_cache to empty its store")
         return None
-    for member in _connectors_with_stores(engine):
-        if not overrides(member, "reset_cache"):
-            return _strict_refusal(member, "has no reset_cache to empty its store")
-    return None
+
+    def _check_all_blocks_can_be_freed(self, abort: bool) -> str | None:
+        """Return a reason if a block would still be held after preempting or aborting requests."""
+        scheduler, manager = self._scheduler, self._scheduler.kv_cache_manager
+        releasing = [request.request_id for request in scheduler.running]
+        for name, awaited in self._waiting_with_blocks():
+            if not abort:
+                return f"request {name} holds blocks while it waits for {awaited}, or ask to abort"
+            releasing.append(name)
+        references_to_drop = Counter(block.block_id for block in deferred_frees(scheduler))
+        for name in releasing:
+            references_to_drop.update(i for group in manager.get_block_ids(name) for i in group)
+        held = sum(
+            block.ref_cnt > references_to_drop[block.block_id] and not block.is_null
+            for block in manager.block_pool.blocks
+        )
+        if not held:
+            return None
+        return f"a KV transfer holds {held} of its blocks; try again when it ends"
+
+    def _check_connector_can_stop_storing(self) -> str | None:
+        """Return a reason if a connector may go on reading the running requests' blocks.
+
+        A connector can read them from another process, without holding a reference. Only its
+        `reset_cache` can stop that.
+        """
+        transfer = self._engine.vllm_config.kv_transfer_config
+        if transfer is None or not transfer.is_kv_producer or not self._scheduler.running:
+            return None
+        for member in self._transfers.plan.without_multi:
+            if not overrides(member, "reset_cache"):
+                return (
+                    f"{type(member).__name__} may still be storing the running requests' blocks, "
+                    "and cannot be told to stop; let them finish first"
+                )
+        return None
 
 
 def _strict_refusal(connector: KVConnector, fault: str) -> str:
@@ -135,57 +193,3 @@ def _strict_refusal(connector: KVConnector, fault: str) -> str:
         f"{STRICT} is on, and the KV connector {type(connector).__name__} {fault}, so it could go "
         "on serving KV from before the reset"
     )
-
-
-def _waiting_with_blocks(scheduler: Scheduler) -> Iterator[tuple[str, str]]:
-    """Yield each request that holds blocks with no transfer to blame, and what it waits for.
-
-    vLLM preempts only running requests, so a reset can take these blocks only by an abort.
-    """
-    for request_id, request in scheduler.requests.items():
-        if not any(scheduler.kv_cache_manager.get_blocks(request_id).blocks):
-            continue
-        if waits_for_streamed_input(request):
-            yield request_id, "more streamed input; end it"
-        elif waits_for_its_turn(scheduler, request):
-            yield request_id, "its turn; try again when it runs or has ended"
-
-
-def _check_all_blocks_can_be_freed(scheduler: Scheduler, abort: bool) -> str | None:
-    """Return a reason if some block would still be held after preempting or aborting requests."""
-    manager = scheduler.kv_cache_manager
-    releasing = [request.request_id for request in scheduler.running]
-    for request_id, awaited in _waiting_with_blocks(scheduler):
-        if not abort:
-            return (
-                f"request {request_id} holds blocks while it waits for {awaited}, or ask to abort"
-            )
-        releasing.append(request_id)
-    references_to_drop = Counter(block.block_id for block in deferred_frees(scheduler))
-    for request_id in releasing:
-        references_to_drop.update(i for group in manager.get_block_ids(request_id) for i in group)
-    held = sum(
-        block.ref_cnt > references_to_drop[block.block_id] and not block.is_null
-        for block in manager.block_pool.blocks
-    )
-    return f"a KV transfer holds {held} of its blocks; try again when it ends" if held else None
-
-
-def _check_connector_can_stop_storing(engine: EngineCore) -> str | None:
-    """Return a reason if a connector may go on reading the running requests' blocks.
-
-    A connector can read them from another process, without holding a reference. Only its
-    `reset_cache` can stop that.
-    """
-    transfer, connector = engine.vllm_config.kv_transfer_config, engine.scheduler.get_kv_connector()
-    if connector is None or transfer is None:
-        return None
-    if not transfer.is_kv_producer or not engine.scheduler.running:
-        return None
-    for member in without_multi(connector):
-        if not overrides(member, "reset_cache"):
-            return (
-                f"{type(member).__name__} may still be storing the running requests' blocks, and "
-                "cannot be told to stop; let them finish first"
-            )
-    return None

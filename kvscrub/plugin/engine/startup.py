@@ -1,51 +1,40 @@
 """The engine decides at start-up, for all of its workers at once, whether kvscrub is enabled."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from importlib import metadata
-from itertools import chain
+from types import ModuleType
 
 from kvscrub.integration.attributes import require
+from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
-from kvscrub.plugin.compat.versions import warning_if_untested
-from kvscrub.plugin.engine.cached_blocks import AGES, CachedBlockAges
-from kvscrub.plugin.engine.connector.hooks import (
-    apply_connector_workarounds,
-    order_clears_with_transfers,
-    track_blocks_to_spare,
-)
-from kvscrub.plugin.engine.connector.leases import track_expired_leases
-from kvscrub.plugin.engine.connector.plan import PLAN, ConnectorPlan
-from kvscrub.plugin.engine.connector.stores import StoreFlusher
-from kvscrub.plugin.engine.forget import FORGETTER, Forgetter
-from kvscrub.plugin.engine.free_mode import FreedBlockClearer
-from kvscrub.plugin.engine.limits import distinct_limits, scheduler_limits
-from kvscrub.plugin.engine.nan.recovery import NanRecovery
-from kvscrub.plugin.engine.new_blocks import clear_in_every_group_if, send_new_blocks
-from kvscrub.plugin.engine.pause import track_pauses
-from kvscrub.plugin.engine.retention import Retention
-from kvscrub.plugin.engine.sleep import watch_for_worker_sleep
-from kvscrub.plugin.engine.startup_checks import (
-    UnprotectedWorkerError,
-    require_nan_handling,
-    require_retention,
-    require_self_test_passes,
-    stop_if_strict,
-)
-from kvscrub.plugin.engine.state import SETTINGS
-from kvscrub.plugin.engine.tenants import TENANTS, BlockTenants
-from kvscrub.plugin.engine.vendor import (
-    require_one_vendor,
-    require_supported_port,
-    warning_if_port_is_untested,
-)
+from kvscrub.plugin.engine import support
+from kvscrub.plugin.engine.audit import audit
+from kvscrub.plugin.engine.patches import PATCHES, engine_patches
+from kvscrub.plugin.engine.scrubber import Scrubber
+from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.log import logger
-from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.messages.ranks import gather
+from kvscrub.plugin.messages import engine_calls, worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.messages.status import WorkerStatus
-from kvscrub.plugin.patching import call_after
-from kvscrub.plugin.settings import Mode, OnNan, Settings, describe_misspelt_names
-from kvscrub.plugin.workarounds.early_frees import prevent_early_frees
+from kvscrub.plugin.messages.strict import StrictModeError
+from kvscrub.plugin.patching import Attachment, Patches, after_assignment
+from kvscrub.plugin.settings import Mode, Settings, describe_misspelt_names
 from kvscrub.plugin.workarounds.freed_entries import FreedEntries, groups_with_windows
+
+SCRUBBER: Attachment[Scrubber] = Attachment("scrubber")
+_SETTINGS: Attachment[Settings] = Attachment("settings")
+
+
+def patch_engine(module: ModuleType) -> None:
+    engine_class: type[EngineCore] = require(module, "EngineCore")
+    require(module, "SchedulerOutput.new_block_ids_to_zero")
+    # Hook assignments, because it is too late to wrap methods. In an engine's own process the
+    # constructor is what loads the plugin, and Ray has copied the methods to its actor by then.
+    after_assignment(engine_class, "model_executor", configure_workers)
+    after_assignment(engine_class, "scheduler", install_features)
 
 
 def configure_workers(engine: EngineCore, executor: Executor) -> None:
@@ -54,121 +43,108 @@ def configure_workers(engine: EngineCore, executor: Executor) -> None:
     This runs when the workers have loaded the model, before they allocate the cache.
     """
     settings = Settings.from_environment()
-    SETTINGS.set(engine, settings)
+    _SETTINGS.set(engine, settings)
     if settings.mode is Mode.OFF:
         return
     for misspelt in describe_misspelt_names():
         logger.warning("kvscrub: %s.", misspelt)
-    version = metadata.version("kvscrub")
-    try:
-        call_workers(executor, worker_calls.configure, settings, version)
-    except Exception as error:
-        executor.shutdown()
-        raise UnprotectedWorkerError(
-            f"kvscrub is not loaded in every worker, or not in version {version}. Install that "
-            "version on every node, and list it in VLLM_PLUGINS where that is set, or set "
-            "KVSCRUB_MODE=off to run without it."
-        ) from error
-    require_one_vendor(engine, executor)
-    require_supported_port(engine, executor)
+    version, device_type = metadata.version("kvscrub"), engine.vllm_config.device_config.device_type
+    with _shutting_down_on_error(executor):
+        try:
+            call_workers(executor, worker_calls.configure, settings, version)
+        except Exception as error:
+            raise support.UnprotectedWorkerError(
+                f"kvscrub is not loaded in every worker, or not in version {version}. Install that "
+                "version on every node, and list it in VLLM_PLUGINS where that is set, or set "
+                "KVSCRUB_MODE=off to run without it."
+            ) from error
+        support.require_one_vendor(executor, device_type)
+        integration_for(device_type).check_release()
 
 
-def enable_if_safe(engine: EngineCore, scheduler: Scheduler) -> None:
-    """Enable kvscrub on every worker, or on none if any worker or the scheduler has a limit.
+def install_features(engine: EngineCore, scheduler: Scheduler) -> None:
+    """This runs when the cache has its final size, before the first request is scheduled."""
+    # A plugin can replace the scheduler after the constructor has ended.
+    PATCHES.get_or(engine, Patches()).uninstall()
+    settings = _SETTINGS.get(engine)
+    with _shutting_down_on_error(engine.model_executor):
+        if settings.mode is Mode.OFF:
+            scrubber = Scrubber(engine, settings, ConnectorPlan(None, engine.vllm_config, settings))
+        elif require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
+            scrubber = _start_with_cache(engine, settings)
+        else:
+            scrubber = _start_without_cache(engine, settings)
+        SCRUBBER.set(engine, scrubber)
+        PATCHES.set(engine, Patches(engine_patches(scrubber)))
+        PATCHES.get(engine).install()
+    _add_handlers(engine, scrubber)
 
-    This runs when the cache has its final size, before the first request is scheduled.
-    """
-    track_pauses(engine)
-    settings = SETTINGS.get(engine)
-    if settings.mode is Mode.OFF:
-        return
-    num_blocks: int = require(scheduler, "kv_cache_manager.block_pool.num_gpu_blocks")
-    plan = None
-    if (connector := scheduler.get_kv_connector()) is not None:
-        plan = ConnectorPlan(connector, engine.vllm_config, settings)
-        PLAN.set(engine, plan)
-    own = call_workers(engine, worker_calls.status)
-    limits = distinct_limits(list(chain(*gather(engine.vllm_config, "start", own))))
-    if not require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
-        call_workers(engine, worker_calls.disable, [], num_blocks, True)
-        logger.info("kvscrub: this model has no cache, so there is nothing to clear.")
-        _track_cached_data(engine, scheduler)
-        FORGETTER.set(engine, Forgetter(engine, flushers=[], with_expired_lease=(), clearer=None))
-        if settings.on_nan is not OnNan.OFF:
-            require_nan_handling(engine, limits, plan=None)
-            NanRecovery(engine, settings.on_nan, plan=None, clearer=None)
-        return
 
-    limits += scheduler_limits(engine)
-    allows_reset = not limits and (plan is None or plan.allows_reset)
-    limits += plan.reasons_to_disable() if plan else []
-    if settings.on_nan is not OnNan.OFF:
-        require_nan_handling(engine, limits, plan)
-    if settings.retention_seconds:
-        require_retention(engine, limits, plan)
+def _start_with_cache(engine: EngineCore, settings: Settings) -> Scrubber:
+    """Enable kvscrub on every worker, or on none if any worker or the scheduler has a limit."""
+    plan = ConnectorPlan(engine.scheduler.get_kv_connector(), engine.vllm_config, settings)
+    scrubber = Scrubber(engine, settings, plan)
+    num_blocks = scrubber.ledger.pool.num_gpu_blocks
+    limits = support.worker_limits(engine) + support.scheduler_limits(engine)
+    allows_reset = not limits and plan.allows_reset
+    limits += plan.reasons_to_disable()
+    support.require_settings_can_work(engine, settings, limits, plan)
     if limits:
-        stop_if_strict(engine, limits)
         call_workers(engine, worker_calls.disable, limits, num_blocks, allows_reset)
         logger.warning(
             "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s.",
             "; ".join(limits),
         )
-        return
+        return scrubber
 
-    connector_status = plan.status(engine) if plan else None
-    call_workers(engine, worker_calls.enable, num_blocks, connector_status)
-    require_self_test_passes(engine)
+    call_workers(engine, worker_calls.enable, num_blocks, plan.status(engine))
+    support.require_self_test_passes(engine)
     workers = call_workers(engine, worker_calls.status)
-    stop_if_strict(engine, distinct_limits(workers))
-    watch_for_worker_sleep(engine)
-    prevent_early_frees(scheduler)
-    _redirect_freed_entries(engine, scheduler)
-    if plan:
-        apply_connector_workarounds(scheduler, plan)
-    with_groups = any(call_workers(engine, worker_calls.needs_groups))
-    flushers = order_clears_with_transfers(scheduler, plan, with_groups) if plan else []
-    editors = track_blocks_to_spare(scheduler, plan) if plan else []
-    send_new_blocks(scheduler, with_groups, editors)
-    _track_cached_data(engine, scheduler)
-    if with_groups:
-        tenants = TENANTS.get(engine)
-        must_erase = bool(settings.retention_seconds)
-        clear_in_every_group_if(scheduler, lambda: must_erase or tenants.has_seen_salt)
-    _clear_before_reuse(engine, plan, flushers)
-    _log_enabled(engine, workers)
+    if settings.strict and (limits := support.distinct_limits(workers)):
+        raise StrictModeError(limits)
+    scrubber.enable(any(call_workers(engine, worker_calls.needs_groups)), _freed_entries(engine))
+    _log_enabled(workers)
+    return scrubber
 
 
-def _redirect_freed_entries(engine: EngineCore, scheduler: Scheduler) -> None:
-    if windows := groups_with_windows(scheduler):
+def _start_without_cache(engine: EngineCore, settings: Settings) -> Scrubber:
+    """There is nothing to clear or to transfer, but a NaN is still handled."""
+    settings = replace(settings, strict=False, retention_seconds=None)
+    plan = ConnectorPlan(None, engine.vllm_config, settings)
+    support.require_settings_can_work(engine, settings, support.worker_limits(engine), plan)
+    scrubber = Scrubber(engine, settings, plan)
+    call_workers(engine, worker_calls.disable, [], scrubber.ledger.pool.num_gpu_blocks, True)
+    logger.info("kvscrub: this model has no cache, so there is nothing to clear.")
+    scrubber.enable(with_groups=False, freed_entries=None)
+    return scrubber
+
+
+def _freed_entries(engine: EngineCore) -> FreedEntries | None:
+    if windows := groups_with_windows(engine.scheduler):
         by_worker = call_workers(engine, worker_calls.accept_freed_entries, windows)
         if unmasked := {group for groups in by_worker for group in groups}:
-            call_after(scheduler, "schedule", FreedEntries(scheduler, unmasked).add_to_step)
+            return FreedEntries(engine.scheduler, unmasked)
+    return None
 
 
-def _track_cached_data(engine: EngineCore, scheduler: Scheduler) -> None:
-    TENANTS.set(engine, BlockTenants(scheduler))
-    AGES.set(engine, CachedBlockAges(scheduler.kv_cache_manager))
+def _add_handlers(engine: EngineCore, scrubber: Scrubber) -> None:
+    engine_calls.status.add_handler(engine, scrubber.status.status)
+    engine_calls.recent_status.add_handler(engine, scrubber.status.recent_status)
+    engine_calls.acquire_lock.add_handler(engine, scrubber.pauses.acquire_lock)
+    engine_calls.expire_lock.add_handler(engine, scrubber.pauses.expire_lock)
+    engine_calls.release_lock.add_handler(engine, scrubber.pauses.release_lock)
+    engine_calls.pause.add_handler(engine, scrubber.pauses.pause)
+    engine_calls.holds_pause.add_handler(engine, scrubber.pauses.holds_pause)
+    engine_calls.resume.add_handler(engine, scrubber.pauses.resume)
+    engine_calls.check_can_reset.add_handler(engine, scrubber.resetter.check_can_reset)
+    engine_calls.reset_prefix_cache.add_handler(engine, scrubber.resetter.reset_prefix_cache)
+    engine_calls.reset.add_handler(engine, scrubber.resetter.reset)
+    engine_calls.check_can_forget.add_handler(engine, scrubber.forgetter.check_can_forget)
+    engine_calls.forget.add_handler(engine, scrubber.forgetter.forget)
+    engine_calls.audit.add_handler(engine, partial(audit, engine, scrubber.ledger))
 
 
-def _clear_before_reuse(
-    engine: EngineCore, plan: ConnectorPlan | None, flushers: list[StoreFlusher]
-) -> None:
-    """Set up the features that clear a free block: forget, free mode, retention, NaN recovery."""
-    settings = SETTINGS.get(engine)
-    with_expired_lease = track_expired_leases(engine.scheduler, plan.leases if plan else [])
-    clearer = None
-    if not (plan and plan.with_untracked_transfers):
-        clearer = FreedBlockClearer(flushers, withheld=with_expired_lease)
-    FORGETTER.set(engine, Forgetter(engine, flushers, with_expired_lease, clearer))
-    if clearer and settings.clears_freed_blocks:
-        clearer.enable_free_mode(engine)
-    if clearer and settings.retention_seconds:
-        Retention(engine, settings.retention_seconds, AGES.get(engine), clearer, flushers)
-    if settings.on_nan is not OnNan.OFF:
-        NanRecovery(engine, settings.on_nan, plan, clearer)
-
-
-def _log_enabled(engine: EngineCore, workers: list[WorkerStatus]) -> None:
+def _log_enabled(workers: list[WorkerStatus]) -> None:
     largest = max(workers, key=lambda worker: worker["bytes_per_block"])
     logger.info(
         "kvscrub: back end %s, mode %s, %d bytes per block.",
@@ -176,9 +152,19 @@ def _log_enabled(engine: EngineCore, workers: list[WorkerStatus]) -> None:
         largest["mode"],
         largest["bytes_per_block"],
     )
-    for untested in filter(None, [warning_if_untested(), warning_if_port_is_untested(engine)]):
+    for untested in dict.fromkeys(line for worker in workers for line in worker["untested"]):
         logger.warning(untested)
     if waiting := largest["details"].get("free_mode"):
         logger.warning("kvscrub: in free mode, %s.", waiting)
-    if limits := distinct_limits(workers):
+    if limits := support.distinct_limits(workers):
         logger.warning("kvscrub protects this engine only in part: %s.", "; ".join(limits))
+
+
+@contextmanager
+def _shutting_down_on_error(executor: Executor) -> Iterator[None]:
+    """vLLM would leave the workers running if the engine's constructor raises."""
+    try:
+        yield
+    except Exception:
+        executor.shutdown()
+        raise

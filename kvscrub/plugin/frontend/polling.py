@@ -9,7 +9,7 @@ from kvscrub.plugin.compat.protocols import AsyncLLM
 from kvscrub.plugin.frontend.status import status_by_engine
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import engine_calls
-from kvscrub.plugin.patching import Attachment, call_before
+from kvscrub.plugin.patching import Attachment
 
 _INTERVAL_SECONDS = 1
 _INTERVAL_AFTER_FAILURE_SECONDS = 30
@@ -85,8 +85,10 @@ def poller_of(llm: AsyncLLM) -> Poller:
 
 def patch_async_llm(module: ModuleType) -> None:
     """Start polling when an `AsyncLLM` starts its own background task: in a server, at once."""
+    run_output_handler = require(module, "AsyncLLM._run_output_handler")
 
-    def start_polling(llm: AsyncLLM) -> None:
+    def poll_then_run(llm: AsyncLLM) -> None:
         poller_of(llm)
+        run_output_handler(llm)
 
-    call_before(require(module, "AsyncLLM"), "_run_output_handler", start_polling)
+    module.AsyncLLM._run_output_handler = poll_then_run

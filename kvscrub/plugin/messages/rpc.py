@@ -27,13 +27,9 @@ class _Call(Generic[P, R]):
 class EngineCall(_Call[P, R]):
     """Runs on the engine core's own thread, between steps. Its values must fit msgpack."""
 
-    def add_handler(
-        self,
-        engine_class: type[EngineCore],
-        handler: Callable[Concatenate[EngineCore, P], R | Future[R]],
-    ) -> None:
+    def add_handler(self, engine: EngineCore, handler: Callable[P, R | Future[R]]) -> None:
         """If the handler returns a future, vLLM answers the caller when that completes."""
-        setattr(engine_class, self.method, handler)
+        setattr(engine, self.method, handler)
 
 
 class WorkerCall(_Call[P, R]):

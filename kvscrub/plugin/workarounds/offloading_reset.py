@@ -11,29 +11,29 @@ from collections.abc import Callable
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import connector_probes
+from kvscrub.plugin.compat.connector_internals import offloaded_requests
 from kvscrub.plugin.compat.protocols import KVConnector
-from kvscrub.plugin.patching import wrap
 
 
-def allow_reset_during_stores(connector: KVConnector) -> None:
+def is_needed(connector: KVConnector) -> bool:
+    return connector_probes.OFFLOADING_JOBS.exists_on(require(connector, "connector_scheduler"))
+
+
+def reset_during_stores(
+    connector: KVConnector, reset_cache: Callable[[], bool | None]
+) -> bool | None:
     """Make `reset_cache` safe while stores run, and when it is called twice between two steps."""
-    offloading = require(connector, "connector_scheduler")
-    if not connector_probes.OFFLOADING_JOBS.exists_on(offloading):
-        return
-
-    def reset_and_forget_jobs(reset_cache: Callable[[], bool | None]) -> bool | None:
-        to_flush: set[int] = require(offloading, connector_probes.OFFLOADING_JOBS_TO_FLUSH.name)
-        from_earlier_reset = set(to_flush)
-        to_flush.clear()
-        try:
-            result = reset_cache()
-        finally:
-            to_flush.update(from_earlier_reset)
-        requests = require(offloading, connector_probes.OFFLOADING_REQUESTS.name)
-        for request_id, state in list(requests.items()):
-            if state.transfer_jobs and state.req.is_finished():
-                del requests[request_id]
-            state.transfer_jobs.clear()
-        return result
-
-    wrap(connector, "reset_cache", reset_and_forget_jobs)
+    path = f"connector_scheduler.{connector_probes.OFFLOADING_JOBS_TO_FLUSH.name}"
+    to_flush: set[int] = require(connector, path)
+    from_earlier_reset = set(to_flush)
+    to_flush.clear()
+    try:
+        result = reset_cache()
+    finally:
+        to_flush.update(from_earlier_reset)
+    requests = offloaded_requests(connector)
+    for request_id, state in list(requests.items()):
+        if state.transfer_jobs and state.req.is_finished():
+            del requests[request_id]
+        state.transfer_jobs.clear()
+    return result

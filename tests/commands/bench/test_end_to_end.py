@@ -103,7 +103,7 @@ def test_a_stock_pass_runs_vllms_own_code_and_none_of_kvscrubs(cpu_host, model, 
     first, ours, last = cpu_host.run(calls_in_each_side, *arguments, environment=EVERY_SETTING)
 
     assert modules_of_kvscrub(first) == modules_of_kvscrub(last) == set()
-    features = {"engine.free_mode", "engine.retention", "engine.nan.steps", "worker.step"}
+    features = {"engine.ledger", "engine.retention", "engine.recovery.requests", "worker.step"}
     assert modules_of_kvscrub(ours) >= {f"kvscrub.plugin.{name}" for name in features}
     # vLLM zeroes blocks only for a hybrid.
     zeroed = [calls_of_vllms_zeroer(calls) > 0 for calls in (first, ours, last)]

@@ -7,7 +7,7 @@ import pytest
 
 import kvscrub
 from kvscrub.plugin.engine import forget
-from kvscrub.plugin.engine.connector.plan import ConnectorPlan
+from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.settings import Settings
 from tests.engines import scenarios
 from tests.engines.driver import Driver, driving

@@ -4,10 +4,9 @@ from contextlib import nullcontext
 
 import pytest
 
-from kvscrub.plugin.engine.connector import stores
-from kvscrub.plugin.engine.zero_list import ZeroList
+from kvscrub.plugin.engine.transfers.rules import TransferRules
 from kvscrub.plugin.worker.connector import TransferOrder
-from tests.engines.connector_machine import WANTED, run
+from tests.engines.connector_machine import WANTED, no_flush_for_freed_blocks, run
 from tests.engines.host import HostError
 from tests.engines.releases import RELEASE, RUNNERS, needs_0_36, skip_unless_served
 
@@ -55,12 +54,8 @@ def a_missing_wait(patches):
     patches.setattr(TransferOrder, "make_loads_wait", lambda order: None)
 
 
-def a_missing_spare(patches):
-    patches.setattr(ZeroList, "spare", lambda zero_list, block_ids: None)
-
-
-def no_notice_of_freed_blocks(patches):
-    patches.setattr(stores.StoreFlusher, "flush_in_next_step", lambda flusher, block_ids: None)
+def no_clear_skipped(patches):
+    patches.setattr(TransferRules, "skip_unsafe_clears", lambda rules, step: None)
 
 
 @pytest.mark.parametrize(
@@ -71,8 +66,8 @@ def no_notice_of_freed_blocks(patches):
             marks=pytest.mark.skipif(RELEASE >= (0, 36), reason="this runner has the safe order"),
         ),
         (a_missing_wait, "offloading", "dense", "allocate", "blocks .* lost what was written"),
-        (a_missing_spare, "unordered", "dense", "allocate", "blocks .* lost what was written"),
-        (no_notice_of_freed_blocks, "offloading", "windowed", "free", "a store read a page"),
+        (no_clear_skipped, "unordered", "dense", "allocate", "blocks .* lost what was written"),
+        (no_flush_for_freed_blocks, "offloading", "windowed", "free", "a store read a page"),
     ],
 )
 def test_it_catches_a_planted_fault(cpu_host, plant, connector, name, mode, error):

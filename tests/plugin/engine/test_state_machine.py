@@ -14,7 +14,8 @@ import pytest
 from kvscrub.adapters import layout, zeroer
 from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat.runner import VllmRunnerAdapter
-from kvscrub.plugin.engine import free_mode, startup
+from kvscrub.plugin.engine import support
+from kvscrub.plugin.engine.ledger import Ledger, Obstacle
 from kvscrub.plugin.workarounds import draft_groups
 from tests.engines.driver import driving
 from tests.engines.host import HostError
@@ -35,7 +36,7 @@ def run_machine(model, options, steps, plant=None, wanted=()):
         patches.setattr(draft_groups, "_prefix", lambda layer: layer.startswith("model.layers.2."))
         if plant:
             # The self-test would catch some of these faults before the machine could.
-            patches.setattr(startup, "require_self_test_passes", lambda engine: None)
+            patches.setattr(support, "require_self_test_passes", lambda engine: None)
             plant(patches)
         with driving(model, options, watched=False) as driver:
             machine = Machine(driver, seed=steps)
@@ -59,7 +60,7 @@ def slow(value, name):
 def test_no_stale_byte_arrives_and_no_live_one_goes(
     cpu_host, pytestconfig, name, speculates, asynchronous, mode
 ):
-    wanted = {"requests", "aborts", "preemptions", "prefix_hits", "chunks", "resets"}
+    wanted = {"requests", "aborts", "preemptions", "prefix_hits", "chunks", "resets", "lost_steps"}
     wanted |= {"accepted", "rejected"} if speculates else set()
     counts, growth = cpu_host.run(
         run_machine,
@@ -97,9 +98,12 @@ def a_dropped_group(patches):
 
 
 def a_scrub_of_a_cached_block(patches):
-    patches.setattr(
-        free_mode, "is_free_and_uncached", lambda block: block.ref_cnt == 0 and block.block_id
-    )
+    why_not_clear = Ledger.why_not_clear
+
+    def ignore_hashes(*args):
+        return None if (obstacle := why_not_clear(*args)) is Obstacle.CACHED else obstacle
+
+    patches.setattr(Ledger, "why_not_clear", ignore_hashes)
 
 
 def a_clear_one_step_late(patches):

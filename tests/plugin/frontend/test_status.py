@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import kvscrub
-from kvscrub.plugin.patching import call_before
+from kvscrub.plugin.patching import wrap
 from tests.engines import inspector, scenarios
 from tests.engines.processes import FORKED, SPAWNED
 from tests.engines.server import serving
@@ -85,7 +85,12 @@ def poll_while_steps_are_in_flight(model, options):
         front_end = llm.llm_engine
         core = front_end.engine_core.engine_core
         executor, calls = core.model_executor, []
-        call_before(executor, "collective_rpc", lambda method, *_, **__: calls.append(method))
+
+        def note_then_call(collective_rpc, method, *args, **kwargs):
+            calls.append(method)
+            return collective_rpc(method, *args, **kwargs)
+
+        wrap(executor, "collective_rpc", note_then_call)
 
         def poll():
             (worker,) = core.kvscrub_recent_status()

@@ -8,9 +8,9 @@ import pytest
 
 from kvscrub.plugin.messages import engine_calls, worker_calls
 from kvscrub.plugin.messages.rpc import EngineCall, WorkerCall
+from tests.engines.driver import driving
 from tests.engines.host import ROOT
 from tests.engines.releases import RELEASE
-from tests.engines.scenarios import prepare_vllm
 
 USES = """\
 from kvscrub.plugin.compat.protocols import EngineCore, LLMEngine, WorkerWrapperBase
@@ -34,15 +34,14 @@ def use(llm: LLMEngine, engine: EngineCore, wrapper: type[WorkerWrapperBase]) ->
 """
 
 
-def kvscrub_methods():
-    from vllm.v1.engine.core import EngineCore
+def kvscrub_methods(model, options):
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    prepare_vllm()
-    return [
-        {name for name in vars(owner) if name.startswith("kvscrub_")}
-        for owner in (EngineCore, WorkerWrapperBase)
-    ]
+    with driving(model, options, watched=False) as driver:
+        return [
+            {name for name in vars(owner) if name.startswith("kvscrub_")}
+            for owner in (driver.core, WorkerWrapperBase)
+        ]
 
 
 def test_every_declared_call_has_a_handler(cpu_host):
@@ -51,7 +50,9 @@ def test_every_declared_call_has_a_handler(cpu_host):
         for module, kind in ((engine_calls, EngineCall), (worker_calls, WorkerCall))
     ]
     assert all(declared)
-    assert cpu_host.run(kvscrub_methods) == declared
+    assert (
+        cpu_host.run(kvscrub_methods, cpu_host.model("dense"), cpu_host.engine_defaults) == declared
+    )
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 import kvscrub
-from kvscrub.plugin.engine.nan import report
+from kvscrub.plugin.engine.recovery import report
 from kvscrub.plugin.messages.nan import NAN_ERROR, Outcome
 from tests.engines import nans, scenarios
 from tests.engines.host import HostError

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kvscrub
-from kvscrub.plugin.engine.nan import prefills
+from kvscrub.plugin.engine.recovery import prefills
 from kvscrub.plugin.worker.attention_search import AttentionSearch
 from tests.engines import nans, scenarios
 from tests.engines.driver import driving

@@ -6,8 +6,7 @@ NaN came back, and in the end no block is held. `--steps` makes the runs longer.
 
 import pytest
 
-from kvscrub.plugin.engine.nan import recovery
-from kvscrub.plugin.engine.nan.steps import StepFilter
+from kvscrub.plugin.engine.recovery import requests
 from kvscrub.plugin.workarounds import draft_groups
 from tests.engines import connector_machine, nan_machine
 from tests.engines.driver import driving
@@ -90,20 +89,20 @@ def test_the_same_beside_a_connector(cpu_host, pytestconfig, connector, name, as
 
 
 def later_outputs_delivered(patches):
-    remove_nans = StepFilter._remove_nans
+    remove_nans = requests.NanRecovery.remove_nans
 
-    def keep_the_tokens(steps, step, output):
+    def keep_the_tokens(recovery, step, output):
         tokens = list(output.sampled_token_ids)
-        with_new_nan = remove_nans(steps, step, output)
+        with_new_nan = remove_nans(recovery, step, output)
         if not with_new_nan:
             output.sampled_token_ids = tokens
         return with_new_nan
 
-    patches.setattr(StepFilter, "_remove_nans", keep_the_tokens)
+    patches.setattr(requests.NanRecovery, "remove_nans", keep_the_tokens)
 
 
 def no_second_attempt(patches):
-    patches.setattr(recovery, "MOST_RECOMPUTATIONS", 0)
+    patches.setattr(requests, "MOST_RECOMPUTATIONS", 0)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from datetime import datetime
 import pytest
 
 import kvscrub
-from kvscrub.plugin.engine.forget import FORGETTER, _Call
+from kvscrub.plugin.engine.forget import _Call
+from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.messages.forget import tenant_of
 from tests.engines import scenarios
 from tests.engines.driver import driving
@@ -114,7 +115,9 @@ def refuse(engine, *args, match, **kwargs):
 def start_a_call(engine, abort):
     """As a busy loop does, which takes requests while the call waits for a step."""
     assert engine.core.batch_queue
-    return FORGETTER.get(engine.core).start(_Call(tenant_of(LEAVES), abort, num_requests=0))
+    return SCRUBBER.get(engine.core).forgetter.start(
+        _Call(tenant_of(LEAVES), abort, num_requests=0)
+    )
 
 
 def forget_while_requests_run(model, options):

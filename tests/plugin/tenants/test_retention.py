@@ -6,7 +6,7 @@ import time
 import pytest
 
 import kvscrub
-from kvscrub.plugin.engine import cached_blocks, retention
+from kvscrub.plugin.engine import ledger, retention
 from tests.engines import inspector, scenarios
 from tests.engines.driver import driving
 from tests.engines.host import HostError
@@ -27,7 +27,7 @@ _PATIENCE_SECONDS = 60
 def expire_in_process(model, options):
     now = 0
     with pytest.MonkeyPatch.context() as patches, driving(model, options) as engine:
-        for module in (cached_blocks, retention):
+        for module in (ledger, retention):
             patches.setattr(module, "monotonic", lambda: now)
         answer, _ = engine.ask(PROMPT)
         assert engine.dirty == engine.cached != set(), "blocks with no hash go as in free mode"
@@ -55,7 +55,7 @@ def test_an_in_process_engine_expires_blocks_before_it_takes_a_request(host):
 def expire_while_a_request_waits(model, options):
     now = 0
     with pytest.MonkeyPatch.context() as patches, driving(model, options, watched=False) as engine:
-        for module in (cached_blocks, retention):
+        for module in (ledger, retention):
             patches.setattr(module, "monotonic", lambda: now)
         engine.ask(PROMPT)
         # As leases do, this leaves too few blocks for the next request.
@@ -77,6 +77,28 @@ def test_blocks_are_zeroed_while_no_request_can_be_scheduled(cpu_host, asynchron
     environment = {"KVSCRUB_RETENTION": "5m", "KVSCRUB_BACKEND": "torch"}
     arguments = cpu_host.model("dense"), options
     cpu_host.run(expire_while_a_request_waits, *arguments, environment=environment)
+
+
+def expire_many_at_once(model, options):
+    now = 0
+    with pytest.MonkeyPatch.context() as patches, driving(model, options, watched=False) as engine:
+        for module in (ledger, retention):
+            patches.setattr(module, "monotonic", lambda: now)
+        patches.setattr(retention, "MOST_BLOCKS_BETWEEN_STEPS", 2)
+        for seed in range(4):
+            engine.ask(scenarios.random_prompt(seed, 33), 1)
+        now, left = 301, []
+        for _ in range(2):
+            engine.step()
+            left.append(len(engine.cached))
+        engine.add("late", [5])
+        return [*left, len(engine.cached | engine.dirty)]
+
+
+def test_each_step_waits_for_one_batch_and_a_new_request_for_all(cpu_host):
+    environment = {"KVSCRUB_RETENTION": "5m", "KVSCRUB_BACKEND": "torch"}
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    assert cpu_host.run(expire_many_at_once, *arguments, environment=environment) == [6, 4, 0]
 
 
 def hit_then_load_past_the_window(model, options):

@@ -7,9 +7,7 @@ other tenant's has changed. A cached block expires neither early nor late.
 import pytest
 
 from kvscrub.plugin.engine import forget
-from kvscrub.plugin.engine.cached_blocks import CachedBlockAges
-from kvscrub.plugin.engine.connector.stores import StoreFlusher
-from kvscrub.plugin.engine.tenants import BlockTenants
+from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.workarounds import draft_groups
 from tests.engines import connector_machine
 from tests.engines.driver import driving
@@ -30,8 +28,9 @@ def run_machine(model, options, steps, plant=None):
         with driving(model, options, watched=False) as driver:
             machine_class, model_class = with_tenants(Machine, MarkingModel)
             machine = machine_class(driver, steps, model_class)
-            machine.run_until(steps, {"prefix_hits"})
+            machine.run_until(steps, {"prefix_hits", "lost_steps", "lost_in_forget"})
             machine._drain()
+            assert machine.counts["lost_in_forget"]
             return machine.counts, driver.status
 
 
@@ -91,24 +90,27 @@ def only_hashed_blocks(patches):
 
     def clear_the_hashed(forgetter, call, block_ids):
         return clear(
-            forgetter, call, [i for i in block_ids if forgetter._pool.blocks[i].block_hash]
+            forgetter, call, [i for i in block_ids if forgetter._ledger.pool.blocks[i].block_hash]
         )
 
     patches.setattr(forget.Forgetter, "_clear", clear_the_hashed)
 
 
 def a_tenant_kept_after_reuse(patches):
-    note = BlockTenants._note_new_blocks
+    note_allocated = Ledger.note_allocated
 
-    def note_if_salted(tenants, blocks):
-        salt = tenants._requests[tenants._allocating_for].cache_salt
-        note(tenants, [block for block in blocks if salt or block.block_id % 2])
+    def keep_some_tenants(ledger, blocks):
+        before = {block.block_id: ledger._tenants[block.block_id] for block in blocks}
+        note_allocated(ledger, blocks)
+        for block_id, tenant in before.items():
+            if block_id % 2 and not ledger._tenants[block_id]:
+                ledger._tenants[block_id] = tenant
 
-    patches.setattr(BlockTenants, "_note_new_blocks", note_if_salted)
+    patches.setattr(Ledger, "note_allocated", keep_some_tenants)
 
 
 def a_hit_that_keeps_the_age(patches):
-    patches.setattr(CachedBlockAges, "_note_hit", lambda ages, blocks: None)
+    patches.setattr(Ledger, "note_hit", lambda ledger, blocks: None)
 
 
 @pytest.mark.slow
@@ -125,14 +127,9 @@ def test_it_catches_a_planted_fault(cpu_host, plant, error):
         cpu_host.run(run_machine, *engine_for(cpu_host, "dense"), 2000, plant, environment=TORCH)
 
 
-def no_flush_before_a_forget(patches):
-    patches.setattr(StoreFlusher, "flush_in_next_step", lambda flusher, block_ids: None)
-
-
 @pytest.mark.slow
 def test_it_catches_a_forget_that_does_not_wait_for_stores(cpu_host):
     choices = {"mode": "allocate", "runner": RUNNERS[0], "extend": with_tenants}
+    plant = connector_machine.no_flush_for_freed_blocks
     with pytest.raises(HostError, match=r"LiveByteError: a store read a page.*\n$"):
-        connector_machine.run(
-            cpu_host, "dense", "offloading", 2000, **choices, plant=no_flush_before_a_forget
-        )
+        connector_machine.run(cpu_host, "dense", "offloading", 2000, **choices, plant=plant)

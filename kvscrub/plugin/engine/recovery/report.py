@@ -4,7 +4,7 @@ import time
 from collections import deque
 
 from kvscrub.plugin.compat.protocols import WorkerGroup
-from kvscrub.plugin.engine.nan.blocks import RequestScan
+from kvscrub.plugin.engine.recovery.blocks import Block, Scan
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.nan import Outcome
@@ -14,9 +14,8 @@ MOST_LINES, PER_SECONDS = 20, 60
 _MOST_ID_CHARACTERS = 200
 
 
-def describe_origin(scan: RequestScan, hit_tokens: int, loaded_tokens: int) -> str:
+def describe_origin(scan: Scan, block: Block | None, hit_tokens: int, loaded_tokens: int) -> str:
     """Say where the first non-finite value is. `hit_tokens` includes those that were loaded."""
-    block = scan.first_bad_block
     if block is None:
         searched = "its blocks" if scan.is_complete else "the layers that could be searched"
         return f"no non-finite value in {searched}"
@@ -26,7 +25,7 @@ def describe_origin(scan: RequestScan, hit_tokens: int, loaded_tokens: int) -> s
         source = "which the KV connector loaded"
     else:
         source = "which came from the prefix cache"
-    layer = scan.non_finite[block]
+    layer = scan.non_finite[block.block_id]
     return (
         f"first in layer {layer.name} on rank {layer.rank}, in block {block.block_id} "
         f"(tokens {block.start} to {block.end - 1}), {source}"

@@ -1,4 +1,4 @@
-"""Decides at start-up which clears are safe beside the engine's KV connector."""
+"""Decides at start-up which clears are safe with the engine's KV connector."""
 
 from collections.abc import Iterator
 
@@ -12,41 +12,53 @@ from kvscrub.plugin.compat.connectors import dotted_name, members_of, transfers_
 from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
 from kvscrub.plugin.messages.connector import ConnectorStatus
-from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.settings import ORDERED_CONNECTORS, Settings
 
 
 class ConnectorPlan:
-    """Sorts the scheduler's connector, and a `MultiConnector`'s members, by what they need."""
+    """Sorts the scheduler's connector, and a `MultiConnector`'s members, by what they need.
 
-    def __init__(self, connector: KVConnector, config: VllmConfig, settings: Settings) -> None:
-        self.connector = connector
+    With no connector, every list is empty.
+    """
+
+    def __init__(
+        self, connector: KVConnector | None, config: VllmConfig, settings: Settings
+    ) -> None:
+        self.outermost = [] if connector is None else [connector]
         self._is_free_mode = settings.clears_freed_blocks
         device_type, vouched = config.device_config.device_type, settings.ordered_connectors
         self._known = [
             (member, transfers_of(member, device_type, vouched))
-            for member in with_members(connector)
+            for outermost in self.outermost
+            for member in with_members(outermost)
         ]
+        self.without_multi = [member for member, _ in self._known if members_of(member) is None]
+        """The members that do the transfers."""
+        self.like_offloading = self._with_stores(Stores.LIKE_OFFLOADING)
+        self.like_lmcache = self._with_stores(Stores.LIKE_LMCACHE_MP)
         ordered = [Loads.ORDERED]
         if config.parallel_config.world_size == 1:
             ordered.append(Loads.ORDERED_WITH_ONE_RANK)
         self.with_unordered_loads = [one for one, its in self._known if its.loads not in ordered]
         """Members whose loads can write before a worker has cleared the blocks."""
-        self.with_unflushed_stores = self.with_stores(Stores.NEVER_FLUSHED)
+        self.with_unflushed_stores = self._with_stores(Stores.NEVER_FLUSHED)
         """Members that can go on storing a block even after a step has reused it."""
-        self.spares_blocks = bool(self.with_unordered_loads or self.with_unflushed_stores)
+        self.skips_some_clears = bool(self.with_unordered_loads or self.with_unflushed_stores)
         """Whether a request can receive a block that was not cleared."""
         untracked = Stores.FLUSHED_ON_REUSE, Stores.NEVER_FLUSHED, Stores.UNKNOWN
-        self.with_untracked_stores = self.with_stores(*untracked)
+        self.with_untracked_stores = self._with_stores(*untracked)
         self.with_untracked_transfers = self.with_untracked_stores + self.with_unordered_loads
         """Members that may be using any free block, with no way for kvscrub to ask or flush."""
         self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
         self.leases = [(member, its.lease) for member, its in self._known if its.lease]
-        offloading = self.with_stores(Stores.LIKE_OFFLOADING) if self._is_free_mode else []
-        self.with_cancelling_flush = list(filter(uses_third_party_backend, offloading))
-        """In free mode, the members whose flush may cancel a store, as llm-d's back end does."""
-        self.with_dropping_flush = list(filter(drops_stores_of_reused_blocks, offloading))
-        """In free mode, the members whose flush drops a store that has not started."""
+        self.with_lossy_flush = {
+            member: can_cancel
+            for member in (self.like_offloading if self._is_free_mode else ())
+            if (can_cancel := uses_third_party_backend(member))
+            or drops_stores_of_reused_blocks(member)
+        }
+        """In free mode, the members whose flush drops a store that has not started. The value says
+        whether it may also cancel one that has, as llm-d's back end does."""
         self.always_loads_state = any(its.always_loads_state for _, its in self._known)
         self.allows_reset = all(its.allows_reset for _, its in self._known)
 
@@ -70,13 +82,15 @@ class ConnectorPlan:
             for member in dict.fromkeys(self.with_untracked_transfers)
         ]
 
-    def status(self, engine: EngineCore) -> ConnectorStatus:
-        details = {"connector": _describe(self.connector)}
+    def status(self, engine: EngineCore) -> ConnectorStatus | None:
+        if not self.outermost:
+            return None
+        details = {"connector": _describe(self.outermost[0])}
         if self._is_free_mode and (waiting := list(self._what_waits_in_free_mode(engine))):
             details["free_mode"] = "; ".join(waiting)
         return ConnectorStatus(list(self._limits()), details)
 
-    def with_stores(self, *stores: Stores) -> list[KVConnector]:
+    def _with_stores(self, *stores: Stores) -> list[KVConnector]:
         return [member for member, its in self._known if its.stores in stores]
 
     def _limits(self) -> Iterator[str]:
@@ -106,13 +120,13 @@ class ConnectorPlan:
                 f"transfers of {type(self.with_untracked_transfers[0]).__name__}"
             )
             return
-        flushed_in_steps = self.with_stores(Stores.LIKE_OFFLOADING, Stores.LIKE_LMCACHE_MP)
+        flushed_in_steps = self.like_offloading + self.like_lmcache
         if flushed_in_steps and not has_busy_loop(engine):
             yield (
                 "the last requests' freed blocks can wait for the next step, because "
                 f"{type(flushed_in_steps[0]).__name__} ends its stores only in a step"
             )
-        if self.with_cancelling_flush:
+        if any(self.with_lossy_flush.values()):
             yield (
                 "a freed block waits for its store to end, because a flush could cancel the store "
                 "in a plugin's offloading back end"
@@ -122,10 +136,6 @@ class ConnectorPlan:
                 "blocks whose lease has run out wait until they are reused, because a late peer "
                 "may still read them"
             )
-
-
-PLAN: Attachment[ConnectorPlan] = Attachment("connector_plan")
-"""Kept on the engine core. It is not set if there is no connector, or the mode is `off`."""
 
 
 def _describe(connector: KVConnector) -> str:

@@ -1,0 +1,110 @@
+"""Every method of vLLM's that kvscrub wraps in the engine core, and why.
+
+The table is installed once, when the scheduler exists, and nothing else in the engine patches vLLM.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+from kvscrub.integration.attributes import require
+from kvscrub.plugin.compat import connector_probes, probes
+from kvscrub.plugin.compat.connectors import with_members
+from kvscrub.plugin.compat.engine import has_busy_loop
+from kvscrub.plugin.compat.protocols import KVConnector
+from kvscrub.plugin.engine.scrubber import Scrubber
+from kvscrub.plugin.patching import Attachment, Patch, Patches
+from kvscrub.plugin.workarounds import early_frees, evicted_stores, hybrid_hits
+
+PATCHES: Attachment[Patches] = Attachment("patches")
+"""Kept on the engine core. After `uninstall`, an idle engine steps as stock vLLM's does."""
+
+
+def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
+    engine, plan = scrubber.engine, scrubber.transfers.plan
+    scheduler, pool = engine.scheduler, scrubber.ledger.pool
+    coordinator = scheduler.kv_cache_manager.coordinator
+
+    # Status and resets also work while kvscrub is disabled. None of these runs in a step.
+    yield Patch(scheduler, "add_request", scrubber.add_request)
+    yield Patch(scheduler, "set_pause_state", scrubber.set_pause_state)
+    yield Patch(engine, "collective_rpc", scrubber.collective_rpc)
+    # A reset must know which connectors have emptied their stores.
+    for member in dict.fromkeys([*plan.outermost, *plan.with_own_cache]):
+        yield Patch(member, "reset_cache", partial(scrubber.transfers.reset_cache, member))
+    if not scrubber.ledger.is_kept:
+        return
+
+    # The step.
+    yield Patch(scheduler, "has_requests", scrubber.has_requests)
+    yield Patch(scheduler, "schedule", scrubber.schedule)
+    yield Patch(scheduler, "update_from_output", scrubber.update_from_output)
+    yield Patch(engine, "post_step", scrubber.post_step)
+
+    # The ledger. Every cache group allocates through `get_new_blocks`, and a prefix hit never does.
+    yield Patch(pool, "get_new_blocks", scrubber.get_new_blocks)
+    yield Patch(coordinator, "allocate_new_computed_blocks", scrubber.allocate_new_computed_blocks)
+    yield Patch(pool, "free_blocks", scrubber.free_blocks)
+    yield Patch(pool, "evict_blocks", scrubber.evict_blocks)
+    yield Patch(pool, "reset_prefix_cache", scrubber.reset_block_pool)
+
+    # These calls can free blocks and leave the engine with no step to take. A busy loop takes a
+    # step after an abort, but an in-process engine does not.
+    yield Patch(engine, "reset_prefix_cache", scrubber.reset_prefix_cache)
+    if not has_busy_loop(engine):
+        yield Patch(engine, "abort_requests", scrubber.abort_requests)
+    # A caller that owns the workers can put them to sleep while the engine is paused.
+    yield Patch(engine, "resume_scheduler", scrubber.resume_scheduler)
+    # An idle busy loop would wait for input for ever, while cached blocks expire.
+    if scrubber.retention and has_busy_loop(engine):
+        yield Patch(require(engine, "input_queue"), "get", scrubber.wait_for_input)
+
+    # A window frees a block that is still in use. This can go with support for 0.25.
+    if early_frees.is_needed(scheduler):
+        keep_blocks = partial(early_frees.ignore_tokens_in_flight, scheduler)
+        yield Patch(coordinator, "remove_skipped_blocks", keep_blocks)
+
+    for connector in plan.outermost:
+        yield from _connector_patches(scrubber, connector)
+
+
+def _connector_patches(scrubber: Scrubber, connector: KVConnector) -> Iterator[Patch]:
+    rules, plan = scrubber.transfers, scrubber.transfers.plan
+    manager = scrubber.engine.scheduler.kv_cache_manager
+
+    # A step ends the stores from the blocks that it clears.
+    yield Patch(connector, "build_connector_meta", scrubber.build_connector_meta)
+    # The rules depend on who releases a block, which the pool is not told. From 0.24, vLLM can
+    # also take a request's blocks and free them after the steps in flight.
+    yield Patch(manager, "free", rules.release_request)
+    if probes.POP_BLOCKS_FOR_FREE.exists_on(manager):
+        yield Patch(manager, probes.POP_BLOCKS_FOR_FREE.name, rules.release_request)
+
+    # A load waits for the step's clear, and the targets of one that cannot wait are not cleared.
+    # From 0.36, a `MultiConnector` can ask a member for a range of tokens through a second method.
+    for member in dict.fromkeys([connector, *plan.with_unordered_loads]):
+        yield Patch(member, "get_num_new_matched_tokens", partial(rules.match_tokens, member))
+        yield Patch(member, "update_state_after_alloc", partial(rules.load_tokens, member))
+        if connector_probes.RANGE_LOAD.exists_on(member):
+            yield Patch(member, connector_probes.RANGE_LOAD.name, partial(rules.load_range, member))
+    if plan.with_unordered_loads:
+        yield Patch(connector, "update_connector_output", rules.update_connector_output)
+
+    # A late peer can read the blocks of a lease that has run out.
+    for member, lease in plan.leases:
+        start_lease = partial(rules.request_finished, partial(lease, member))
+        yield Patch(member, "request_finished", start_lease)
+        if connector_probes.HYBRID_REQUEST_FINISHED.exists_on(member):
+            yield Patch(member, connector_probes.HYBRID_REQUEST_FINISHED.name, start_lease)
+
+    # A prefix hit comes without its recurrent state. This can go with support for 0.26.
+    # A NIXL decode node always loads the state, and would lose its attention layers' local hits.
+    if hybrid_hits.is_needed(manager.coordinator) and not plan.always_loads_state:
+        common_hit = partial(hybrid_hits.same_hit_for_each_group, manager.coordinator)
+        yield Patch(manager.coordinator, probes.HIT_PER_GROUP.name, common_hit)
+
+    # Recovery evicts a block while `SimpleCPUOffloadConnector` stores it, which no release expects.
+    for member in with_members(connector) if scrubber.recovery else ():
+        offloading = connector_probes.SIMPLE_OFFLOAD_SCHEDULER.read(member)
+        if connector_probes.SIMPLE_STORE_COMPLETION.exists_on(offloading):
+            complete = partial(evicted_stores.complete_if_cached, offloading, manager.block_pool)
+            yield Patch(offloading, connector_probes.SIMPLE_STORE_COMPLETION.name, complete)

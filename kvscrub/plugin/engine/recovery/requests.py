@@ -1,0 +1,231 @@
+"""Keeps the outputs with a NaN from the scheduler, and has their requests recomputed or ended."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from kvscrub.integration.zeroer import NULL_BLOCK
+from kvscrub.plugin.compat import preemption
+from kvscrub.plugin.compat.protocols import (
+    EngineCore,
+    EngineCoreOutputs,
+    ModelRunnerOutput,
+    Request,
+    SchedulerOutput,
+)
+from kvscrub.plugin.engine.ledger import Ledger
+from kvscrub.plugin.engine.recovery.blocks import Scan, running_holders
+from kvscrub.plugin.engine.recovery.prefills import PrefillSearches
+from kvscrub.plugin.engine.recovery.report import Reporter, describe_origin
+from kvscrub.plugin.engine.steps import Step, Steps
+from kvscrub.plugin.engine.transfers.rules import LOADED_TOKENS, TransferRules
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.nan import NAN_ERROR, Outcome
+from kvscrub.plugin.messages.rpc import call_workers
+from kvscrub.plugin.patching import Attachment
+from kvscrub.plugin.settings import OnNan
+
+MOST_RECOMPUTATIONS = 16
+"""For one request's own NaNs. Without a limit, it could be recomputed for every token."""
+
+OutputsByClient: TypeAlias = dict[int, EngineCoreOutputs]
+
+_HIT_TOKENS: Attachment[int] = Attachment("hit_tokens")
+"""Kept on a request: the tokens that were cached or loaded when it was last admitted."""
+_RECOMPUTATIONS: Attachment[int] = Attachment("recomputations")
+
+
+@dataclass
+class _Event:
+    """Lasts from a request's NaN until its next token, or its end."""
+
+    request: Request
+    origin: str
+    num_tokens: int
+    """The request's length at the NaN."""
+    hit_tokens: int
+    """How many of its tokens it had not computed itself then."""
+    num_nans: int = 0
+    """It stays 0 for a request that only held another one's bad block."""
+    first_bad_end: int | None = None
+    """Where its first non-finite block ended, in the last search."""
+    suspects: Scan | None = None
+    """Set while it is recomputed with no hit. If that gives no NaN, its old blocks caused it."""
+    until_closed: ExitStack = field(default_factory=ExitStack)
+
+
+class NanRecovery:
+    def __init__(
+        self,
+        engine: EngineCore,
+        on_nan: OnNan,
+        ledger: Ledger,
+        steps: Steps,
+        transfers: TransferRules,
+    ) -> None:
+        self._engine, self._scheduler, self._on_nan = engine, engine.scheduler, on_nan
+        self._ledger, self._steps, self._transfers = ledger, steps, transfers
+        self.open_events: dict[str, _Event] = {}
+        self.searches = PrefillSearches(engine, steps, transfers.plan.skips_some_clears)
+        self.preempter = preemption.Preempter(engine.scheduler)
+        self._may_resume_as_cached = preemption.may_resume_as_cached(engine.scheduler)
+        self._reporter = Reporter()
+
+    def note_scheduled(self, step: Step) -> None:
+        if self.preempter.unannounced:
+            self.preempter.announce(step.output)
+        if step.output.scheduled_new_reqs or self._may_resume_as_cached:
+            for request_id, hit_tokens in preemption.hits_in(step.output):
+                _HIT_TOKENS.set(self._scheduler.requests[request_id], hit_tokens)
+                self.searches.prefilling.add(request_id)
+        if self.searches.prefilling:
+            self.searches.plan(step)
+
+    def remove_nans(self, step: Step, output: ModelRunnerOutput) -> list[str]:
+        """Remove the tokens with or after a NaN. Return the requests whose NaN is new."""
+        if not (step.search or step.dropped or output.num_nans_in_logits or output.pooler_output):
+            return []
+        flagged = (self.searches.finish(step) | _requests_with_nan(output)) - step.dropped
+        preemption.drop_outputs(output, flagged | step.dropped)
+        # In the output's order, which is the same on every rank.
+        return [name for name in output.req_ids if name in flagged]
+
+    def restart_or_end(self, with_nan: list[str], step: Step, outputs: OutputsByClient) -> None:
+        """Call this after the scheduler's update, if there is a new NaN or an open event."""
+        self._close_ended_events()
+        known = filter(None, map(self._scheduler.requests.get, with_nan))
+        if unfinished := [request for request in known if not request.is_finished()]:
+            steps = [one.output for one in (step, *self._steps.in_flight)]
+            self._handle_nans(unfinished, steps, outputs)
+        self._reporter.send_counts(self._engine)
+
+    def _handle_nans(
+        self, with_nan: list[Request], steps: list[SchedulerOutput], outputs: OutputsByClient
+    ) -> None:
+        """Restart or end these requests, then restart the others that hold their bad blocks."""
+        failures = {one: outcome for one in with_nan if (outcome := self._reason_to_end(one))}
+        steps_to_undo = Counter(request.request_id for request in with_nan)
+        scan = Scan(self._engine, with_nan, steps)
+        bad_ids = self._evict_and_preempt(with_nan, scan, steps_to_undo)
+
+        for request in failures:
+            self._transfers.refuse_stores(request.request_id)
+        preemption.finish_with_error(self._scheduler, failures, NAN_ERROR, outputs)
+        scan.remember_hashes()
+        for request in with_nan:
+            event = self.open_events[request.request_id]
+            if request in failures:
+                self._close_event(event, failures[request])
+            elif request.num_computed_tokens:
+                # It waits for streamed input or a load, and cannot be preempted. It keeps its
+                # blocks, so it will have a NaN again when it runs.
+                del self.open_events[request.request_id]
+            else:
+                self._plan_recomputation(event, scan)
+
+        # A holder has computed bad blocks of its own, which yet other requests can hold.
+        while holders := running_holders(self._scheduler, bad_ids):
+            scan = Scan(self._engine, holders, steps)
+            bad_ids |= self._evict_and_preempt(holders, scan, steps_to_undo)
+        call_workers(self._engine, worker_calls.undo_steps, dict(steps_to_undo))
+
+    def _evict_and_preempt(
+        self, requests: Sequence[Request], scan: Scan, steps_to_undo: Counter[str]
+    ) -> set[int]:
+        """Erase each request's blocks from its first bad one on, and drop its later outputs.
+
+        Return the blocks whose other holders must restart too. Those are the non-finite ones, and
+        those that were computed from them, because attention can turn a NaN into a number.
+        """
+        to_erase, bad_ids = set(scan.non_finite), set(scan.non_finite)
+        for request in requests:
+            block, hit_tokens = scan.first_bad_block(request), _HIT_TOKENS.get(request)
+            if (event := self.open_events.get(request.request_id)) is None:
+                origin = describe_origin(scan, block, hit_tokens, LOADED_TOKENS.get_or(request, 0))
+                event = _Event(request, origin, request.num_tokens, hit_tokens)
+                self.open_events[request.request_id] = event
+            event.first_bad_end = block.end if block else None
+            if block:
+                from_token = block.start
+                computed_from = max(from_token, hit_tokens)
+                bad_ids.update(scan.blocks_after(request, computed_from, only_own=True))
+            elif scan.is_complete or self._on_nan is OnNan.RECOVER:
+                # The shared blocks are finite, or the recomputation will show whether they are not.
+                from_token = event.hit_tokens
+            else:
+                from_token = 0
+            to_erase.update(scan.blocks_after(request, from_token, only_own=scan.is_complete))
+            # In one prefill, a NaN can spread back through masked attention to the tokens before
+            # it. That says nothing of the copies that the connector has.
+            if not event.suspects:
+                self._transfers.refuse_loads(request, from_token)
+
+        request_ids = frozenset(request.request_id for request in requests)
+        for step in self._steps.in_flight:
+            newly_dropped = (
+                request_ids.intersection(step.output.num_scheduled_tokens) - step.dropped
+            )
+            step.dropped |= newly_dropped
+            steps_to_undo.update(newly_dropped)
+        to_erase.discard(NULL_BLOCK)
+        self._ledger.erase(to_erase, "nan")
+        self.preempter.preempt(requests)
+        # vLLM hashes the last recurrent state of a decode only when it frees the request's blocks.
+        self._ledger.erase(to_erase, "nan")
+        return bad_ids - {NULL_BLOCK}
+
+    def _plan_recomputation(self, event: _Event, scan: Scan) -> None:
+        """Let the request hit the prefix cache again only if a block from there explains its NaN.
+
+        Otherwise a huge finite value in such a block could be the cause, which no search finds.
+        """
+        request, bad_end = event.request, event.first_bad_end
+        _RECOMPUTATIONS.set(request, _RECOMPUTATIONS.get_or(request, 0) + 1)
+        event.num_nans += 1
+        if event.num_nans > 1 or bad_end is None or bad_end > _HIT_TOKENS.get(request):
+            event.suspects = scan
+            event.until_closed.enter_context(preemption.without_prefix_hits(request))
+
+    def _reason_to_end(self, request: Request) -> Outcome | None:
+        """Return the outcome with which a request that has just had a NaN ends, if it does."""
+        if self._on_nan is OnNan.ABORT:
+            return Outcome.ABORTED
+        event = self.open_events.get(request.request_id)
+        computed_all_itself = not _HIT_TOKENS.get(request)
+        came_back = event is not None and (event.suspects is not None or computed_all_itself)
+        # Some pooling tasks cannot be repeated, and those never read the prefix cache.
+        cannot_repeat = request.pooling_params is not None and computed_all_itself
+        if came_back or cannot_repeat or _RECOMPUTATIONS.get_or(request, 0) >= MOST_RECOMPUTATIONS:
+            return Outcome.FAILED
+        return None
+
+    def _close_ended_events(self) -> None:
+        for event in list(self.open_events.values()):
+            request = event.request
+            if request.num_tokens > event.num_tokens or preemption.has_stopped(request):
+                if event.suspects:
+                    # The recomputation has cached sound copies, and may have reused these blocks.
+                    held = self._scheduler.kv_cache_manager.get_block_ids(request.request_id)
+                    still_cached = event.suspects.still_cached(request)
+                    self._ledger.erase(still_cached.difference(*held), "nan")
+                self._close_event(event, Outcome.RECOVERED)
+            elif request.is_finished():
+                self._close_event(event, Outcome.CANCELLED)
+
+    def _close_event(self, event: _Event, outcome: Outcome) -> None:
+        del self.open_events[event.request.request_id]
+        event.until_closed.close()
+        self._reporter.report(event.request.request_id, event.origin, outcome)
+
+
+def _requests_with_nan(output: ModelRunnerOutput) -> set[str]:
+    """The workers have checked the logits. Pooled outputs are on the host, so check them here."""
+    flagged = {name for name, count in (output.num_nans_in_logits or {}).items() if count}
+    for request_id, pooled in zip(output.req_ids, output.pooler_output or (), strict=False):
+        # The maximum of a tensor that has a NaN is NaN.
+        if pooled is not None and pooled.numel() and not pooled.max().item() < math.inf:
+            flagged.add(request_id)
+    return flagged

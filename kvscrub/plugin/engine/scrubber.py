@@ -1,0 +1,333 @@
+"""One step of the engine, in order, and what kvscrub does between steps.
+
+Each public method wraps vLLM's method of the same name, which it receives as `original`.
+`patches.py` says which of them an engine gets. Several run in every step, where each Python call
+shows in a small model's speed, so they test for work before they call a client.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from math import inf
+from time import monotonic
+
+from kvscrub.integration.step_ids import StepIds
+from kvscrub.plugin.compat.engine import block_tables, can_queue_calls, has_busy_loop
+from kvscrub.plugin.compat.protocols import (
+    EngineCore,
+    KVCacheBlock,
+    ModelRunnerOutput,
+    Request,
+    SchedulerOutput,
+)
+from kvscrub.plugin.engine.forget import Forgetter
+from kvscrub.plugin.engine.ledger import Ledger
+from kvscrub.plugin.engine.pause import Pauses
+from kvscrub.plugin.engine.recovery.requests import NanRecovery, OutputsByClient
+from kvscrub.plugin.engine.reset import Resetter
+from kvscrub.plugin.engine.retention import Retention
+from kvscrub.plugin.engine.status import StatusReporter
+from kvscrub.plugin.engine.steps import Steps
+from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
+from kvscrub.plugin.engine.transfers.rules import TransferRules
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.rpc import call_workers, is_kvscrub_call
+from kvscrub.plugin.settings import OnNan, Settings
+from kvscrub.plugin.workarounds.freed_entries import FreedEntries
+
+_SECONDS_FOR_STORES = 10
+
+
+class Scrubber:
+    """Every engine has one. Until `enable` is called, it serves only status, reset and audit."""
+
+    def __init__(self, engine: EngineCore, settings: Settings, plan: ConnectorPlan) -> None:
+        self.engine, self.settings = engine, settings
+        self.ledger = Ledger(
+            engine.scheduler,
+            is_free_mode=settings.clears_freed_blocks,
+            can_clear_early=not plan.with_untracked_transfers,
+        )
+        self.steps = Steps(engine)
+        self.transfers = TransferRules(engine.scheduler, plan, self.ledger)
+
+        self.pauses = Pauses(engine, self.steps)
+        self.status = StatusReporter(engine, self.ledger, self.pauses)
+        self.resetter = Resetter(engine, settings.strict, self.ledger, self.transfers)
+        self.forgetter = Forgetter(engine, self.ledger, self.steps, self.transfers)
+        self.retention: Retention | None = None
+        self.recovery: NanRecovery | None = None
+        self._freed_entries: FreedEntries | None = None
+        self._with_groups = False
+
+    def enable(self, with_groups: bool, freed_entries: FreedEntries | None) -> None:
+        """`with_groups` says that some worker must be told which cache group received a block."""
+        engine, settings, ledger = self.engine, self.settings, self.ledger
+        ledger.is_kept = True
+        self._with_groups, self._freed_entries = with_groups, freed_entries
+        if settings.retention_seconds:
+            self.retention = Retention(engine, settings.retention_seconds, ledger, self.steps)
+        if settings.on_nan is not OnNan.OFF:
+            self.recovery = NanRecovery(engine, settings.on_nan, ledger, self.steps, self.transfers)
+
+    # One step.
+
+    def has_requests(self, original: Callable[[], bool]) -> bool:
+        """The engine takes a step only if this is true."""
+        return original() or self._needs_step()
+
+    def schedule(
+        self, original: Callable[..., SchedulerOutput], *args: object, **kwargs: object
+    ) -> SchedulerOutput:
+        ledger, steps, recovery = self.ledger, self.steps, self.recovery
+        if steps.in_flight:
+            if steps.has_lost_steps():
+                self._take_over_lost_steps()
+            if recovery:
+                # This step could reuse the blocks that the last one's prefills have written.
+                recovery.searches.send_planned()
+        # Choose the freed blocks first, because a step can still read a block that its own
+        # scheduling frees, such as the source of a copy.
+        if ledger.due:
+            steps.next.flushed |= ledger.take_due(self.transfers.blocks_in_stores())
+
+        output = original(*args, **kwargs)  # With a connector, this calls `build_connector_meta`.
+
+        if ledger.new_blocks:
+            self._list_new_blocks(output)
+        if self._with_groups and output.new_block_ids_to_zero:
+            self._add_groups(output)
+        # vLLM also runs steps with no tokens while the cache is asleep, so those clear nothing.
+        if ledger.flushed and output.total_num_scheduled_tokens:
+            listed = ledger.list_flushed(StepIds.of(output.new_block_ids_to_zero))
+            if listed.freed:
+                output.new_block_ids_to_zero = listed
+            ledger.flushed.clear()
+        if self._freed_entries:
+            self._freed_entries.add_to_step(output)
+        step = steps.begin(output)
+        if recovery:
+            recovery.note_scheduled(step)
+        return output
+
+    def build_connector_meta(
+        self, original: Callable[[SchedulerOutput], object], scheduler_output: SchedulerOutput
+    ) -> object:
+        """Some connectors read the list of blocks to zero, so complete it before they see it."""
+        self.transfers.skip_unsafe_clears(scheduler_output)
+        if self.ledger.new_blocks:
+            self._list_new_blocks(scheduler_output)
+        if self.recovery:
+            self.recovery.preempter.announce(scheduler_output)
+        return self.transfers.build_metadata(
+            original, scheduler_output, self.steps.next.flushed, self._with_groups
+        )
+
+    def update_from_output(
+        self,
+        original: Callable[[SchedulerOutput, ModelRunnerOutput], OutputsByClient],
+        scheduler_output: SchedulerOutput,
+        model_runner_output: ModelRunnerOutput,
+    ) -> OutputsByClient:
+        step, recovery = self.steps.end(scheduler_output), self.recovery
+        if not (step and recovery):
+            return original(scheduler_output, model_runner_output)
+        with_nan = recovery.remove_nans(step, model_runner_output)
+        outputs = original(scheduler_output, model_runner_output)
+        if with_nan or recovery.open_events:
+            recovery.restart_or_end(with_nan, step, outputs)
+        return outputs
+
+    def post_step(self, original: Callable[[bool], None], model_executed: bool) -> None:
+        """A busy loop also calls this when it has woken and found no step to take."""
+        original(model_executed)
+        if self.retention:
+            self.retention.evict_some_expired()
+        if self.ledger.due or self.ledger.flushed:
+            # Requests can wait for a load, a grammar or free blocks through many empty steps.
+            if not model_executed and self._can_clear_behind_steps_in_flight():
+                self._clear_now()
+            else:
+                self._clear_if_idle()
+        while self.steps.callbacks_to_run:
+            self.steps.callbacks_to_run.popleft()()
+
+    def _needs_step(self) -> bool:
+        if self.steps.next.callbacks or self.steps.has_lost_steps():
+            return True
+        # Some executors refuse every call while they sleep.
+        return bool(self.ledger.due) and not self.engine.model_executor.is_sleeping
+
+    def _take_over_lost_steps(self) -> None:
+        """The workers may not have run these steps, so their flushes and clears are due again."""
+        for step in self.steps.take_lost_steps():
+            listed = StepIds.of(step.output.new_block_ids_to_zero)
+            self.ledger.erase(set(listed.without_freed()), "allocate")
+            self.ledger.mark_due([*listed, *step.flushed])
+        self.transfers.note_lost_flush()
+
+    def _list_new_blocks(self, output: SchedulerOutput) -> None:
+        new_blocks = self.ledger.new_blocks
+        if output.new_block_ids_to_zero:
+            new_blocks.update(dict.fromkeys(output.new_block_ids_to_zero))
+        output.new_block_ids_to_zero = list(new_blocks)
+        new_blocks.clear()
+
+    def _add_groups(self, output: SchedulerOutput) -> None:
+        """Tell the workers which cache group received each block, where groups have own memory.
+
+        Read it from the step's block tables, and not at allocation: after a preemption, a block can
+        go to a second group within the same step.
+        """
+        listed = output.new_block_ids_to_zero = StepIds.of(output.new_block_ids_to_zero)
+        new_ids = set(listed)
+        listed.groups = dict(listed.groups) | {
+            block_id: group
+            for table in block_tables(output)
+            for group, block_ids in enumerate(table)
+            for block_id in block_ids
+            if block_id in new_ids
+        }
+        # Once a request holds a block, forget and retention cannot reach its last group's memory.
+        listed.in_every_group = self.ledger.has_seen_salt or self.retention is not None
+
+    # The block pool.
+
+    def get_new_blocks(
+        self, original: Callable[[int], list[KVCacheBlock]], num_blocks: int
+    ) -> list[KVCacheBlock]:
+        blocks = original(num_blocks)
+        self.ledger.note_allocated(blocks)
+        self.transfers.note_allocated(blocks)
+        return blocks
+
+    def allocate_new_computed_blocks(
+        self,
+        original: Callable[..., None],
+        request_id: str,
+        new_computed_blocks: Sequence[Sequence[KVCacheBlock]],
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        original(request_id, new_computed_blocks, *args, **kwargs)
+        self.ledger.note_hit(new_computed_blocks)
+
+    def free_blocks(
+        self,
+        original: Callable[..., None],
+        ordered_blocks: Iterable[KVCacheBlock],
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        blocks = list(ordered_blocks)
+        original(blocks, *args, **kwargs)
+        if blocks:
+            self.ledger.note_freed(blocks)
+            self.transfers.note_freed(blocks)
+
+    def evict_blocks(self, original: Callable[[set[int]], None], block_ids: set[int]) -> None:
+        # `Ledger.erase` has made its blocks due already, and its caller sees to their clear.
+        are_all_due = self.ledger.due.issuperset(block_ids)
+        original(block_ids)
+        self.ledger.note_evicted(block_ids)
+        if not are_all_due:
+            self._clear_if_idle()
+
+    def reset_block_pool(self, original: Callable[[], bool]) -> bool:
+        """Wraps the pool's `reset_prefix_cache`."""
+        if has_succeeded := original():
+            self.ledger.note_all_evicted()
+        return has_succeeded
+
+    # The calls that an engine takes between steps.
+
+    def add_request(self, original: Callable[[Request], None], request: Request) -> None:
+        if self.ledger.is_kept:
+            # A caller that owns the workers can put them to sleep while the engine is idle.
+            can_sleep = self.engine.vllm_config.model_config.enable_sleep_mode
+            if can_sleep and not self.engine.scheduler.has_unfinished_requests():
+                self.resetter.reset_if_workers_slept()
+            if self.retention and not has_busy_loop(self.engine):
+                # No loop has woken this engine while it was idle, and the request must not hit.
+                self.retention.evict_all_expired()
+                self._clear_if_idle()
+            self.ledger.note_request(request)
+        original(request)
+        self.forgetter.note_request(request)
+        self.status.is_stale = True
+
+    def abort_requests(self, original: Callable[[list[str]], None], request_ids: list[str]) -> None:
+        original(request_ids)
+        self._clear_if_idle()
+
+    def set_pause_state(self, original: Callable[[object], None], pause_state: object) -> None:
+        original(pause_state)
+        self.pauses.note_new_state()
+        self.status.is_stale = True
+        self._clear_if_idle()
+
+    def resume_scheduler(self, original: Callable[[], None]) -> None:
+        self.resetter.reset_if_workers_slept()
+        original()
+
+    def reset_prefix_cache(
+        self, original: Callable[..., bool], *args: object, **kwargs: object
+    ) -> bool:
+        """Sleep calls this in a pause, and gives up the memory next, so finish every clear here."""
+        has_succeeded = original(*args, **kwargs)
+        self._clear_if_idle()
+        engine, deadline = self.engine, monotonic() + _SECONDS_FOR_STORES
+        is_still = engine.is_scheduler_paused() and not engine.scheduler.has_unfinished_requests()
+        if is_still and self.ledger.due and not engine.model_executor.is_sleeping:
+            self.steps.run_while(
+                lambda: (self.ledger.due or engine.batch_queue) and monotonic() < deadline
+            )
+        return has_succeeded
+
+    def collective_rpc(
+        self, original: Callable[..., object], /, method: object, *args: object, **kwargs: object
+    ) -> object:
+        self.status.is_stale = True
+        answers = original(method, *args, **kwargs)
+        if self.ledger.is_kept and not is_kvscrub_call(method):
+            self.resetter.reset_if_workers_slept()
+        return answers
+
+    def wait_for_input(
+        self,
+        original: Callable[[bool, float | None], object],
+        block: bool = True,
+        timeout: float | None = None,
+    ) -> object:
+        """Wraps `input_queue.get`. After a timeout, the busy loop goes on to `post_step`."""
+        if self.retention and block and timeout is None:
+            seconds = self.retention.seconds_until_due()
+            timeout = max(seconds, 0) if seconds < inf else None
+        return original(block, timeout)
+
+    # Clearing freed blocks when no step will carry them.
+
+    def _clear_if_idle(self) -> None:
+        engine = self.engine
+        if not (self.ledger.due or self.ledger.flushed):
+            return
+        has_steps_to_finish = self.steps.in_flight and has_busy_loop(engine)
+        if not has_steps_to_finish and not engine.scheduler.has_unfinished_requests():
+            self._clear_now()
+
+    def _can_clear_behind_steps_in_flight(self) -> bool:
+        """Whether none of them has tokens, and a call would reach the workers after them.
+
+        While requests wait, asynchronous scheduling always has such a step in flight.
+        """
+        in_flight = self.steps.in_flight
+        if any(step.output.total_num_scheduled_tokens for step in in_flight):
+            return False
+        return not in_flight or can_queue_calls(self.engine.model_executor)
+
+    def _clear_now(self) -> None:
+        ledger = self.ledger
+        # Otherwise only a step can flush the stores, and `has_requests` asks for one.
+        if not self.transfers.may_be_storing_free_blocks():
+            ledger.take_due(in_stores=())
+        listed = ledger.list_flushed(StepIds())
+        if not listed or all(call_workers(self.engine, worker_calls.clear_freed, listed)):
+            ledger.flushed.clear()

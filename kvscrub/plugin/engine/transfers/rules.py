@@ -1,0 +1,248 @@
+"""What a KV connector's loads, stores and leases mean for the blocks that kvscrub clears.
+
+A clear must run after the stores from its block, and before the loads into it. Where the connector
+allows that, a step flushes the stores and tells the workers to delay the loads. Where it does not,
+the block is left off the step's list.
+"""
+
+import time
+from collections.abc import Callable, Collection
+from math import inf
+
+from kvscrub.integration.attributes import require
+from kvscrub.integration.step_ids import StepIds
+from kvscrub.plugin.compat.connector_internals import stop_offloading
+from kvscrub.plugin.compat.protocols import (
+    KVCacheBlock,
+    KVCacheBlocks,
+    KVConnector,
+    KVConnectorOutput,
+    Request,
+    Scheduler,
+    SchedulerOutput,
+)
+from kvscrub.plugin.engine.ledger import Ledger
+from kvscrub.plugin.engine.transfers.loads import RefusedLoads, UnorderedLoads
+from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
+from kvscrub.plugin.engine.transfers.stores import StoreFlusher
+from kvscrub.plugin.patching import Attachment
+from kvscrub.plugin.workarounds import offloading_reset
+
+LOADED_TOKENS: Attachment[int] = Attachment("loaded_tokens")
+"""Kept on a request: how many tokens the connector loaded when the request was last admitted."""
+
+
+class TransferRules:
+    """With no connector the plan is empty, so nothing is flushed, skipped or refused."""
+
+    def __init__(self, scheduler: Scheduler, plan: ConnectorPlan, ledger: Ledger) -> None:
+        self.plan = plan
+        self._manager, self._ledger = scheduler.kv_cache_manager, ledger
+        self._stores = StoreFlusher(scheduler, plan)
+        self._unordered_loads = UnorderedLoads(self._manager)
+        self._refused_loads = RefusedLoads(ledger.pool, has_store=bool(plan.with_own_cache))
+        self._loads_in_step: list[KVCacheBlocks] = []
+        self._taken_back: set[int] = set()
+        """The blocks that a request has received and, by a preemption, lost in this step."""
+        self._lease_deadlines: dict[str, float] = {}
+        self.emptied: set[KVConnector] = set()
+        """The connectors whose last `reset_cache` confirmed that it emptied their stores."""
+        ledger.needs_owners |= bool(plan.with_untracked_transfers)
+
+    # What the step and its clients ask.
+
+    def may_be_storing_free_blocks(self) -> bool:
+        """Whether a store may be reading a free block for which no step has flushed yet."""
+        return self._stores.may_read_free_blocks()
+
+    def blocks_in_stores(self) -> set[int]:
+        """Return the free blocks whose stores a flush would drop, and not wait for."""
+        return self._stores.blocks_to_postpone()
+
+    def skip_unsafe_clears(self, step: SchedulerOutput) -> None:
+        """Leave off the step's list the new blocks whose clear no order can make safe."""
+        if not self.plan.with_untracked_transfers:
+            return
+        new_blocks = self._ledger.new_blocks
+        skip_our_clear, skip_every_clear = self._stores.take_unflushable(), set[int]()
+        if self.plan.with_unordered_loads:
+            new_blocks.update(dict.fromkeys(self._unordered_loads.take_never_loaded(step)))
+            of_any_load, at_risk_from_vllm = self._unordered_loads.take_targets()
+            skip_our_clear |= of_any_load
+            skip_every_clear |= at_risk_from_vllm
+        # The connector never sees a block that is taken back, so it flushes none of its earlier
+        # stores, and the next step can give it to a load while this step's clear is still queued.
+        taken_back, self._taken_back = self._taken_back, set()
+        if taken_back:
+            skip_every_clear |= taken_back
+            # vLLM hashes a block when it allocates it, and a hit would read the old bytes.
+            self._ledger.pool.evict_blocks(taken_back)
+
+        for block_id in skip_our_clear | skip_every_clear:
+            new_blocks.pop(block_id, None)
+        of_vllm = [i for i in step.new_block_ids_to_zero or () if i not in skip_every_clear]
+        step.new_block_ids_to_zero = of_vllm or None
+
+    def build_metadata(
+        self,
+        build: Callable[[SchedulerOutput], object],
+        step: SchedulerOutput,
+        freed: Collection[int],
+        with_groups: bool,
+    ) -> object:
+        """Have the connector flush for the listed and the freed blocks, and mark a load."""
+        listed = list(step.new_block_ids_to_zero or ())
+        metadata = self._stores.build_with_flush(build, step, [*listed, *freed])
+        # UMBP and MoRIIO take their loads' targets off the list, so that no clear lands on a load.
+        # The workers' wait ensures that, unless some load is unordered.
+        if listed and step.new_block_ids_to_zero != listed and not self.plan.with_unordered_loads:
+            after = step.new_block_ids_to_zero or []
+            step.new_block_ids_to_zero = list(dict.fromkeys(listed + after))
+        if self._loads_in_step:
+            # Mark an empty list too, because an earlier step's clear can still be queued.
+            marked = step.new_block_ids_to_zero = StepIds.of(step.new_block_ids_to_zero)
+            marked.admits_load = True
+            if with_groups:
+                marked.groups = self._groups_of_loaded_blocks(set(marked))
+            self._loads_in_step.clear()
+        return metadata
+
+    def note_allocated(self, blocks: list[KVCacheBlock]) -> None:
+        if self.plan.with_untracked_transfers:
+            block_ids = {block.block_id for block in blocks}
+            self._taken_back -= block_ids
+            self._stores.note_allocated(block_ids)
+
+    def note_freed(self, blocks: list[KVCacheBlock]) -> None:
+        self._stores.note_freed(blocks)
+
+    def note_lost_flush(self) -> None:
+        self._stores.flush_again = True
+
+    def refuse_loads(self, request: Request, from_token: int) -> None:
+        """Refuse all its loads, and any other load that has its blocks from `from_token` on."""
+        self._refused_loads.add(request, from_token)
+
+    def refuse_stores(self, request_id: str) -> None:
+        """An `OffloadingConnector` would store a request's blocks at its preemption or its end."""
+        for offloading in self.plan.like_offloading:
+            stop_offloading(offloading, request_id)
+
+    def _groups_of_loaded_blocks(self, block_ids: set[int]) -> dict[int, int]:
+        """No block table in the step has these blocks yet."""
+        return {
+            block.block_id: group
+            for load in self._loads_in_step
+            for group, blocks in enumerate(load.blocks)
+            for block in blocks
+            if block.block_id in block_ids
+        }
+
+    # The wrappers. `member` is the scheduler's connector, or one inside a `MultiConnector`.
+
+    def match_tokens(
+        self,
+        member: KVConnector,
+        original: Callable[[Request, int], tuple[int | None, bool]],
+        request: Request,
+        num_computed_tokens: int,
+    ) -> tuple[int | None, bool]:
+        # Ask even for a refused load, because connectors also track a request through this call.
+        # They allow for an offer that is not taken, as happens in a `MultiConnector`.
+        num_tokens, is_async = original(request, num_computed_tokens)
+        if num_tokens:
+            end = num_computed_tokens + num_tokens
+            if member in self.plan.with_unordered_loads:
+                self._unordered_loads.note_match(request, end, is_async)
+            # Only the outermost connector is given a whole load.
+            is_outermost = member in self.plan.outermost
+            if is_outermost and self._refused_loads.covers(request, num_computed_tokens, end):
+                return 0, False
+        return num_tokens, is_async
+
+    def load_tokens(
+        self,
+        member: KVConnector,
+        original: Callable[[Request, KVCacheBlocks, int], None],
+        request: Request,
+        blocks: KVCacheBlocks,
+        num_external_tokens: int,
+    ) -> None:
+        if num_external_tokens:
+            self._note_load(member, request, blocks, end=0)
+        # After an asynchronous load, vLLM calls this once more, with no tokens.
+        is_admission = num_external_tokens or not request.num_computed_tokens
+        if is_admission and member in self.plan.outermost:
+            LOADED_TOKENS.set(request, num_external_tokens)
+        original(request, blocks, num_external_tokens)
+
+    def load_range(
+        self,
+        member: KVConnector,
+        original: Callable[[Request, KVCacheBlocks, object], None],
+        request: Request,
+        blocks: KVCacheBlocks,
+        load_range: object,
+    ) -> None:
+        # A member can also be given a sliding window, which ends where the whole prefix does.
+        end = max(require(load_range, "end_token"), require(load_range, "window_end_token") or 0)
+        self._note_load(member, request, blocks, end)
+        original(request, blocks, load_range)
+
+    def _note_load(
+        self, member: KVConnector, request: Request, blocks: KVCacheBlocks, end: int
+    ) -> None:
+        if member in self.plan.outermost:
+            self._loads_in_step.append(blocks)
+        if member in self.plan.with_unordered_loads:
+            self._unordered_loads.note_load(request, blocks, end)
+
+    def update_connector_output(
+        self, original: Callable[[KVConnectorOutput], None], connector_output: KVConnectorOutput
+    ) -> None:
+        self._unordered_loads.note_failures(connector_output)
+        original(connector_output)
+
+    def request_finished(
+        self,
+        seconds_of_lease: Callable[[str], float],
+        original: Callable[..., tuple[bool, object]],
+        request: Request,
+        *args: object,
+    ) -> tuple[bool, object]:
+        """No connector says whether the peer has renewed a lease, so go by its first deadline."""
+        start, request_id, deadlines = (
+            time.perf_counter(),
+            request.request_id,
+            self._lease_deadlines,
+        )
+        keeps_blocks, for_peer = original(request, *args)
+        if keeps_blocks:
+            deadline = start + seconds_of_lease(request_id)
+            deadlines[request_id] = min(deadlines.get(request_id, inf), deadline)
+        return keeps_blocks, for_peer
+
+    def release_request(self, original: Callable[[Request], object], request: Request) -> object:
+        """The request gives up all its blocks, because it has finished or is preempted."""
+        if self._lease_deadlines.pop(request.request_id, inf) <= time.perf_counter():
+            for block_ids in self._manager.get_block_ids(request.request_id):
+                self._ledger.note_expired_lease(block_ids)
+        if self.plan.with_untracked_transfers:
+            # The request's block table would not do, because a Mamba checkpoint is in no table.
+            new_blocks = self._ledger.new_blocks.items()
+            self._taken_back.update(i for i, owner in new_blocks if owner is request)
+            self._unordered_loads.note_release(request)
+        self._stores.note_release(request)
+        return original(request)
+
+    def reset_cache(self, member: KVConnector, original: Callable[[], bool | None]) -> bool | None:
+        """vLLM also takes None for success, which is the answer of a reset that does nothing."""
+        if member in self.plan.like_offloading and offloading_reset.is_needed(member):
+            was_emptied = offloading_reset.reset_during_stores(member, original)
+        else:
+            was_emptied = original()
+        if was_emptied:
+            self.emptied.add(member)
+            if member in self.plan.outermost:
+                self._refused_loads.forget_blocks()
+        return was_emptied

@@ -127,7 +127,7 @@ _LOADS = dict.fromkeys(["one user", "decode", "prefill"], _THROUGHPUT)
 BENCH_END_TO_END = _MACHINE | {
     "mode": str,
     "interpreted": bool,
-    "models": [_THROUGHPUT | {"model": str, "settings": dict, "loads": _LOADS}],
+    "models": [{"model": str, "settings": dict, "loads": _LOADS}],
 }
 
 

@@ -38,15 +38,14 @@ class Run(TypedDict):
     """By the name of the load."""
 
 
-DECODE = "decode"
 LOADS = {
     "one user": Load(requests=1, prompt_tokens=64, answer_tokens=48),
-    DECODE: Load(requests=128, prompt_tokens=64, answer_tokens=48),
+    "decode": Load(requests=128, prompt_tokens=64, answer_tokens=48),
     "prefill": Load(requests=8, prompt_tokens=2040, answer_tokens=1),
 }
 INTERPRETED_LOADS = {
     "one user": Load(requests=1, prompt_tokens=4, answer_tokens=2),
-    DECODE: Load(requests=2, prompt_tokens=4, answer_tokens=2),
+    "decode": Load(requests=2, prompt_tokens=4, answer_tokens=2),
     "prefill": Load(requests=1, prompt_tokens=8, answer_tokens=1),
 }
 

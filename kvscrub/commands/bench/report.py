@@ -23,8 +23,8 @@ class Throughput(TypedDict):
     share_interval: tuple[float, float]
 
 
-class Throughputs(Throughput):
-    """One model with one set of settings. The inherited keys repeat the decode load's figures."""
+class Throughputs(TypedDict):
+    """One model with one set of settings."""
 
     model: str
     settings: dict[str, str]

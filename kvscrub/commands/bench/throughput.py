@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvscrub.bench.pairs import share_of
-from kvscrub.commands.bench.program import DECODE, Run
+from kvscrub.commands.bench.program import Run
 from kvscrub.commands.bench.report import Throughput, Throughputs, render_throughputs
 from kvscrub.commands.bench.timing import figure_of
 from kvscrub.commands.installation import describe_machine
@@ -72,7 +72,7 @@ def _measure(
             is_random = Path(runs[0]["model"]).is_relative_to(launcher.scratch)
             model = f"{kind}, random weights" if is_random else runs[0]["model"]
             loads = {name: _summarize(runs, name) for name in runs[0]["pairs"]}
-            yield Throughputs(model=model, settings=settings, loads=loads, **loads[DECODE])
+            yield Throughputs(model=model, settings=settings, loads=loads)
         # The flags named a model, so there is no other kind to run.
         if not is_random:
             return

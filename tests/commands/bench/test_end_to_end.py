@@ -28,8 +28,8 @@ def test_on_a_model_of_the_users(cpu_host, users_environment):
     public_keys.assert_has_keys(result, public_keys.BENCH_END_TO_END)
     (row,) = result["models"]
     assert (result["mode"], result["interpreted"]) == ("allocate", True)
-    assert (row["model"], row["passes"], row["settings"]) == (model, 3, {})
-    assert row.items() >= row["loads"]["decode"].items()
+    assert (row["model"], row["loads"]["decode"]["passes"], row["settings"]) == (model, 3, {})
+    assert row.keys() == {"model", "settings", "loads"}
 
 
 @pytest.mark.cuda

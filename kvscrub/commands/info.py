@@ -17,6 +17,7 @@ from kvscrub.commands.installation import (
     version_of,
     why_plugin_is_not_loaded,
 )
+from kvscrub.commands.tables import labelled
 from kvscrub.commands.vllm_plugins import VllmPlugins, describe_vllm_plugins
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.versions import warning_for_version
@@ -148,7 +149,7 @@ def _render(info: Info) -> str:
         *(("Misspelt", description) for description in info["misspelt_names"]),
         ("Strict", strict),
     ]
-    return "\n".join(f"{label:<10}{text}" for label, text in rows)
+    return labelled(rows)
 
 
 def _plugin_rows(plugins: VllmPlugins) -> Iterator[tuple[str, str]]:

@@ -15,6 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
+from kvscrub.commands.progress import show_progress
 from kvscrub.commands.redaction import hide_secrets
 from kvscrub.harness.job import Job
 
@@ -44,10 +45,6 @@ class Engine:
 
 def run_side_by_side(engines: Sequence[Engine], started_at: float) -> dict[str, Any]:
     """Returns each engine's result, by name."""
-
-    def show(name: str, text: str) -> None:
-        print(f"[{time.monotonic() - started_at:4.0f} s] {name}: {text}", file=sys.stderr)
-
     messages: SimpleQueue[Message] = SimpleQueue()
     results = {}
     doing = {engine.name: "starting" for engine in engines}
@@ -59,11 +56,11 @@ def run_side_by_side(engines: Sequence[Engine], started_at: float) -> dict[str, 
                 engine, message = messages.get(timeout=_SECONDS_BETWEEN_PROGRESS_LINES)
             except Empty:
                 for name, text in doing.items():
-                    show(name, f"still {text}")
+                    show_progress(started_at, name, f"still {text}")
                 continue
             if "progress" in message:
                 doing[engine.name] = message["progress"]
-                show(engine.name, message["progress"])
+                show_progress(started_at, engine.name, message["progress"])
             elif "result" in message:
                 results[engine.name] = message["result"]
                 del doing[engine.name]

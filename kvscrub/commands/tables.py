@@ -1,6 +1,6 @@
 """Plain-text tables for the command line."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def align(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -11,3 +11,8 @@ def align(rows: Sequence[Sequence[str]]) -> list[str]:
         "   ".join([label.ljust(label_width), *map(str.rjust, cells, widths)]).rstrip()
         for label, *cells in rows
     ]
+
+
+def labelled(rows: Iterable[tuple[str, str]], label_width: int = 10) -> str:
+    """One line for each label and its text."""
+    return "\n".join(label.ljust(label_width) + text for label, text in rows)

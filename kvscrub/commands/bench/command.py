@@ -17,6 +17,7 @@ from kvscrub.commands.bench.report import render_comparisons
 from kvscrub.commands.bench.set_up import time_set_up
 from kvscrub.commands.bench.states import time_states
 from kvscrub.commands.installation import default_device, describe_machine
+from kvscrub.commands.progress import show_progress
 from kvscrub.harness.isolation import local_environment
 from kvscrub.plugin.settings import Settings
 
@@ -50,11 +51,7 @@ def run_bench(parts: Sequence[str], memory_gib: float | None, as_json: bool) -> 
         for part in dict.fromkeys(parts or _PARTS):
             for comparison in _PARTS[part](bench):
                 comparisons.append(comparison)
-                seconds = time.monotonic() - started_at
-                print(
-                    f"[{seconds:4.0f} s] {comparison['work']}: {comparison['case']}",
-                    file=sys.stderr,
-                )
+                show_progress(started_at, comparison["work"], comparison["case"])
             bench.release_cached_memory()
 
     machine = describe_machine()

@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import signal
-import sys
 import time
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -14,7 +13,9 @@ from typing import TypedDict
 
 from kvscrub.adapters.errors import InvalidValueError
 from kvscrub.commands.installation import installed_versions
+from kvscrub.commands.progress import show_progress
 from kvscrub.commands.report.parts import INTERRUPTED, NOT_RUN, PASSED, Part, run_part
+from kvscrub.commands.tables import labelled
 
 
 class Report(TypedDict):
@@ -39,22 +40,20 @@ def run_report(commands: Sequence[str], typed_path: str | None, minutes: int, as
         parts=parts,
     )
 
-    def show(command: str, text: str) -> None:
-        print(f"[{time.monotonic() - started_at:4.0f} s] {command}: {text}", file=sys.stderr)
-
     # As for Ctrl-C: end the part that is running, and keep what there is.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Under nohup a closed terminal must not stop it.
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     for command in parts:
-        show(command, "starting")
-        part = parts[command] = run_part(command, 60 * minutes, partial(show, command))
+        show = partial(show_progress, started_at, command)
+        show("starting")
+        part = parts[command] = run_part(command, 60 * minutes, show)
         if command == "info" and isinstance(part["result"], dict):
             report["device"] = part["result"]["device"]
         # After each part, in case the next one takes the machine down.
         path.write_text(json.dumps(report, indent=2) + "\n")
-        show(command, part["outcome"])
+        show(part["outcome"])
         if part["outcome"] == INTERRUPTED:
             break
 
@@ -81,4 +80,4 @@ def _render(report: Report, path: Path) -> str:
         *((command.capitalize(), part["outcome"]) for command, part in report["parts"].items()),
         ("Report", str(path)),
     ]
-    return "\n".join(f"{label:<13}{text}" for label, text in rows)
+    return labelled(rows, label_width=13)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, TypedDict
 
 from kvscrub.commands.server_status.answers import Worker
+from kvscrub.commands.tables import labelled
 
 _STATES = {True: "protected", False: "NOT protected", None: "protection not reported"}
 _FACTS = {
@@ -34,7 +35,7 @@ def render(report: Report) -> str:
         ("Result", _result(report)),
     ]
     # Escaped, so that the server's text can neither control the terminal nor add a line.
-    return "\n".join(f"{label:<10}{text.encode('unicode_escape').decode()}" for label, text in rows)
+    return labelled((label, text.encode("unicode_escape").decode()) for label, text in rows)
 
 
 def _worker_rows(worker: Worker) -> Iterator[tuple[str, str]]:

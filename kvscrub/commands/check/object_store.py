@@ -8,13 +8,14 @@ salt as it does in the user's server, and puts this store in the place of the sh
 from collections.abc import Sequence
 from typing import Any
 
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.salts import stores_auxiliary_outputs
+
 
 def uses_object_store(options: Any) -> bool:
     """`options` is an `EngineArgs` or a `VllmConfig`. vLLM has such a store from 0.36."""
-    config = getattr(options, "aux_output_config", None)
-    return getattr(config, "object_key_prefix", None) is not None and bool(
-        getattr(config, "enabled", False)
-    )
+    prefix = probes.OBJECT_KEY_PREFIX.read(probes.AUXILIARY_OUTPUTS.read(options))
+    return prefix is not None and stores_auxiliary_outputs(options)
 
 
 class PrivateObjectStore:

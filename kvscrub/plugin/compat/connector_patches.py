@@ -44,8 +44,9 @@ def methods_patched_by(connector: KVConnector, worker: Worker) -> list[str]:
 
 def _members_of(instance: object) -> Iterator[tuple[str, str, object]]:
     """Yield the class's name, the name and the value of each member, the instance's own too."""
+    names_in_class = set(dir(type(instance)))
     for name, value in vars(instance).items():
-        if name in dir(type(instance)):
+        if name in names_in_class:
             yield type(instance).__name__, name, value
     for cls in type(instance).__mro__:
         for name, value in vars(cls).items():

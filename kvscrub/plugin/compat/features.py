@@ -1,10 +1,9 @@
-"""Changes in vLLM's behaviour that no attribute shows, read from the functions that changed.
+"""Changes in vLLM's behaviour, each known by a parameter or a member that came with it.
 
-If vLLM renames what one of these looks for, it answers False. A test pins each release's answers.
+A test pins each release's answers, so that a rename cannot pass for a change of behaviour.
 """
 
 import inspect
-import re
 from importlib import import_module
 
 from kvscrub.integration.attributes import require
@@ -13,19 +12,21 @@ from kvscrub.plugin.compat import probes
 
 def scheduler_counts_tokens_in_flight() -> bool:
     """From 0.26, a sliding window moves only past the tokens whose steps have ended."""
-    from vllm.v1.request import Request
+    from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
 
-    return "num_in_flight_tokens" in Request.__init__.__code__.co_names
+    move_window = require(KVCacheCoordinator, "remove_skipped_blocks")
+    return "total_computed_tokens" not in inspect.signature(move_window).parameters
 
 
 def prefix_lookup_exempts_mamba() -> bool:
     """From 0.26, the search for a prefix hit gives a Mamba group no extra block for a drafter.
 
-    Ask only on a release that has draft groups. 0.35 has rewritten that search.
+    The same release let a hit end inside a block. Ask only on a release that has draft groups,
+    since 0.35 has rewritten that search.
     """
     from vllm.v1.core.kv_cache_coordinator import HybridKVCacheCoordinator
 
-    return "MambaSpec" in HybridKVCacheCoordinator.find_longest_cache_hit.__code__.co_names
+    return "_cache_hit_alignment_tokens" in dir(HybridKVCacheCoordinator)
 
 
 def mamba_decodes_padded_prompts() -> bool:
@@ -41,22 +42,26 @@ def mamba_decodes_padded_prompts() -> bool:
 def offloading_loads_wait_for_compute() -> bool:
     """From 0.28, a CPU offload's stream waits for the compute stream before a load too.
 
-    Earlier releases have the same statement under an `if`, for stores only. From 0.36 the module
-    is gone, and the connector's `has_unordered_loads` gives the answer.
+    No name came with that change, and a wrong True would let a clear erase a load. So the version
+    decides: a build that does not know its own gets False, which only makes the host wait.
+    From 0.36, ask the connector's `has_unordered_loads` instead.
     """
+    import vllm
+    from packaging.version import InvalidVersion, Version
+
     try:
-        worker = import_module("vllm.v1.kv_offload.cpu.gpu_worker")
-    except ModuleNotFoundError:
+        return Version("0.28.0") <= Version(vllm.__version__) < Version("0.36.0.dev0")
+    except InvalidVersion:
         return False
-    source = inspect.getsource(require(worker, "SingleDirectionOffloadingHandler.transfer_async"))
-    return bool(re.search(r"(?m)^ {8}stream\.wait_stream\(.*current_stream\(\)\)$", source))
 
 
 def scheduler_takes_longest_hit_of_any_group() -> bool:
-    """From 0.24 to 0.26, it does so for a hybrid model beside a KV connector.
+    """From 0.24 to 0.26, it does so for a hybrid model with a KV connector.
 
-    Later releases fall back to the common hit when the connector loads nothing.
+    Later releases ask the cache manager, which can fall back to the hit that all groups have.
     """
-    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.core.kv_cache_coordinator import HybridKVCacheCoordinator
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
 
-    return probes.HIT_PER_GROUP.name in inspect.unwrap(Scheduler.schedule).__code__.co_names
+    can_fall_back = "get_computed_blocks_for_connector" in dir(KVCacheManager)
+    return probes.HIT_PER_GROUP.exists_on(HybridKVCacheCoordinator) and not can_fall_back

@@ -1,7 +1,7 @@
 """Typed functions over the engine core, its scheduler and the scheduler's output."""
 
 import inspect
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from itertools import chain
@@ -132,7 +132,15 @@ def cache_groups_of(block_hashes: Iterable[bytes]) -> IdArray:
     return np.frombuffer(groups, f">u{_GROUP_ID_BYTES}")
 
 
-def waits_for_its_turn(scheduler: Scheduler, request: Request) -> bool:
+def waiting_with_blocks(scheduler: Scheduler) -> Iterator[Request]:
+    """Yield the requests that hold blocks, and wait for input or their turn but for no transfer."""
+    for request_id, request in scheduler.requests.items():
+        is_waiting = waits_for_streamed_input(request) or _waits_for_its_turn(scheduler, request)
+        if is_waiting and any(scheduler.kv_cache_manager.get_blocks(request_id).blocks):
+            yield request
+
+
+def _waits_for_its_turn(scheduler: Scheduler, request: Request) -> bool:
     """Whether it waits only to be scheduled. That includes a request whose load has ended."""
     from vllm.v1.request import RequestStatus
 

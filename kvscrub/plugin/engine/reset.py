@@ -5,7 +5,6 @@ own `sleep` drops the hashes first, but RL frameworks call the workers' `sleep` 
 """
 
 from collections import Counter
-from collections.abc import Iterator
 
 from kvscrub.plugin.compat.connectors import overrides
 from kvscrub.plugin.compat.engine import (
@@ -14,7 +13,7 @@ from kvscrub.plugin.compat.engine import (
     has_busy_loop,
     is_pause_pending,
     let_weight_updates_borrow_cache,
-    waits_for_its_turn,
+    waiting_with_blocks,
     waits_for_streamed_input,
 )
 from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
@@ -115,7 +114,7 @@ class Resetter:
             return reason
         if abort:
             # `reset` aborts the other requests, once it can no longer be refused.
-            abort_requests(engine, [request_id for request_id, _ in self._waiting_with_blocks()])
+            abort_requests(engine, [one.request_id for one in waiting_with_blocks(self._scheduler)])
         transfers.emptied.clear()
         try:
             succeeded = engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
@@ -132,18 +131,6 @@ class Resetter:
         get_blocks = self._scheduler.kv_cache_manager.get_blocks
         return [name for name in self._scheduler.requests if any(get_blocks(name).blocks)]
 
-    def _waiting_with_blocks(self) -> Iterator[tuple[str, str]]:
-        """Yield each request that holds blocks with no transfer to blame, and what it waits for.
-
-        vLLM preempts only running requests, so a reset can take these blocks only by an abort.
-        """
-        for request_id in self._requests_with_blocks():
-            request = self._scheduler.requests[request_id]
-            if waits_for_streamed_input(request):
-                yield request_id, "more streamed input; end it"
-            elif waits_for_its_turn(self._scheduler, request):
-                yield request_id, "its turn; try again when it runs or has ended"
-
     def _check_stores_can_be_emptied(self) -> str | None:
         """In strict mode, return a reason if a connector is sure to keep its store."""
         for member in self._transfers.plan.with_own_cache if self._is_strict else ():
@@ -155,7 +142,11 @@ class Resetter:
         """Return a reason if a block would still be held after preempting or aborting requests."""
         scheduler, manager = self._scheduler, self._scheduler.kv_cache_manager
         releasing = [request.request_id for request in scheduler.running]
-        for name, awaited in self._waiting_with_blocks():
+        # vLLM preempts only running requests, so a reset can take these blocks only by an abort.
+        for request in waiting_with_blocks(scheduler):
+            name, awaited = request.request_id, "its turn; try again when it runs or has ended"
+            if waits_for_streamed_input(request):
+                awaited = "more streamed input; end it"
             if not abort:
                 return f"request {name} holds blocks while it waits for {awaited}, or ask to abort"
             releasing.append(name)

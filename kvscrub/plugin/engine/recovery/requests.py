@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import TypeAlias
 
 from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat import preemption
+from kvscrub.plugin.compat.engine import waiting_with_blocks
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
     EngineCoreOutputs,
@@ -30,6 +32,8 @@ from kvscrub.plugin.settings import OnNan
 
 MOST_RECOMPUTATIONS = 16
 """For one request's own NaNs. Without a limit, it could be recomputed for every token."""
+STALLED_STEPS_BEFORE_HITS, STALLED_STEPS_BEFORE_ERROR = 100, 10_000
+"""An empty step takes about a millisecond. Unlike a clock, the count is the same on every rank."""
 
 OutputsByClient: TypeAlias = dict[int, EngineCoreOutputs]
 
@@ -54,6 +58,7 @@ class _Event:
     """Where its first non-finite block ended, in the last search."""
     suspects: Scan | None = None
     """Set while it is recomputed with no hit. If that gives no NaN, its old blocks caused it."""
+    num_stalled_steps: int = 0
     until_closed: ExitStack = field(default_factory=ExitStack)
 
 
@@ -96,6 +101,7 @@ class NanRecovery:
     def restart_or_end(self, with_nan: list[str], step: Step, outputs: OutputsByClient) -> None:
         """Call this after the scheduler's update, if there is a new NaN or an open event."""
         self._close_ended_events()
+        self._unblock_stalled(step, outputs)
         known = filter(None, map(self._scheduler.requests.get, with_nan))
         if unfinished := [request for request in known if not request.is_finished()]:
             steps = [one.output for one in (step, *self._steps.in_flight)]
@@ -111,20 +117,15 @@ class NanRecovery:
         scan = Scan(self._engine, with_nan, steps)
         bad_ids = self._evict_and_preempt(with_nan, scan, steps_to_undo)
 
-        for request in failures:
-            self._transfers.refuse_stores(request.request_id)
-        preemption.finish_with_error(self._scheduler, failures, NAN_ERROR, outputs)
+        self._end_with_error(failures, outputs)
         scan.remember_hashes()
-        for request in with_nan:
-            event = self.open_events[request.request_id]
-            if request in failures:
-                self._close_event(event, failures[request])
-            elif request.num_computed_tokens:
+        for request in filterfalse(failures.__contains__, with_nan):
+            if request.num_computed_tokens:
                 # It waits for streamed input or a load, and cannot be preempted. It keeps its
                 # blocks, so it will have a NaN again when it runs.
                 del self.open_events[request.request_id]
             else:
-                self._plan_recomputation(event, scan)
+                self._plan_recomputation(self.open_events[request.request_id], scan)
 
         # A holder has computed bad blocks of its own, which yet other requests can hold.
         while holders := running_holders(self._scheduler, bad_ids):
@@ -201,6 +202,35 @@ class NanRecovery:
         if came_back or cannot_repeat or _RECOMPUTATIONS.get_or(request, 0) >= MOST_RECOMPUTATIONS:
             return Outcome.FAILED
         return None
+
+    def _unblock_stalled(self, step: Step, outputs: OutputsByClient) -> None:
+        """Keep a recomputation that does not fit in the pool from blocking all later requests.
+
+        vLLM admits requests in order, and never takes blocks from one that waits, such as an idle
+        session of streamed input. So first let the recomputation share those blocks, then end it.
+        """
+        scheduler, failures = self._scheduler, {}
+        is_stalled = (
+            not (step.output.total_num_scheduled_tokens or scheduler.running)
+            and not self._engine.is_scheduler_paused()
+            and any(waiting_with_blocks(scheduler))
+        )
+        for event in self.open_events.values():
+            event.num_stalled_steps = event.num_stalled_steps + 1 if is_stalled else 0
+            if event.num_stalled_steps == STALLED_STEPS_BEFORE_HITS:
+                event.until_closed.close()
+            elif event.num_stalled_steps == STALLED_STEPS_BEFORE_ERROR:
+                failures[event.request] = Outcome.FAILED
+        self._end_with_error(failures, outputs)
+
+    def _end_with_error(self, failures: dict[Request, Outcome], outputs: OutputsByClient) -> None:
+        if not failures:
+            return
+        for request in failures:
+            self._transfers.refuse_stores(request.request_id)
+        preemption.finish_with_error(self._scheduler, failures, NAN_ERROR, outputs)
+        for request, outcome in failures.items():
+            self._close_event(self.open_events[request.request_id], outcome)
 
     def _close_ended_events(self) -> None:
         for event in list(self.open_events.values()):

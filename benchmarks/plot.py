@@ -1,4 +1,4 @@
-"""Draws the first table of docs/performance.md, which is where the figures are kept."""
+"""Draws the table of zeroing times in docs/performance.md, which is where the figures are kept."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-_TIMES = r"[\d,.]+ / [\d,.]+ / ([\d,.]+) ± [\d.]+"
+_TIMES = r"([\d,.]+) ± [\d.]+"
 _ROW = re.compile(rf"^\| (\w+) \| ([\d,]+) \| {_TIMES} \| {_TIMES} \| (\S+)", re.MULTILINE)
 
 
@@ -17,7 +17,7 @@ def main() -> None:
 
     # Text stays text, and the file changes only when the figures do.
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kvscrub"})
-    figure, axes = plt.subplots(figsize=(7, 5.4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
     axes.hlines(labels, ours, stock, color="0.75", zorder=1)
     axes.scatter(stock, labels, color="0.45", marker="s", label="vLLM 0.35")
     axes.scatter(ours, labels, color="tab:blue", label="kvscrub")

@@ -1,4 +1,4 @@
-"""The tables in docs/ascend-writes.md are what the model counts."""
+"""The tables of device calls in docs/performance.md are what the model counts."""
 
 import pytest
 
@@ -40,7 +40,7 @@ def count(device, zeroer, groups):
 def assert_documented(rows, pytestconfig):
     text = "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in rows)
     print(text)
-    assert text in (pytestconfig.rootpath / "docs/ascend-writes.md").read_text()
+    assert text in (pytestconfig.rootpath / "docs/performance.md").read_text()
 
 
 @pytest.mark.npu_model("310P", "A2")

@@ -1,4 +1,4 @@
-"""The KV connectors that vllm-ascend ships. `docs/connectors.md` has the evidence."""
+"""The KV connectors that vllm-ascend ships. `docs/development.md` has the evidence."""
 
 from dataclasses import replace
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""How a KV connector's transfers relate to a clear. `docs/connectors.md` has the evidence."""
+"""How a KV connector's transfers relate to a clear. `docs/development.md` has the evidence."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,24 +1,27 @@
 """What kvscrub needs from vLLM, and how each release spells it.
 
-| Module             | What it holds                                                             |
-|--------------------|---------------------------------------------------------------------------|
-| `protocols`        | The members of vLLM's classes that every supported release has            |
-| `probes`           | The attributes that only some releases have, and where each is defined    |
-| `features`         | Changes in vLLM's behaviour that no attribute shows                       |
-| `safe_classes`     | The cache specs and managers whose blocks are known to be safe to clear   |
-| `connectors`       | The KV connectors that are known, and how each one transfers              |
-| `connector_probes` | The private attributes of connectors that kvscrub uses                    |
-| `load_streams`     | The connectors whose loads can wait for a clear on the GPU                |
-| `engine`           | Typed functions over the engine core and the scheduler's output           |
-| `preemption`       | Dropping a request's output, preempting it and ending it between steps    |
-| `salts`            | Undoing vLLM's rewrites of a request's `cache_salt`                       |
-| `sampling`         | Where the runners compute logits and sample from them                     |
-| `v1_requests`      | Undoing dropped steps in the state that the V1 runner keeps for a request |
-| `worker`           | Typed functions over a worker                                             |
-| `runner`           | The adapter for vLLM's V1 and V2 model runners                            |
-| `block_tables`     | The rows of the runners' block tables                                     |
-| `views`            | The three ways in which releases bind the cache to layers                 |
-| `bindings`         | Noticing that a layer was bound to new cache tensors                      |
-| `ray_actors`       | The environment variables that vLLM copies to Ray actors                  |
-| `versions`         | The releases that are tested                                              |
+| Module                | What it holds                                                          |
+|-----------------------|------------------------------------------------------------------------|
+| `protocols`           | The members of vLLM's classes that every supported release has         |
+| `probes`              | The attributes that only some releases have, and where each is defined |
+| `features`            | Changes in vLLM's behaviour that no attribute shows                    |
+| `safe_classes`        | The cache specs and managers whose blocks are safe to clear            |
+| `connectors`          | The KV connectors that are known, and how each one transfers           |
+| `connector_probes`    | The private attributes of connectors that kvscrub uses                 |
+| `connector_internals` | Typed functions over those attributes                                  |
+| `connector_patches`   | Finding the code that a connector's package has put into a worker      |
+| `load_streams`        | The connectors whose loads can wait for a clear on the GPU             |
+| `engine`              | Typed functions over the engine core and the scheduler's output        |
+| `preemption`          | Dropping a request's output, preempting it and ending it between steps |
+| `salts`               | Undoing vLLM's rewrites of a request's `cache_salt`                    |
+| `sampling`            | Where the runners compute logits and sample from them                  |
+| `lm_head`             | Whether a CUDA graph can stand in for a model's `compute_logits`       |
+| `v1_requests`         | Undoing dropped steps in the V1 runner's state for a request           |
+| `worker`              | Typed functions over a worker                                          |
+| `runner`              | The adapter for vLLM's V1 and V2 model runners                         |
+| `block_tables`        | The rows of the runners' block tables                                  |
+| `views`               | The three ways in which releases bind the cache to layers              |
+| `bindings`            | Noticing that a layer was bound to new cache tensors                   |
+| `ray_actors`          | The environment variables that vLLM copies to Ray actors               |
+| `versions`            | The releases that are tested                                           |
 """

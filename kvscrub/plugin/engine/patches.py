@@ -28,7 +28,8 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     yield Patch(scheduler, "add_request", scrubber.add_request)
     yield Patch(scheduler, "set_pause_state", scrubber.set_pause_state)
     yield Patch(engine, "collective_rpc", scrubber.collective_rpc)
-    # A reset must know which connectors have emptied their stores.
+    # A reset must know which connectors have emptied their stores. Before 0.34, it can also stop
+    # an `OffloadingConnector` whose stores are running.
     for member in dict.fromkeys([*plan.outermost, *plan.with_own_cache]):
         yield Patch(member, "reset_cache", partial(scrubber.transfers.reset_cache, member))
     if not scrubber.ledger.is_kept:
@@ -58,7 +59,7 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     if scrubber.retention and has_busy_loop(engine):
         yield Patch(require(engine, "input_queue"), "get", scrubber.wait_for_input)
 
-    # A window frees a block that is still in use. This can go with support for 0.25.
+    # A window frees a block that is still in use. This can go when 0.26 is the oldest release.
     if early_frees.is_needed(scheduler):
         keep_blocks = partial(early_frees.ignore_tokens_in_flight, scheduler)
         yield Patch(coordinator, "remove_skipped_blocks", keep_blocks)
@@ -96,7 +97,7 @@ def _connector_patches(scrubber: Scrubber, connector: KVConnector) -> Iterator[P
         if connector_probes.HYBRID_REQUEST_FINISHED.exists_on(member):
             yield Patch(member, connector_probes.HYBRID_REQUEST_FINISHED.name, start_lease)
 
-    # A prefix hit comes without its recurrent state. This can go with support for 0.26.
+    # A prefix hit comes without its recurrent state. This can go when 0.27 is the oldest release.
     # A NIXL decode node always loads the state, and would lose its attention layers' local hits.
     if hybrid_hits.is_needed(manager.coordinator) and not plan.always_loads_state:
         common_hit = partial(hybrid_hits.same_hit_for_each_group, manager.coordinator)

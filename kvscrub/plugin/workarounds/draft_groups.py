@@ -124,7 +124,7 @@ def _flags_improve_hits(
     """True for the two kinds of hybrid in which the flags were measured to help.
 
     In the others they lose hits or change nothing. Connectors read the flags too, and that is
-    untested. `docs/recurrent-models.md` has the measurements.
+    untested.
     """
     from vllm.v1.kv_cache_interface import FullAttentionSpec
 

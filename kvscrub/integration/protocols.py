@@ -64,6 +64,7 @@ class ModelConfig(Protocol):
 
 class ParallelConfig(Protocol):
     data_parallel_index: int
+    data_parallel_size: int
     distributed_executor_backend: object
     pipeline_parallel_size: int
     prefill_context_parallel_size: int

@@ -56,7 +56,11 @@ def _wrapped(owner: object, name: str, wrapper: Callable[..., object]) -> Callab
     if inspect.ismethod(method) and method.__self__ is owner and name not in vars(owner):
 
         class LookUpAtEachCall:
-            """The owner's class can be given a new method after start-up."""
+            """The owner's class can be given a new method after start-up.
+
+            Calling an instance reads this property, which gives the class's present function, and
+            then calls that.
+            """
 
             owner_class = type(owner)
             __call__ = property(operator.attrgetter(f"owner_class.{name}"))

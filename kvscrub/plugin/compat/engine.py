@@ -33,6 +33,14 @@ def has_busy_loop(engine: EngineCore) -> bool:
     return probes.BUSY_LOOP.exists_on(engine)
 
 
+def step_inside_call(engine: EngineCore) -> None:
+    """Take one step of a busy loop, from inside a call that the loop is handling."""
+    require(engine, "_process_engine_step")()
+    # A step puts aside the calls that arrive during it. An idle loop would never look there.
+    while deferred := probes.DEFERRED_INPUTS.read(engine):
+        require(engine, "input_queue.queue").appendleft(deferred.pop())
+
+
 class PendingPause:
     """A pause that still waits for steps to end. Create it when `pause_scheduler` returns."""
 
@@ -159,7 +167,7 @@ def request_in_allocation() -> Request | None:
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "allocate_slots":
         frame = frame.f_back
-    return frame.f_locals["request"] if frame else None
+    return frame.f_locals.get("request") if frame else None
 
 
 def block_tables(step: SchedulerOutput) -> list[Sequence[list[int]]]:

@@ -1,5 +1,6 @@
 """Every attribute that only some of vLLM's releases or classes have, and where it is defined."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import Future
 from typing import Protocol
@@ -66,6 +67,9 @@ CALL_UTILITY: Probe[Callable[..., object]] = Probe(
     "call_utility", Definition("vllm.v1.engine.core_client:SyncMPClient")
 )
 BUSY_LOOP: Probe[object] = Probe("run_busy_loop", Definition(f"{_ENGINE}:EngineCoreProc"))
+DEFERRED_INPUTS: Probe[deque[object]] = Probe(
+    "_deferred_inputs", Definition(f"{_ENGINE}:EngineCoreProc", since="0.34")
+)
 SET_CACHE_RECLAIMABLE: Probe[Callable[[bool], None]] = Probe(
     "_set_kv_cache_reclaimable", Definition(f"{_ENGINE}:EngineCore", since="0.34")
 )

@@ -7,9 +7,9 @@ is on, or if a client has asked to `erase` it. Such a block passes through two s
     released, evicted  ->  due  ->  flushed  ->  on a step's list, or in a call to the workers
     or erased
 
-It is `due` until a step has told the KV connector to end its stores from the block. Whether it may
-be cleared is decided when it leaves a set, and not when it enters one, because in between it can be
-hit or handed out again.
+A block is `flushed` once no store can be reading it. With a KV connector, that can take a step
+that tells the connector to end its stores. Whether a block may be cleared is decided when it
+leaves a set, and not when it enters one, because in between it can be hit or handed out again.
 """
 
 from array import array
@@ -64,8 +64,9 @@ class Ledger:
         self._can_clear_early = can_clear_early
         self._is_free_mode = is_free_mode and can_clear_early
         self.is_kept = False
-        """While kvscrub is off or disabled, the ledger is told of nothing and stays empty."""
+        """While kvscrub is disabled, the ledger is told of nothing and stays empty."""
         self.has_seen_salt = False
+        self.has_missed_an_owner = False
         self.needs_owners = False
         """Whether to find the request that receives each block, which takes a microsecond."""
 
@@ -109,6 +110,7 @@ class Ledger:
         self.pool.evict_blocks(block_ids)
 
     def mark_due(self, block_ids: Iterable[int]) -> None:
+        """In free mode all of these blocks become due, and otherwise those that were erased."""
         if self._is_free_mode:
             self.due.update(block_ids)
         elif self._can_clear_early:
@@ -131,7 +133,7 @@ class Ledger:
         self.flushed |= clearable
         return clearable
 
-    def list_flushed(self, listed: StepIds) -> StepIds:
+    def append_flushed_to(self, listed: StepIds) -> StepIds:
         """Append to `listed` the flushed blocks that may still be cleared, each with its cause.
 
         The caller empties `flushed` once the list is on its way.
@@ -185,6 +187,7 @@ class Ledger:
             times[block_id] = inf
             causes[block_id] = marks[block_id] = 0
         if self.has_seen_salt:
+            self.has_missed_an_owner |= owner is None
             tenants, tenant = self._tenants, tenant_of_request(owner) if owner else NO_TENANT
             for block in blocks:
                 tenants[block.block_id] = tenant

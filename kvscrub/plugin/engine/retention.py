@@ -28,7 +28,7 @@ class Retention:
 
     def __init__(self, engine: EngineCore, seconds: float, ledger: Ledger, steps: Steps) -> None:
         self._engine, self._ledger, self._steps = engine, ledger, steps
-        self.seconds = seconds
+        self._seconds = seconds
         self._next_scan = -inf
         self._wants_step = False
         if not has_busy_loop(engine):
@@ -44,14 +44,14 @@ class Retention:
             self._wants_step = False
             self._steps.ask_for_step()
         # A block that a KV transfer holds is left for a later scan.
-        too_old = map(int, ledger.cached_since_before(now - self.seconds))
+        too_old = map(int, ledger.cached_since_before(now - self._seconds))
         not_held = (i for i in too_old if ledger.why_not_clear(i) is not Obstacle.HELD)
         if expired := set(islice(not_held, MOST_BLOCKS_BETWEEN_STEPS)):
             ledger.erase(expired, "retention")
         if len(expired) == MOST_BLOCKS_BETWEEN_STEPS:
             return True
         _, oldest = ledger.count_and_oldest()
-        self._next_scan = now + max(self.seconds - (oldest or 0), 0) + _SECONDS_BETWEEN_SCANS
+        self._next_scan = now + max(self._seconds - (oldest or 0), 0) + _SECONDS_BETWEEN_SCANS
         return False
 
     def evict_all_expired(self) -> None:
@@ -74,5 +74,5 @@ class Retention:
         if scheduler.get_kv_connector() is None:
             return False
         tables = chain(*map(scheduler.kv_cache_manager.get_block_ids, scheduler.requests))
-        held_by_others = {NULL_BLOCK}.union(*tables)
-        return pool.num_gpu_blocks - pool.get_num_free_blocks() > len(held_by_others)
+        of_requests = {NULL_BLOCK}.union(*tables)
+        return pool.num_gpu_blocks - pool.get_num_free_blocks() > len(of_requests)

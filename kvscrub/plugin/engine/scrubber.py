@@ -28,7 +28,9 @@ from kvscrub.plugin.engine.status import StatusReporter
 from kvscrub.plugin.engine.steps import Steps
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.engine.transfers.rules import TransferRules
+from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.ranks import is_one_of_launched_replicas
 from kvscrub.plugin.messages.rpc import call_workers, is_kvscrub_call
 from kvscrub.plugin.settings import OnNan, Settings
 from kvscrub.plugin.workarounds.freed_entries import FreedEntries
@@ -37,7 +39,7 @@ _SECONDS_FOR_STORES = 10
 
 
 class Scrubber:
-    """Every engine has one. Until `enable` is called, it serves only status, reset and audit."""
+    """Until `enable` is called, it serves only status, reset and audit."""
 
     def __init__(self, engine: EngineCore, settings: Settings, plan: ConnectorPlan) -> None:
         self.engine, self.settings = engine, settings
@@ -97,7 +99,7 @@ class Scrubber:
             self._add_groups(output)
         # vLLM also runs steps with no tokens while the cache is asleep, so those clear nothing.
         if ledger.flushed and output.total_num_scheduled_tokens:
-            listed = ledger.list_flushed(StepIds.of(output.new_block_ids_to_zero))
+            listed = ledger.append_flushed_to(StepIds.of(output.new_block_ids_to_zero))
             if listed.freed:
                 output.new_block_ids_to_zero = listed
             ledger.flushed.clear()
@@ -151,7 +153,8 @@ class Scrubber:
             self.steps.callbacks_to_run.popleft()()
 
     def _needs_step(self) -> bool:
-        if self.steps.next.callbacks or self.steps.has_lost_steps():
+        steps = self.steps
+        if steps.next.callbacks or steps.callbacks_to_run or steps.has_lost_steps():
             return True
         # Some executors refuse every call while they sleep.
         return bool(self.ledger.due) and not self.engine.model_executor.is_sleeping
@@ -160,6 +163,7 @@ class Scrubber:
         """The workers may not have run these steps, so their flushes and clears are due again."""
         for step in self.steps.take_lost_steps():
             listed = StepIds.of(step.output.new_block_ids_to_zero)
+            # A new block has a hash that nothing wrote, and its last owner's data.
             self.ledger.erase(set(listed.without_freed()), "allocate")
             self.ledger.mark_due([*listed, *step.flushed])
         self.transfers.note_lost_flush()
@@ -274,12 +278,10 @@ class Scrubber:
         """Sleep calls this in a pause, and gives up the memory next, so finish every clear here."""
         has_succeeded = original(*args, **kwargs)
         self._clear_if_idle()
-        engine, deadline = self.engine, monotonic() + _SECONDS_FOR_STORES
-        is_still = engine.is_scheduler_paused() and not engine.scheduler.has_unfinished_requests()
-        if is_still and self.ledger.due and not engine.model_executor.is_sleeping:
-            self.steps.run_while(
-                lambda: (self.ledger.due or engine.batch_queue) and monotonic() < deadline
-            )
+        engine = self.engine
+        is_at_rest = engine.is_scheduler_paused() and not engine.scheduler.has_unfinished_requests()
+        if is_at_rest and self.ledger.due and not engine.model_executor.is_sleeping:
+            self._step_until_cleared()
         return has_succeeded
 
     def collective_rpc(
@@ -313,8 +315,24 @@ class Scrubber:
         if not has_steps_to_finish and not engine.scheduler.has_unfinished_requests():
             self._clear_now()
 
+    def _step_until_cleared(self) -> None:
+        """Take the empty steps that end a connector's stores from the blocks that are due."""
+        engine, deadline = self.engine, monotonic() + _SECONDS_FOR_STORES
+        # Under `external_launcher`, even an empty step waits for the other data-parallel ranks,
+        # which may have nothing to clear.
+        if not is_one_of_launched_replicas(engine.vllm_config):
+            self.steps.run_while(
+                lambda: (self.ledger.due or engine.batch_queue) and monotonic() < deadline
+            )
+        if self.ledger.due:
+            logger.warning(
+                "kvscrub has not zeroed %d freed blocks yet, because the KV connector may still be "
+                "storing them.",
+                len(self.ledger.due),
+            )
+
     def _can_clear_behind_steps_in_flight(self) -> bool:
-        """Whether none of them has tokens, and a call would reach the workers after them.
+        """Whether no step in flight has tokens, and a call would reach the workers after them.
 
         While requests wait, asynchronous scheduling always has such a step in flight.
         """
@@ -328,6 +346,11 @@ class Scrubber:
         # Otherwise only a step can flush the stores, and `has_requests` asks for one.
         if not self.transfers.may_be_storing_free_blocks():
             ledger.take_due(in_stores=())
-        listed = ledger.list_flushed(StepIds())
-        if not listed or all(call_workers(self.engine, worker_calls.clear_freed, listed)):
-            ledger.flushed.clear()
+        listed = ledger.append_flushed_to(StepIds())
+        try:
+            if not listed or all(call_workers(self.engine, worker_calls.clear_freed, listed)):
+                ledger.flushed.clear()
+        except Exception:
+            # If fault tolerance recovers the engine, a step will take these blocks.
+            ledger.mark_due(listed)
+            raise

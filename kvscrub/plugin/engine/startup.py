@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from types import ModuleType
 
@@ -13,7 +13,9 @@ from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
 from kvscrub.plugin.engine import support
 from kvscrub.plugin.engine.audit import audit
 from kvscrub.plugin.engine.patches import PATCHES, engine_patches
+from kvscrub.plugin.engine.pause import Pauses
 from kvscrub.plugin.engine.scrubber import Scrubber
+from kvscrub.plugin.engine.steps import Steps
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import engine_calls, worker_calls
@@ -21,6 +23,7 @@ from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.messages.strict import StrictModeError
 from kvscrub.plugin.patching import Attachment, Patches, after_assignment
+from kvscrub.plugin.registration import NOT_LOADED
 from kvscrub.plugin.settings import Mode, Settings, describe_misspelt_names
 from kvscrub.plugin.workarounds.freed_entries import FreedEntries, groups_with_windows
 
@@ -67,10 +70,11 @@ def install_features(engine: EngineCore, scheduler: Scheduler) -> None:
     # A plugin can replace the scheduler after the constructor has ended.
     PATCHES.get_or(engine, Patches()).uninstall()
     settings = _SETTINGS.get(engine)
+    if settings.mode is Mode.OFF:
+        _add_handlers_while_off(engine)
+        return
     with _shutting_down_on_error(engine.model_executor):
-        if settings.mode is Mode.OFF:
-            scrubber = Scrubber(engine, settings, ConnectorPlan(None, engine.vllm_config, settings))
-        elif require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
+        if require(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
             scrubber = _start_with_cache(engine, settings)
         else:
             scrubber = _start_without_cache(engine, settings)
@@ -130,18 +134,33 @@ def _freed_entries(engine: EngineCore) -> FreedEntries | None:
 def _add_handlers(engine: EngineCore, scrubber: Scrubber) -> None:
     engine_calls.status.add_handler(engine, scrubber.status.status)
     engine_calls.recent_status.add_handler(engine, scrubber.status.recent_status)
-    engine_calls.acquire_lock.add_handler(engine, scrubber.pauses.acquire_lock)
-    engine_calls.expire_lock.add_handler(engine, scrubber.pauses.expire_lock)
-    engine_calls.release_lock.add_handler(engine, scrubber.pauses.release_lock)
-    engine_calls.pause.add_handler(engine, scrubber.pauses.pause)
-    engine_calls.holds_pause.add_handler(engine, scrubber.pauses.holds_pause)
-    engine_calls.resume.add_handler(engine, scrubber.pauses.resume)
     engine_calls.check_can_reset.add_handler(engine, scrubber.resetter.check_can_reset)
     engine_calls.reset_prefix_cache.add_handler(engine, scrubber.resetter.reset_prefix_cache)
     engine_calls.reset.add_handler(engine, scrubber.resetter.reset)
     engine_calls.check_can_forget.add_handler(engine, scrubber.forgetter.check_can_forget)
     engine_calls.forget.add_handler(engine, scrubber.forgetter.forget)
     engine_calls.audit.add_handler(engine, partial(audit, engine, scrubber.ledger))
+    _add_pause_handlers(engine, scrubber.pauses)
+
+
+def _add_handlers_while_off(engine: EngineCore) -> None:
+    """An earlier engine in this process has loaded the plugin. This one may have any scheduler."""
+    status = partial(call_workers, engine, worker_calls.status)
+    engine_calls.status.add_handler(engine, status)
+    engine_calls.recent_status.add_handler(engine, cache(status))
+    engine_calls.check_can_reset.add_handler(engine, lambda abort: NOT_LOADED)
+    engine_calls.check_can_forget.add_handler(engine, lambda tenant: NOT_LOADED)
+    engine_calls.audit.add_handler(engine, lambda tenant: NOT_LOADED)
+    _add_pause_handlers(engine, Pauses(engine, Steps(engine)))
+
+
+def _add_pause_handlers(engine: EngineCore, pauses: Pauses) -> None:
+    engine_calls.acquire_lock.add_handler(engine, pauses.acquire_lock)
+    engine_calls.expire_lock.add_handler(engine, pauses.expire_lock)
+    engine_calls.release_lock.add_handler(engine, pauses.release_lock)
+    engine_calls.pause.add_handler(engine, pauses.pause)
+    engine_calls.holds_pause.add_handler(engine, pauses.holds_pause)
+    engine_calls.resume.add_handler(engine, pauses.resume)
 
 
 def _log_enabled(workers: list[WorkerStatus]) -> None:

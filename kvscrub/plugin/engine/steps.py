@@ -12,8 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from kvscrub.integration.attributes import require
-from kvscrub.plugin.compat.engine import has_busy_loop
+from kvscrub.plugin.compat.engine import has_busy_loop, step_inside_call
 from kvscrub.plugin.compat.protocols import EngineCore, SchedulerOutput
 
 Callback: TypeAlias = Callable[[], None]
@@ -80,7 +79,10 @@ class Steps:
         return step
 
     def has_lost_steps(self) -> bool:
-        """Ask only between steps, when the engine's queue has every step that will still end."""
+        """This is exact when a step is about to be scheduled.
+
+        At other times, a step that waits for a grammar can be missing from the queue too.
+        """
         return len(self.in_flight) > len(self._engine.batch_queue or ())
 
     def take_lost_steps(self) -> list[Step]:
@@ -98,7 +100,7 @@ class Steps:
         engine = self._engine
         while condition():
             if has_busy_loop(engine):
-                require(engine, "_process_engine_step")()
+                step_inside_call(engine)
                 continue
             saved = engine.step_fn
             if not isinstance(saved, _SavedOutputs):

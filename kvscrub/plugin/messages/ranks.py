@@ -29,6 +29,10 @@ def is_launched_externally(config: VllmConfig) -> bool:
     return config.parallel_config.distributed_executor_backend == "external_launcher"
 
 
+def is_one_of_launched_replicas(config: VllmConfig) -> bool:
+    return is_launched_externally(config) and config.parallel_config.data_parallel_size > 1
+
+
 def ranks_in_step(config: VllmConfig) -> Sequence[int]:
     """Return the ranks whose schedulers must match this one's, itself included, or none."""
     parallel = config.parallel_config

@@ -14,7 +14,7 @@ from kvscrub.plugin.patching import Patch, Patches, replaced
 from kvscrub.plugin.worker import cache
 from kvscrub.plugin.worker.prepare import prepare
 from kvscrub.plugin.worker.state import STATE
-from kvscrub.plugin.worker.step import Step
+from kvscrub.plugin.worker.step import WorkerStep
 
 
 def _table(wrapper: WorkerWrapperBase) -> Iterator[Patch]:
@@ -30,7 +30,7 @@ def _table(wrapper: WorkerWrapperBase) -> Iterator[Patch]:
     if state.runs_as_stock or not (state.has_started or check or state.rewinder):
         return
 
-    runner, step = worker.model_runner, Step(state, worker.model_runner)
+    runner, step = worker.model_runner, WorkerStep(state, worker.model_runner)
     if state.is_enabled:
         # Follows new cache tensors, flushes stores, and checks that the step's list was cleared.
         yield Patch(runner, "execute_model", step.execute_model)

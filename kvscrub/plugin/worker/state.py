@@ -87,6 +87,7 @@ class WorkerState:
         """Drop everything that refers to the cache or the model."""
         self.close_zeroer()
         self.bindings = self.transfer_order = self.logits_check = self.other_zeroer = None
+        self.rewinder = self.graph_guard = None
 
 
 STATE: Attachment[WorkerState] = Attachment("state")

@@ -26,7 +26,7 @@ from kvscrub.plugin.worker.zeroer import follow_new_tensors
 Method = Callable[..., object]
 
 
-class Step:
+class WorkerStep:
     """Each public method wraps one of vLLM's, and takes that as its first argument."""
 
     def __init__(self, state: WorkerState, runner: ModelRunner) -> None:

@@ -7,6 +7,7 @@ import pytest
 from tests.engines import inspector, scenarios
 from tests.engines.offloading import OFFLOADING, SIMPLE, connector_config, offload_to_host_memory
 from tests.engines.processes import FORKED
+from tests.engines.releases import needs_0_36
 from tests.plugin.workarounds.test_aborts import Session
 
 pytestmark = pytest.mark.hooks
@@ -56,6 +57,20 @@ async def sleep(llm):
     await anext(stream)
 
 
+async def ask_during_the_pause(llm):
+    """While the engine waits for a step, vLLM puts aside any call that arrives."""
+    for _ in range(5):
+        stream = await start_request(llm, 100)
+        await llm.pause_generation(mode="keep", clear_cache=False)
+        pause, calls = asyncio.ensure_future(llm.pause_generation(mode="keep")), []
+        while not pause.done():
+            calls.append(asyncio.ensure_future(llm.is_sleeping()))
+            await asyncio.sleep(0.002)
+        await asyncio.wait_for(asyncio.gather(pause, *calls), _PATIENCE_SECONDS)
+        await llm.resume_generation()
+        await stream.aclose()
+
+
 def operate(model, options, scenario, arguments):
     async def with_engine():
         with scenarios.async_engine(model, options) as llm:
@@ -67,8 +82,8 @@ def operate(model, options, scenario, arguments):
         asyncio.run(with_engine())
 
 
-def run(host, connector, settings, scenario, *arguments):
-    options = host.engine_defaults | {
+def run(host, connector, settings, scenario, *arguments, **options):
+    options |= host.engine_defaults | {
         "kv_transfer_config": connector_config(connector),
         "worker_extension_cls": inspector.NAME,
         "worker_cls": "tests.engines.sleeper.CountingWorker",
@@ -96,3 +111,10 @@ def test_the_blocks_of_kept_requests_are_zeroed_before_the_call_returns(
     cpu_host, scenario, settings
 ):
     run(cpu_host, OFFLOADING, settings, scenario)
+
+
+@pytest.mark.slow
+@needs_0_36
+def test_calls_that_arrive_during_those_steps_are_answered(cpu_host):
+    settings = FREE_MODE | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    run(cpu_host, OFFLOADING, settings, ask_during_the_pause, distributed_executor_backend="mp")

@@ -21,7 +21,7 @@ def replaced_methods(engine):
     owners = engine.core, engine.scheduler, manager, manager.coordinator, engine.pool
     return {
         (id(owner), name): value
-        for owner in (*owners, *with_members(engine.scheduler.connector))
+        for owner in (*owners, *filter(None, with_members(engine.scheduler.connector)))
         for name, value in vars(owner).items()
         if callable(getattr(type(owner), name, None))
     }
@@ -46,6 +46,31 @@ def test_traffic_adds_no_patch_and_one_call_removes_them_all(cpu_host):
     connector = offloading.connector_config(offloading.OFFLOADING)
     options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
     cpu_host.run(use_every_feature, cpu_host.model("dense"), options, environment=EVERY_SETTING)
+
+
+def start_with_kvscrub_off(model, options):
+    with driving(model, options, watched=False) as engine:
+        with pytest.raises(kvscrub.KVScrubError, match="KVSCRUB_MODE is off"):
+            kvscrub.reset(engine.llm)
+        return engine.status["mode"], list(replaced_methods(engine))
+
+
+def test_an_engine_in_which_kvscrub_is_off_has_no_patch(cpu_host):
+    arguments = start_with_kvscrub_off, cpu_host.model("dense"), cpu_host.engine_defaults
+    assert cpu_host.run(*arguments, environment={"KVSCRUB_MODE": "off"}) == ("off", [])
+
+
+def forget_after_an_allocation_by_a_plugin(model, options):
+    with driving(model, options, watched=False) as engine:
+        engine.ask([5], 1, salt="tenant")
+        engine.pool.get_new_blocks(1)
+        return kvscrub.forget(engine.llm, "tenant")["not_reached"]
+
+
+def test_a_receipt_admits_to_blocks_whose_owner_was_not_found(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    (place,) = cpu_host.run(forget_after_an_allocation_by_a_plugin, *arguments)
+    assert "outside vLLM's allocate_slots" in place
 
 
 def calls_in_a_decode_step(engine, salts):

@@ -61,6 +61,7 @@ class Scan:
         self._hashes: dict[int, bytes | None] = {}
 
     def first_bad_block(self, request: Request) -> Block | None:
+        """Return the earliest non-finite block that the request holds, or has the hash of."""
         tables = self._tables[request.request_id]
         firsts = (next(filter(self.non_finite.__contains__, table), None) for table in tables)
         found = [self._held[block_id] for block_id in firsts if block_id is not None]
@@ -74,7 +75,10 @@ class Scan:
         return min(found, key=lambda b: (b.end, self.non_finite[b.block_id]), default=None)
 
     def blocks_after(self, request: Request, token: int, only_own: bool) -> Iterator[int]:
-        """Return the request's blocks that reach past `token`, which may include the null block."""
+        """Return the request's blocks that reach past `token`, which may include the null block.
+
+        With `only_own`, leave out the cached blocks that it neither holds nor has written.
+        """
         tables = zip(self._tables[request.request_id], self._block_sizes, strict=True)
         hashes = request.block_hashes[token // self._pool.hash_block_size :]
         cached = self._with_hashes(hashes, self._own_by_hash if only_own else self._by_hash)

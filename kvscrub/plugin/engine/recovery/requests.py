@@ -115,7 +115,7 @@ class NanRecovery:
         failures = {one: outcome for one in with_nan if (outcome := self._reason_to_end(one))}
         steps_to_undo = Counter(request.request_id for request in with_nan)
         scan = Scan(self._engine, with_nan, steps)
-        bad_ids = self._evict_and_preempt(with_nan, scan, steps_to_undo)
+        bad_ids = self._evict_and_preempt(with_nan, scan, steps_to_undo, are_holders=False)
 
         self._end_with_error(failures, outputs)
         scan.remember_hashes()
@@ -130,16 +130,21 @@ class NanRecovery:
         # A holder has computed bad blocks of its own, which yet other requests can hold.
         while holders := running_holders(self._scheduler, bad_ids):
             scan = Scan(self._engine, holders, steps)
-            bad_ids |= self._evict_and_preempt(holders, scan, steps_to_undo)
+            bad_ids |= self._evict_and_preempt(holders, scan, steps_to_undo, are_holders=True)
         call_workers(self._engine, worker_calls.undo_steps, dict(steps_to_undo))
 
     def _evict_and_preempt(
-        self, requests: Sequence[Request], scan: Scan, steps_to_undo: Counter[str]
+        self,
+        requests: Sequence[Request],
+        scan: Scan,
+        steps_to_undo: Counter[str],
+        are_holders: bool,
     ) -> set[int]:
         """Erase each request's blocks from its first bad one on, and drop its later outputs.
 
         Return the blocks whose other holders must restart too. Those are the non-finite ones, and
         those that were computed from them, because attention can turn a NaN into a number.
+        `are_holders` says that these requests hold such a block, and had no NaN themselves.
         """
         to_erase, bad_ids = set(scan.non_finite), set(scan.non_finite)
         for request in requests:
@@ -149,10 +154,11 @@ class NanRecovery:
                 event = _Event(request, origin, request.num_tokens, hit_tokens)
                 self.open_events[request.request_id] = event
             event.first_bad_end = block.end if block else None
+            if block or are_holders:
+                computed_from = max(block.start if block else 0, hit_tokens)
+                bad_ids.update(scan.blocks_after(request, computed_from, only_own=True))
             if block:
                 from_token = block.start
-                computed_from = max(from_token, hit_tokens)
-                bad_ids.update(scan.blocks_after(request, computed_from, only_own=True))
             elif scan.is_complete or self._on_nan is OnNan.RECOVER:
                 # The shared blocks are finite, or the recomputation will show whether they are not.
                 from_token = event.hit_tokens

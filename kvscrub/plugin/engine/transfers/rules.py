@@ -67,9 +67,8 @@ class TransferRules:
         skip_our_clear, skip_every_clear = self._stores.take_unflushable(), set[int]()
         if self.plan.with_unordered_loads:
             new_blocks.update(dict.fromkeys(self._unordered_loads.take_never_loaded(step)))
-            of_any_load, at_risk_from_vllm = self._unordered_loads.take_targets()
-            skip_our_clear |= of_any_load
-            skip_every_clear |= at_risk_from_vllm
+            load_targets, skip_every_clear = self._unordered_loads.take_targets()
+            skip_our_clear |= load_targets
         # The connector never sees a block that is taken back, so it flushes none of its earlier
         # stores, and the next step can give it to a load while this step's clear is still queued.
         taken_back, self._taken_back = self._taken_back, set()

@@ -1,10 +1,10 @@
 """Typed functions over the engine core, its scheduler and the scheduler's output."""
 
-import inspect
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from itertools import chain
+from types import FrameType
 
 import numpy as np
 
@@ -157,17 +157,21 @@ def _waits_for_its_turn(scheduler: Scheduler, request: Request) -> bool:
     return request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
 
-def request_in_allocation() -> Request | None:
-    """Return the request for which `KVCacheManager.allocate_slots` is taking blocks from the pool.
+def request_in_allocation(caller: FrameType | None, scheduler: Scheduler) -> Request | None:
+    """Return the request for which `caller`, or a function above it, takes blocks from the pool.
 
-    The pool is not told, and some blocks never appear in a block table. A wrapper on that method
-    would run for every request in every step, so read its argument from the stack, which costs
-    time only when blocks are handed out.
+    The pool is not told, and some blocks never appear in a block table. A wrapper on
+    `allocate_slots` would run for every request in every step. So read the argument that each of
+    vLLM's cache managers has, which costs time only when blocks are handed out.
     """
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "allocate_slots":
-        frame = frame.f_back
-    return frame.f_locals.get("request") if frame else None
+    while caller:
+        variables = caller.f_locals
+        if "request_id" in variables:
+            return scheduler.requests.get(variables["request_id"])
+        if caller.f_code.co_name == "allocate_slots":
+            return variables.get("request")
+        caller = caller.f_back
+    return None
 
 
 def block_tables(step: SchedulerOutput) -> list[Sequence[list[int]]]:

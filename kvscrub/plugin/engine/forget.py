@@ -181,6 +181,6 @@ class Forgetter:
         if stores_auxiliary_outputs(config):
             places.append("the store of auxiliary outputs, such as routed experts")
         if self._ledger.has_missed_an_owner:
-            places.append("any blocks that a plugin handed out outside vLLM's allocate_slots")
+            places.append("any blocks that a plugin handed out outside vLLM's cache managers")
         # What was not cleared when another request received it can still be the tenant's.
         return places + distinct_limits(call_workers(self._engine, worker_calls.status))

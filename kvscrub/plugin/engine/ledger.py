@@ -23,7 +23,6 @@ import numpy as np
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.step_ids import Cause, StepIds
-from kvscrub.plugin.compat.engine import request_in_allocation
 from kvscrub.plugin.compat.protocols import KVCacheBlock, Request, Scheduler
 from kvscrub.plugin.compat.salts import client_salt
 from kvscrub.plugin.messages.forget import NO_TENANT, Tenant, tenant_of
@@ -68,7 +67,7 @@ class Ledger:
         self.has_seen_salt = False
         self.has_missed_an_owner = False
         self.needs_owners = False
-        """Whether to find the request that receives each block, which takes a microsecond."""
+        """Whether to find the request that receives each block."""
 
         self.new_blocks: dict[int, Request | None] = {}
         """The blocks that were handed out for the step being scheduled, and their owners."""
@@ -177,8 +176,7 @@ class Ledger:
             _TENANT.set(request, tenant_of(salt))
             self.has_seen_salt = self.needs_owners = True
 
-    def note_allocated(self, blocks: list[KVCacheBlock]) -> None:
-        owner = request_in_allocation() if self.needs_owners else None
+    def note_allocated(self, blocks: list[KVCacheBlock], owner: Request | None) -> None:
         new_blocks, times = self.new_blocks, self._released_at
         causes, marks = self._causes, self._marks
         for block in blocks:

@@ -5,12 +5,18 @@ Each public method wraps vLLM's method of the same name, which it receives as `o
 shows in a small model's speed, so they test for work before they call a client.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from time import monotonic
 
 from kvscrub.integration.step_ids import StepIds
-from kvscrub.plugin.compat.engine import block_tables, can_queue_calls, has_busy_loop
+from kvscrub.plugin.compat.engine import (
+    block_tables,
+    can_queue_calls,
+    has_busy_loop,
+    request_in_allocation,
+)
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
     KVCacheBlock,
@@ -42,7 +48,7 @@ class Scrubber:
     """Until `enable` is called, it serves only status, reset and audit."""
 
     def __init__(self, engine: EngineCore, settings: Settings, plan: ConnectorPlan) -> None:
-        self.engine, self.settings = engine, settings
+        self.engine, self.settings, self._scheduler = engine, settings, engine.scheduler
         self.ledger = Ledger(
             engine.scheduler,
             is_free_mode=settings.clears_freed_blocks,
@@ -198,8 +204,10 @@ class Scrubber:
     def get_new_blocks(
         self, original: Callable[[int], list[KVCacheBlock]], num_blocks: int
     ) -> list[KVCacheBlock]:
-        blocks = original(num_blocks)
-        self.ledger.note_allocated(blocks)
+        blocks, owner = original(num_blocks), None
+        if self.ledger.needs_owners:
+            owner = request_in_allocation(sys._getframe(1), self._scheduler)
+        self.ledger.note_allocated(blocks, owner)
         self.transfers.note_allocated(blocks)
         return blocks
 

@@ -70,7 +70,7 @@ def forget_after_an_allocation_by_a_plugin(model, options):
 def test_a_receipt_admits_to_blocks_whose_owner_was_not_found(cpu_host):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults
     (place,) = cpu_host.run(forget_after_an_allocation_by_a_plugin, *arguments)
-    assert "outside vLLM's allocate_slots" in place
+    assert "outside vLLM's cache managers" in place
 
 
 def calls_in_a_decode_step(engine, salts):

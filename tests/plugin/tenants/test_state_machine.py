@@ -99,9 +99,9 @@ def only_hashed_blocks(patches):
 def a_tenant_kept_after_reuse(patches):
     note_allocated = Ledger.note_allocated
 
-    def keep_some_tenants(ledger, blocks):
+    def keep_some_tenants(ledger, blocks, owner):
         before = {block.block_id: ledger._tenants[block.block_id] for block in blocks}
-        note_allocated(ledger, blocks)
+        note_allocated(ledger, blocks, owner)
         for block_id, tenant in before.items():
             if block_id % 2 and not ledger._tenants[block_id]:
                 ledger._tenants[block_id] = tenant

@@ -29,12 +29,14 @@ def _pull_lease(connector: object, request_id: str) -> float:
 
 
 _PULLED = replace(kinds.ORDERED, lease=_abort_timeout)
+_PULLED_THROUGH_HOST = replace(_PULLED, keeps_cache=True)
 _PEER_TO_PEER: ConnectorTable = {
     "hisparse_pd._HiSparseMooncakePullConnector": kinds.USES_FREED_BLOCKS,
     "mooncake.connector.MooncakePullConnector": replace(_PULLED, lease=_pull_lease),
     "mooncake.connector.MooncakePushConnector": kinds.pushed_by_producer,
     "mooncake_connector.MooncakeConnector": _PULLED,
-    "mooncake_d2rh_connector.MooncakeD2RHConnectorV1": replace(_PULLED, keeps_cache=True),
+    "mooncake_d2rh_connector.MooncakeConnector": _PULLED_THROUGH_HOST,
+    "mooncake_d2rh_connector.MooncakeD2RHConnectorV1": _PULLED_THROUGH_HOST,
     "mooncake_hybrid_connector.MooncakeConnector": _PULLED,
     "mooncake_layerwise_connector.MooncakeLayerwiseConnector": kinds.pushed_by_producer,
     "mooncake_sfa.connector.MooncakeSFACompatibleConnector": kinds.USES_FREED_BLOCKS,
@@ -46,6 +48,9 @@ _POOLS: ConnectorTable = {
     "kv_offload.native.offloading_connector.AscendOffloadingConnector": kinds.OFFLOADING,
     "kv_offload.preempt_offload.preempt_offload_connector.PreemptOffloadConnectorV1": (
         _STORES_AFTER_FREE
+    ),
+    "kv_offload.simple.simple_cpu_offload_connector.AscendSimpleCPUOffloadConnector": (
+        kinds.ORDERED_WITH_CACHE
     ),
     "recompute_cpu_offload.recompute_cpu_offload_connector.RecomputeCPUOffloadConnectorV1": (
         _STORES_AFTER_FREE

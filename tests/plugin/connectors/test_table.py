@@ -54,6 +54,8 @@ def test_every_registered_connector_has_a_row_that_names_its_real_class(registry
     assert len(registered) > 5
 
     def has_row(package, name):
+        if package.endswith(".kv_p2p.mooncake.connector") and name == "MooncakeConnector":
+            name = "MooncakePullConnector"  # vllm-ascend 0.30 also registers it under this alias.
         if name in ALIASES:
             return any(row.startswith(name) for _, row in defined)
         return any(module.startswith(package) and row == name for module, row in defined)

@@ -35,8 +35,9 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     if not scrubber.ledger.is_kept:
         return
 
-    # The step.
-    yield Patch(scheduler, "has_requests", scrubber.has_requests)
+    # The step. `has_requests` decides whether there is one, and asks the first of these only if no
+    # request is unfinished, so a busy engine does not pay for it.
+    yield Patch(scheduler, "has_finished_requests", scrubber.has_finished_requests)
     yield Patch(scheduler, "schedule", scrubber.schedule)
     yield Patch(scheduler, "update_from_output", scrubber.update_from_output)
     yield Patch(engine, "post_step", scrubber.post_step)

@@ -78,8 +78,8 @@ class Scrubber:
 
     # One step.
 
-    def has_requests(self, original: Callable[[], bool]) -> bool:
-        """The engine takes a step only if this is true."""
+    def has_finished_requests(self, original: Callable[[], bool]) -> bool:
+        """If this is true, an engine with no request to run takes a step with no tokens."""
         return original() or self._needs_step()
 
     def schedule(
@@ -351,7 +351,7 @@ class Scrubber:
 
     def _clear_now(self) -> None:
         ledger = self.ledger
-        # Otherwise only a step can flush the stores, and `has_requests` asks for one.
+        # Otherwise only a step can flush the stores, and `_needs_step` asks for one.
         if not self.transfers.may_be_storing_free_blocks():
             ledger.take_due(in_stores=())
         listed = ledger.append_flushed_to(StepIds())

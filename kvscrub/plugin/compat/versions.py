@@ -1,4 +1,4 @@
-"""The releases on which the tests have run. Only a warning depends on vLLM's version number."""
+"""The releases on which the tests have run, and the warning for any other."""
 
 import re
 

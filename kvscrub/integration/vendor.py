@@ -34,7 +34,7 @@ class Integration:
     connectors: ConnectorTable = field(default_factory=dict)
     """The port's own KV connectors, and those of vLLM's that behave differently in the port."""
     has_own_prefix_lookup: bool = False
-    """Whether the port's search for prefix hits handles Mamba groups beside a drafter itself."""
+    """Whether the port's search for prefix hits handles Mamba groups with a drafter itself."""
     tiny_hybrid: Callable[[], TinyHybrid] = TinyHybrid
     check_release: Callable[[], str | None] = lambda: None
     """Returns a warning if the port's release is untested, and raises if it cannot be served."""

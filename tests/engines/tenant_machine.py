@@ -106,10 +106,13 @@ class _Forgets:
         if unfinished or not self._open:
             return
         answer = forgetter.start(_Call(tenant_of(salt), abort=False, num_requests=0))
-        self._fail_during(self._step)
-        assert answer.done(), "a forget still waits for a step that was lost"
+        was_waiting = not answer.done()
+        if self._fail_during(self._step):
+            assert answer.done(), "a forget still waits for a step that was lost"
+            self.counts.update(lost_steps=1, lost_in_forget=was_waiting)
+        while not answer.done():
+            self._step_even_if_idle()
         self._check_forgotten(salt)
-        self.counts["lost_in_forget"] += 1
 
     def _salt(self):
         return self._random.choice(SALTS)

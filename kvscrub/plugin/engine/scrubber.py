@@ -182,7 +182,7 @@ class Scrubber:
         new_blocks.clear()
 
     def _add_groups(self, output: SchedulerOutput) -> None:
-        """Tell the workers which cache group received each block, where groups have own memory.
+        """Tell the workers which cache group received each block, where memory is by group.
 
         Read it from the step's block tables, and not at allocation: after a preemption, a block can
         go to a second group within the same step.

@@ -32,7 +32,14 @@ async def end_a_request_while_a_session_is_idle(llm, blocks_left):
     session = Session(llm, 1)
     await session.send({"prompt_token_ids": [5]})
     await session.first_output
+    # This one fills no block, so it leaves no store that would keep the engine stepping.
+    await anext(llm.generate({"prompt_token_ids": [6]}, scenarios.greedy(1), "short"))
+    await wait_until_dirty(llm, 1)
     await start_request(llm, 1)
+    await wait_until_dirty(llm, blocks_left)
+
+
+async def wait_until_dirty(llm, blocks_left):
     for _ in range(20 * _PATIENCE_SECONDS):
         if await dirty_blocks(llm) == blocks_left:
             return

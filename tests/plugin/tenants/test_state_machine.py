@@ -28,9 +28,11 @@ def run_machine(model, options, steps, plant=None):
         with driving(model, options, watched=False) as driver:
             machine_class, model_class = with_tenants(Machine, MarkingModel)
             machine = machine_class(driver, steps, model_class)
-            machine.run_until(steps, {"prefix_hits", "lost_steps", "lost_in_forget"})
+            # A forget waits for a step only if one is in flight.
+            lost = "lost_in_forget" if options["async_scheduling"] else "lost_steps"
+            machine.run_until(steps, {"prefix_hits", lost})
             machine._drain()
-            assert machine.counts["lost_in_forget"]
+            assert machine.counts[lost]
             return machine.counts, driver.status
 
 

@@ -1,5 +1,7 @@
 """Which cache groups count as the drafter's, in vLLM's real planner and scheduler."""
 
+from functools import partial
+
 import pytest
 
 from tests.engines import scheduling
@@ -184,11 +186,7 @@ def what_is_wrapped():
     from vllm.v1.core import kv_cache_utils
 
     prepare_vllm()
-    return [
-        name
-        for name, value in vars(kv_cache_utils).items()
-        if getattr(value, "__module__", None) == "kvscrub.plugin.patching"
-    ]
+    return [name for name, value in vars(kv_cache_utils).items() if isinstance(value, partial)]
 
 
 def test_a_release_that_marks_its_drafter_is_left_alone(cpu_host):

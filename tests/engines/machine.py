@@ -3,6 +3,7 @@
 import random
 
 import kvscrub
+from kvscrub.bench.hooks import step_until_idle
 from tests.engines.marking_model import MarkingModel, StaleByteError, WorkerFaultError
 from tests.engines.releases import ALIGNED_STATE, RELEASE
 
@@ -144,8 +145,7 @@ class Machine:
             self._open.clear()
             if core.batch_queue:
                 core.batch_queue.clear()
-            while scheduler.has_requests() or core.batch_queue:
-                self._front_end.step()
+            step_until_idle(self._driver.llm)
             return True
         self.model.fails_next_step = False
         return False

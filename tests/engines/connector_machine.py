@@ -99,17 +99,6 @@ class MachineWithConnector(Machine):
             # The next step ends the stores that were running, and the connector drops them.
             self.model.memory.is_discarding = True
 
-    def _abortable(self):
-        """vLLM 0.26's `OffloadingConnector` fails on an abort before the prompt has its blocks."""
-        if RELEASE != (0, 26) or "Offloading" not in self._driver.status["details"]["connector"]:
-            return super()._abortable()
-        past_prefill = {
-            request.request_id.rpartition("-")[0]
-            for request in self._driver.scheduler.running
-            if request.num_computed_tokens >= request.num_prompt_tokens
-        }
-        return sorted(past_prefill & self._open.keys())
-
     def _evict(self):
         """`SimpleCPUOffloadConnector` fails if a block that it holds loses its hash."""
         if unheld := sorted(self._driver.cached - self._driver.held):

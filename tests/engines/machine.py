@@ -13,6 +13,8 @@ ENGINE = {
     "max_model_len": 160,
     "max_num_batched_tokens": 64,
     "max_num_seqs": 6,
+    "scheduling_policy": "priority",
+    "long_prefill_token_threshold": 24,
     "num_gpu_blocks_override": 24,
 }
 STOP_TOKEN = 10
@@ -92,7 +94,8 @@ class Machine:
             name = str(self.counts["requests"])
             self._open[name] = prompt
             tokens, salt = self._random.randint(1, 28), self._salt()
-            self._driver.add(name, prompt, tokens, salt=salt, stop_token_ids=[STOP_TOKEN])
+            priority = self._random.choice([0, 0, 1])
+            self._driver.add(name, prompt, tokens, priority, salt, stop_token_ids=[STOP_TOKEN])
 
     def _salt(self):
         return None
@@ -101,14 +104,11 @@ class Machine:
         return self._random.choices(range(30, 999), k=self._random.choice([1, 2, 9, 30]))
 
     def _abort(self):
-        if names := self._abortable():
-            name = self._random.choice(names)
+        if self._open:
+            name = self._random.choice(list(self._open))
             self._driver.abort(name)
             del self._open[name]
             self.counts["aborts"] += 1
-
-    def _abortable(self):
-        return list(self._open)
 
     def _drain(self):
         for _ in range(_MOST_STEPS_TO_DRAIN):

@@ -44,6 +44,8 @@ class MarkingModel:
         self._views = list(driver.checker.blocks())
         self._groups = [_Group(group, driver) for group in runner.kv_cache_config.kv_cache_groups]
         self._written = self._read_cache()
+        self._filled_to = {}
+        """For each attention block that a step has written, the position after its last token."""
         self.counts = Counter()
         self.fails_next_step = False
 
@@ -71,8 +73,9 @@ class MarkingModel:
             self._new_ids.clear()
             raise WorkerFaultError
         self._follow_tables(step)
-        self._unchain_copies(step)
         copies = {dst: src for src, dst in getattr(step, "kv_cache_block_copies", None) or ()}
+        if unfilled := self._new_ids.intersection(copies.values()):
+            raise LiveByteError(f"a step copies blocks {sorted(unfilled)} before it fills them")
         self._apply(step)
 
         new_ids = self._new_ids - copies.keys()
@@ -90,16 +93,6 @@ class MarkingModel:
 
     def _apply(self, step):
         self._update(without_requests(step))
-
-    def _unchain_copies(self, step):
-        """vLLM can schedule a copy from a block that the same step fills, and cannot run it."""
-        sources = {}
-        for at, copy in enumerate(getattr(step, "kv_cache_block_copies", None) or ()):
-            src, dst = copy
-            sources[dst] = sources.get(src, src)
-            if src in sources:
-                step.kv_cache_block_copies[at] = copy._replace(src_block_id=sources[src])
-                self.counts.update(chained_copies=1)
 
     def _follow_tables(self, step):
         for name in step.finished_req_ids:
@@ -136,6 +129,7 @@ class MarkingModel:
             block for block in self._blocks_read_by(name) if not self._written[block].any()
         ]:
             raise LiveByteError(f"a request reads blocks {empty}, which were handed out anew")
+        self._check_and_note_positions(row, count)
         detached = getattr(step, "mamba_prefill_checkpoints", None) or {}
         for index, (group, table) in enumerate(zip(self._groups, row.tables, strict=True)):
             blocks = group.written(table, row.computed, count)
@@ -159,6 +153,19 @@ class MarkingModel:
         # Few tokens, so that answers can be prefixes of later prompts, and stop at any time.
         return [] if is_chunk else self._random.choices(range(10, 30), k=1 + accepted)
 
+    def _check_and_note_positions(self, row, count):
+        for group, table in zip(self._groups, row.tables, strict=True):
+            for at, block in enumerate(() if group.is_recurrent else table):
+                start, end = at * group.size, (at + 1) * group.size
+                if start < row.computed and self._filled_to.get(block, end) < min(
+                    end, row.computed
+                ):
+                    raise LiveByteError(
+                        f"a request reads tokens of block {block} that no step wrote"
+                    )
+                if block and row.computed < end and start < row.computed + count:
+                    self._filled_to[block] = row.computed + count
+
     def _output(self):
         from vllm.v1.outputs import ModelRunnerOutput
 
@@ -175,7 +182,9 @@ class MarkingModel:
         return DraftTokenIds(names, [[10] * self._drafts for _ in names])
 
     def _note(self, blocks):
-        self._new_ids.update(block.block_id for block in blocks)
+        for block in blocks:
+            self._new_ids.add(block.block_id)
+            self._filled_to.pop(block.block_id, None)
         return blocks
 
     def _read_cache(self, blocks=slice(None)):

@@ -124,8 +124,6 @@ class _Forgets:
             for request in self._driver.scheduler.requests.values()
             if request.cache_salt == salt and not request.is_finished()
         }
-        if abort and not unfinished <= set(self._abortable()):
-            return
         marked = self.model.blocks_marked_by(salt) - {0}
         self.model.take_snapshot()
         try:

@@ -68,10 +68,11 @@ def drops_stores_of_reused_blocks(offloading: KVConnector) -> bool:
     return connector_probes.OFFLOADING_REUSED_BLOCKS.exists_on(scheduler)
 
 
-def stop_offloading(offloading: KVConnector, request_id: str) -> None:
-    """Make an `OffloadingConnector` store no more of this request's blocks."""
+def limit_offloading(offloading: KVConnector, request_id: str, num_tokens: int) -> None:
+    """Make an `OffloadingConnector` store no more of this request's blocks after `num_tokens`."""
     if state := offloaded_requests(offloading).get(request_id):
-        state.max_offload_tokens = 0
+        limit = state.max_offload_tokens
+        state.max_offload_tokens = num_tokens if limit is None else min(limit, num_tokens)
 
 
 def uses_third_party_backend(offloading: KVConnector) -> bool:

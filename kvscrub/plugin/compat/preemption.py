@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import torch
 
@@ -39,19 +40,41 @@ def has_stopped(request: Request) -> bool:
     return bool(request.status == RequestStatus.FINISHED_STOPPED)
 
 
+def was_cut_short(request: Request) -> bool:
+    from vllm.v1.request import RequestStatus
+
+    return request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
+
+
 def may_resume_as_cached(scheduler: Scheduler) -> bool:
     """Whether a step can resume a request without listing it as new, as it does for V1."""
     return probes.LAST_STEPS_REQUESTS.exists_on(scheduler)
 
 
-def hits_in(step: SchedulerOutput) -> list[tuple[str, int]]:
-    """For each request that the step admits or resumes, give its cached or loaded tokens."""
-    hits = [(new.req_id, new.num_computed_tokens) for new in step.scheduled_new_reqs]
+class Admission(NamedTuple):
+    request_id: str
+    hit_tokens: int
+    """The tokens that are cached or loaded."""
+    block_ids: Sequence[list[int]]
+
+
+def admissions_in(step: SchedulerOutput) -> list[Admission]:
+    """Return the requests that the step admits or resumes."""
+    admissions = [
+        Admission(new.req_id, new.num_computed_tokens, new.block_ids)
+        for new in step.scheduled_new_reqs
+    ]
     cached = step.scheduled_cached_reqs
     if resumed := probes.RESUMED_REQUESTS.read(cached):
-        of_cached = zip(cached.req_ids, cached.num_computed_tokens, strict=True)
-        hits += [hit for hit in of_cached if hit[0] in resumed]
-    return hits
+        rows = zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
+        admissions += [
+            Admission(name, hit, ids or ()) for name, hit, ids in rows if name in resumed
+        ]
+    return admissions
+
+
+def hits_in(step: SchedulerOutput) -> list[tuple[str, int]]:
+    return [one[:2] for one in admissions_in(step)]
 
 
 def without_prefix_hits(request: Request) -> AbstractContextManager[None]:
@@ -65,7 +88,6 @@ class Preempter:
     """Preempts requests between steps. The caller must drop their outputs that are in flight."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        require(scheduler, "_preempt_request")
         self._scheduler = scheduler
         self.unannounced: set[str] = set()
         """Before 0.25, a step lists only the requests preempted while it was scheduled."""

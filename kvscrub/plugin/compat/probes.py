@@ -222,6 +222,19 @@ HIT_PER_GROUP: Probe[object] = Probe(
     "find_longest_cache_hit_per_group",
     Definition("vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator", since="0.24"),
 )
+HASHED_TOKENS: Probe[int] = Probe(
+    "block_hash_num_tokens", Definition(f"{_PLANNER}:KVCacheBlock", since="0.24")
+)
+PARTIAL_HITS: Probe[bool] = Probe(
+    "enable_partial_hash_hits",
+    Definition("vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator", since="0.26"),
+)
+DEFERS_HIT: Probe[object] = Probe(
+    "defers_hit", Definition("vllm.v1.core.kv_cache_manager:KVCacheManager", since="0.36")
+)
+DRAFTS_BY_BATCH_SIZE: Probe[list[int]] = Probe(
+    "dynamic_sd_lookup", Definition(_SCHEDULER, since="0.24")
+)
 REFERENCE_WINDOW: Probe[int] = Probe(
     "rswa_window", Definition("vllm.v1.core.single_type_kv_cache_manager:RSWAManager", since="0.25")
 )

@@ -67,6 +67,7 @@ class Request(Protocol):
     client_index: int
     status: int
     num_tokens: int
+    num_prompt_tokens: int
     num_computed_tokens: int
     num_output_placeholders: int
     is_prefill_chunk: bool
@@ -114,6 +115,7 @@ class ModelRunnerOutput(Protocol):
     pooler_output: list[torch.Tensor | None] | None
     prompt_logprobs_dict: dict[str, object]
     num_nans_in_logits: dict[str, int] | None
+    kv_connector_output: "KVConnectorOutput | None"
 
 
 class EngineCoreOutputs(Protocol):

@@ -13,7 +13,12 @@ from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.protocols import KVConnector
 from kvscrub.plugin.engine.scrubber import Scrubber
 from kvscrub.plugin.patching import Attachment, Patch, Patches
-from kvscrub.plugin.workarounds import early_frees, evicted_stores, hybrid_hits
+from kvscrub.plugin.workarounds import (
+    early_frees,
+    evicted_stores,
+    finished_stores,
+    unwritten_blocks,
+)
 
 PATCHES: Attachment[Patches] = Attachment("patches")
 """Kept on the engine core. After `uninstall`, an idle engine steps as stock vLLM's does."""
@@ -22,7 +27,8 @@ PATCHES: Attachment[Patches] = Attachment("patches")
 def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     engine, plan = scrubber.engine, scrubber.transfers.plan
     scheduler, pool = engine.scheduler, scrubber.ledger.pool
-    coordinator = scheduler.kv_cache_manager.coordinator
+    manager = scheduler.kv_cache_manager
+    coordinator = manager.coordinator
 
     # Status and resets also work while kvscrub is disabled. None of these runs in a step.
     yield Patch(scheduler, "add_request", scrubber.add_request)
@@ -32,6 +38,10 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     # an `OffloadingConnector` whose stores are running.
     for member in dict.fromkeys([*plan.outermost, *plan.with_own_cache]):
         yield Patch(member, "reset_cache", partial(scrubber.transfers.reset_cache, member))
+    # A reset can abort a request whose tokens that connector would take for computed.
+    for member in filter(finished_stores.is_needed, plan.like_offloading):
+        limit_stores = partial(finished_stores.store_only_computed_tokens, member)
+        yield Patch(require(member, "connector_scheduler"), "request_finished", limit_stores)
     if not scrubber.ledger.is_kept:
         return
 
@@ -60,6 +70,16 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     if scrubber.retention and has_busy_loop(engine):
         yield Patch(require(engine, "input_queue"), "get", scrubber.wait_for_input)
 
+    # A preemption can take tokens out of the step after their blocks were hashed.
+    yield Patch(
+        scheduler, "_preempt_request", partial(unwritten_blocks.evict_then_preempt, manager)
+    )
+    # A step copies a block that it has yet to fill. This can go when 0.36 is the oldest release.
+    if unwritten_blocks.may_copy_too_early(manager):
+        wait_for_source = partial(
+            unwritten_blocks.allocate_if_source_is_written, scheduler, scrubber.ledger.new_blocks
+        )
+        yield Patch(manager, "allocate_slots", wait_for_source)
     # A window frees a block that is still in use. This can go when 0.26 is the oldest release.
     if early_frees.is_needed(scheduler):
         keep_blocks = partial(early_frees.ignore_tokens_in_flight, scheduler)
@@ -99,10 +119,8 @@ def _connector_patches(scrubber: Scrubber, connector: KVConnector) -> Iterator[P
             yield Patch(member, connector_probes.HYBRID_REQUEST_FINISHED.name, start_lease)
 
     # A prefix hit comes without its recurrent state. This can go when 0.27 is the oldest release.
-    # A NIXL decode node always loads the state, and would lose its attention layers' local hits.
-    if hybrid_hits.is_needed(manager.coordinator) and not plan.always_loads_state:
-        common_hit = partial(hybrid_hits.same_hit_for_each_group, manager.coordinator)
-        yield Patch(manager.coordinator, probes.HIT_PER_GROUP.name, common_hit)
+    if rules.hybrid_hits:
+        yield Patch(manager.coordinator, probes.HIT_PER_GROUP.name, rules.hybrid_hits.find_hit)
 
     # Recovery evicts a block while `SimpleCPUOffloadConnector` stores it, which no release expects.
     for member in with_members(connector) if scrubber.recovery else ():

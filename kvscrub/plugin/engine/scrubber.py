@@ -17,6 +17,7 @@ from kvscrub.plugin.compat.engine import (
     has_busy_loop,
     request_in_allocation,
 )
+from kvscrub.plugin.compat.preemption import Preempter, drop_outputs
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
     KVCacheBlock,
@@ -32,6 +33,7 @@ from kvscrub.plugin.engine.reset import Resetter
 from kvscrub.plugin.engine.retention import Retention
 from kvscrub.plugin.engine.status import StatusReporter
 from kvscrub.plugin.engine.steps import Steps
+from kvscrub.plugin.engine.transfers.failures import discard_work_on_failed_loads
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.engine.transfers.rules import TransferRules
 from kvscrub.plugin.log import logger
@@ -39,6 +41,7 @@ from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.ranks import is_one_of_launched_replicas
 from kvscrub.plugin.messages.rpc import call_workers, is_kvscrub_call
 from kvscrub.plugin.settings import OnNan, Settings
+from kvscrub.plugin.workarounds import padded_prompts
 from kvscrub.plugin.workarounds.freed_entries import FreedEntries
 
 _SECONDS_FOR_STORES = 10
@@ -54,7 +57,7 @@ class Scrubber:
             is_free_mode=settings.clears_freed_blocks,
             can_clear_early=not plan.with_untracked_transfers,
         )
-        self.steps = Steps(engine)
+        self.steps, self._preempter = Steps(engine), Preempter(engine.scheduler)
         self.transfers = TransferRules(engine.scheduler, plan, self.ledger)
 
         self.pauses = Pauses(engine, self.steps)
@@ -64,6 +67,7 @@ class Scrubber:
         self.retention: Retention | None = None
         self.recovery: NanRecovery | None = None
         self._freed_entries: FreedEntries | None = None
+        self._padding: padded_prompts.PromptPadding | None = None
         self._with_groups = False
 
     def enable(self, with_groups: bool, freed_entries: FreedEntries | None) -> None:
@@ -71,6 +75,8 @@ class Scrubber:
         engine, settings, ledger = self.engine, self.settings, self.ledger
         ledger.is_kept = True
         self._with_groups, self._freed_entries = with_groups, freed_entries
+        if padded_prompts.is_needed(engine.scheduler):
+            self._padding = padded_prompts.PromptPadding(engine.scheduler)
         if settings.retention_seconds:
             self.retention = Retention(engine, settings.retention_seconds, ledger, self.steps)
         if settings.on_nan is not OnNan.OFF:
@@ -96,6 +102,8 @@ class Scrubber:
         # scheduling frees, such as the source of a copy.
         if ledger.due:
             steps.next.flushed |= ledger.take_due(self.transfers.blocks_in_stores())
+        if self._padding:
+            self._padding.turn_on_or_off()
 
         output = original(*args, **kwargs)  # With a connector, this calls `build_connector_meta`.
 
@@ -123,6 +131,7 @@ class Scrubber:
         self.transfers.skip_unsafe_clears(scheduler_output)
         if self.ledger.new_blocks:
             self._list_new_blocks(scheduler_output)
+        self._preempter.announce(scheduler_output)
         if self.recovery:
             self.recovery.preempter.announce(scheduler_output)
         return self.transfers.build_metadata(
@@ -136,11 +145,23 @@ class Scrubber:
         model_runner_output: ModelRunnerOutput,
     ) -> OutputsByClient:
         step, recovery = self.steps.end(scheduler_output), self.recovery
-        if not (step and recovery):
+        if not step:
             return original(scheduler_output, model_runner_output)
-        with_nan = recovery.remove_nans(step, model_runner_output)
+        of_connector, to_recompute = model_runner_output.kv_connector_output, None
+        if of_connector and of_connector.invalid_block_ids:
+            to_recompute = discard_work_on_failed_loads(
+                self._scheduler, of_connector.invalid_block_ids, step, self.steps, self.transfers
+            )
+        with_nan = recovery.remove_nans(step, model_runner_output) if recovery else []
+        if step.dropped:
+            drop_outputs(model_runner_output, step.dropped)
+
         outputs = original(scheduler_output, model_runner_output)
-        if with_nan or recovery.open_events:
+
+        if to_recompute:
+            # Under `kv_load_failure_policy="fail"`, vLLM has ended those that were still running.
+            self._preempter.preempt([one for one in to_recompute if not one.is_finished()])
+        if recovery and (with_nan or recovery.open_events):
             recovery.restart_or_end(with_nan, step, outputs)
         return outputs
 
@@ -262,6 +283,8 @@ class Scrubber:
                 self.retention.evict_all_expired()
                 self._clear_if_idle()
             self.ledger.note_request(request)
+            if self._padding:
+                self._padding.note_request(request)
         original(request)
         self.forgetter.note_request(request)
         self.status.is_stale = True

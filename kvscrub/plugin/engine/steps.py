@@ -7,7 +7,7 @@ missing from the engine's `batch_queue`, and the next step takes over what it ca
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -43,8 +43,14 @@ class Step:
     callbacks: Sequence[Callback] = ()
     """These are called once the step has ended."""
     dropped: frozenset[str] = frozenset()
-    """The requests whose part of the output follows a NaN, and must not reach the scheduler."""
+    """The requests whose part of the output follows a NaN or a failed load."""
     search: PrefillSearch | None = None
+
+    def drop_outputs(self, request_ids: Iterable[str]) -> set[str]:
+        """Keep these requests' tokens from the scheduler. Return those for which that is new."""
+        added = (self.output.num_scheduled_tokens.keys() & request_ids) - self.dropped
+        self.dropped |= added
+        return added
 
 
 class Steps:

@@ -7,6 +7,9 @@
 | `early_frees`      | engine  | A window frees a block that is still in use     | 0.26            |
 | `hybrid_hits`      | engine  | A prefix hit comes without its recurrent state  | 0.27            |
 | `offloading_reset` | engine  | A reset during an offload stops the engine      | 0.34            |
+| `finished_stores`  | engine  | Tokens that no step computed are offloaded      | 0.35            |
+| `unwritten_blocks` | engine  | A request hits tokens that no step has written  | Not yet         |
+| `padded_prompts`   | engine  | Placeholder drafts stay in a recurrent state    | Not yet         |
 | `evicted_stores`   | engine  | An eviction during a CPU offload stops it       | Not yet         |
 | `freed_entries`    | both    | A block table names a block its window freed    | See the module  |
 | `pooled_chunks`    | worker  | A resumed pooling request repeats its rows      | 0.34            |

@@ -17,7 +17,6 @@ from importlib import import_module
 from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.plugin.compat import probes
-from kvscrub.plugin.compat.features import mamba_decodes_padded_prompts
 from kvscrub.plugin.compat.protocols import SchedulerOutput
 from kvscrub.plugin.compat.runner import is_v2
 from kvscrub.plugin.patching import replaced
@@ -45,14 +44,13 @@ class GraphGuard:
 
     def __init__(self, runner: ModelRunner) -> None:
         self._make_patches = _v2_patches(runner) if is_v2(runner) else _v1_patches(runner)
-        self._padded_prompts_are_prefills = not mamba_decodes_padded_prompts()
         # V2's drafter chooses a graph of its own, which must have the same padding as the target's.
         self.covers_drafter = probes.V2_DRAFTER.read(runner) is not None
         self.step_has_prefill = False
 
     def begin_step(self, scheduler_output: SchedulerOutput) -> bool:
         """Return whether the step holds a prefill, and so needs `call_as_mixed_batch`."""
-        self.step_has_prefill = _has_prefill(scheduler_output, self._padded_prompts_are_prefills)
+        self.step_has_prefill = _has_prefill(scheduler_output)
         return self.step_has_prefill
 
     def call_as_mixed_batch(
@@ -64,7 +62,7 @@ class GraphGuard:
             return method(*args, **kwargs)
 
 
-def _has_prefill(step: SchedulerOutput, padded_prompts_are_prefills: bool) -> bool:
+def _has_prefill(step: SchedulerOutput) -> bool:
     """Whether a request has no state yet, or brings more than one token besides its drafts.
 
     This runs in every step, so it has no Python loop over the requests that are decoding.
@@ -77,12 +75,7 @@ def _has_prefill(step: SchedulerOutput, padded_prompts_are_prefills: bool) -> bo
     drafts = step.scheduled_spec_decode_tokens
     if step.total_num_scheduled_tokens - sum(map(len, drafts.values())) > rows:
         return True
-    if 0 in running.num_computed_tokens or any(not row.num_computed_tokens for row in new):
-        return True
-    if not padded_prompts_are_prefills:
-        return False
-    admitted = (*(row.req_id for row in new), *require(running, "resumed_req_ids"))
-    return any(req_id in drafts for req_id in admitted)
+    return 0 in running.num_computed_tokens or any(not row.num_computed_tokens for row in new)
 
 
 def _v1_patches(runner: ModelRunner) -> _MixedBatchPatches:

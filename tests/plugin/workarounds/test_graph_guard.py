@@ -86,7 +86,7 @@ class TestPromptsInTheShapeOfADecodeStep:
 
 
 @needs_v1
-@pytest.mark.skipif(RELEASE < (0, 25), reason="this scheduler pads no prompt")
+@pytest.mark.skipif(RELEASE < (0, 30), reason="kvscrub lets this scheduler pad no prompt")
 def test_a_last_token_after_a_prefix_hit_that_is_padded_with_drafts(cpu_host):
     block = 64
     options = cpu_host.engine_defaults | {
@@ -103,8 +103,7 @@ def test_a_last_token_after_a_prefix_hit_that_is_padded_with_drafts(cpu_host):
     )
     (padded,) = [step for step in steps if (block, 3) in step.rows]
     assert len(padded.rows) == 2
-    expected = (True, "NONE") if RELEASE < (0, 30) else (False, "FULL")
-    assert (padded.builder_sees_prefill, padded.graph) == expected
+    assert (padded.builder_sees_prefill, padded.graph) == (False, "FULL")
 
 
 def graph_of_an_idle_rank(model, options):

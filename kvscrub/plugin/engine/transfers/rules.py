@@ -11,7 +11,7 @@ from math import inf
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.step_ids import StepIds
-from kvscrub.plugin.compat.connector_internals import stop_offloading
+from kvscrub.plugin.compat.connector_internals import limit_offloading
 from kvscrub.plugin.compat.protocols import (
     KVCacheBlock,
     KVCacheBlocks,
@@ -26,7 +26,7 @@ from kvscrub.plugin.engine.transfers.loads import RefusedLoads, UnorderedLoads
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.engine.transfers.stores import StoreFlusher
 from kvscrub.plugin.patching import Attachment
-from kvscrub.plugin.workarounds import offloading_reset
+from kvscrub.plugin.workarounds import hybrid_hits, offloading_reset
 
 LOADED_TOKENS: Attachment[int] = Attachment("loaded_tokens")
 """Kept on a request: how many tokens the connector loaded when the request was last admitted."""
@@ -41,6 +41,9 @@ class TransferRules:
         self._stores = StoreFlusher(scheduler, plan)
         self._unordered_loads = UnorderedLoads(self._manager)
         self._refused_loads = RefusedLoads(ledger.pool, has_store=bool(plan.with_own_cache))
+        self.hybrid_hits: hybrid_hits.HybridHits | None = None
+        if plan.outermost and hybrid_hits.is_needed(coordinator := self._manager.coordinator):
+            self.hybrid_hits = hybrid_hits.HybridHits(coordinator, plan.always_loads_state)
         self._loads_in_step: list[KVCacheBlocks] = []
         self._taken_back: set[int] = set()
         """The blocks that a request has received and, by a preemption, lost in this step."""
@@ -125,7 +128,7 @@ class TransferRules:
     def refuse_stores(self, request_id: str) -> None:
         """An `OffloadingConnector` would store a request's blocks at its preemption or its end."""
         for offloading in self.plan.like_offloading:
-            stop_offloading(offloading, request_id)
+            limit_offloading(offloading, request_id, 0)
 
     def _groups_of_loaded_blocks(self, block_ids: set[int]) -> dict[int, int]:
         """No block table in the step has these blocks yet."""
@@ -149,14 +152,17 @@ class TransferRules:
         # Ask even for a refused load, because connectors also track a request through this call.
         # They allow for an offer that is not taken, as happens in a `MultiConnector`.
         num_tokens, is_async = original(request, num_computed_tokens)
+        # Only the outermost connector is given a whole load.
+        is_outermost = member in self.plan.outermost
         if num_tokens:
             end = num_computed_tokens + num_tokens
             if member in self.plan.with_unordered_loads:
                 self._unordered_loads.note_match(request, end, is_async)
-            # Only the outermost connector is given a whole load.
-            is_outermost = member in self.plan.outermost
             if is_outermost and self._refused_loads.covers(request, num_computed_tokens, end):
-                return 0, False
+                num_tokens, is_async = 0, False
+        hits = self.hybrid_hits if is_outermost else None
+        if hits and num_tokens is not None and hits.must_look_again(request, num_tokens):
+            return None, False  # The scheduler starts this request afresh in the next step.
         return num_tokens, is_async
 
     def load_tokens(

@@ -1,0 +1,81 @@
+"""A synchronous load fails after its step has computed from the blocks, and has hashed them."""
+
+import pytest
+
+from tests.engines.cold import TOKENS, cold_answers, like
+from tests.engines.driver import driving
+from tests.engines.offloading import THIRD_PARTY, connector_config
+from tests.engines.releases import RUNNERS, selecting
+from tests.engines.scenarios import random_prompt
+
+pytestmark = pytest.mark.hooks
+
+STORED = random_prompt(1, 32)
+PROMPTS = {
+    name: STORED + random_prompt(seed, 21)
+    for seed, name in enumerate(["none", "half", "aborted"], 2)
+}
+"""The step that loads a prompt's first two blocks computes a third from them."""
+
+
+def result_of(driver, name):
+    has_failed = driver.outputs[name].outputs[0].finish_reason == "error"
+    return "error" if has_failed else driver.answer(name)
+
+
+def fail_loads(model, options):
+    """By prompt, the results of the requests that met the failure, of a later hit, and cold."""
+    from tests.engines.third_party import NeverFlushes, Shared
+
+    shared = Shared(is_async=False)
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(NeverFlushes, "shared", shared, raising=False)
+        with driving(model, options, watched=False) as driver:
+            driver.ask([*STORED, 5], 1)
+            for _, store in shared.stores:
+                store.synchronize()
+            patches.setattr(NeverFlushes, "request_finished", lambda *args: (False, None))
+
+            def fail(name, blocks_filled, sharers):
+                (cold,), prompt = cold_answers(driver, [PROMPTS[name]]), PROMPTS[name]
+                shared.blocks_filled = blocks_filled
+                names = [f"{name} {at}" for at in range(sharers)]
+                for one in names:
+                    driver.add(one, prompt, TOKENS, logprobs=0)
+                if name == "aborted":
+                    driver.add("bystander", [5], 3)
+                    driver.step()
+                    driver.abort(names.pop())
+                driver.finish()
+                # A sound copy of the first two blocks makes the third reachable.
+                shared.blocks_filled = None
+                driver.ask([*STORED, 5], 1)
+                driver.add(f"after {name}", prompt, TOKENS, logprobs=0)
+                driver.finish()
+                results = [result_of(driver, one) for one in names]
+                return results, driver.answer(f"after {name}"), cold
+
+            failures = [fail("none", 0, sharers=1), fail("half", 1, sharers=2)]
+            if options["async_scheduling"]:
+                failures.append(fail("aborted", 1, sharers=1))
+            return failures
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize(
+    ("policy", "asynchronous"), [("recompute", False), ("recompute", True), ("fail", True)]
+)
+def test_nothing_that_was_computed_from_it_is_used(cpu_host, runner, policy, asynchronous):
+    transfer = connector_config("LoadsInStep", THIRD_PARTY) | {"kv_load_failure_policy": policy}
+    options = cpu_host.engine_defaults | {
+        "enable_prefix_caching": True,
+        "num_gpu_blocks_override": 24,
+        "kv_transfer_config": transfer,
+        "async_scheduling": asynchronous,
+    }
+    environment = selecting(runner) | {"KVSCRUB_ORDERED_CONNECTORS": f"{THIRD_PARTY}.LoadsInStep"}
+    failures = cpu_host.run(fail_loads, cpu_host.model("dense"), options, environment=environment)
+    for results, later, cold in failures:
+        (right,) = like([cold], cpu_host)
+        assert results == ["error" if policy == "fail" else right] * len(results)
+        assert later == right

@@ -155,16 +155,15 @@ class MarkingModel:
 
     def _check_and_note_positions(self, row, count):
         for group, table in zip(self._groups, row.tables, strict=True):
-            for at, block in enumerate(() if group.is_recurrent else table):
-                start, end = at * group.size, (at + 1) * group.size
-                if start < row.computed and self._filled_to.get(block, end) < min(
-                    end, row.computed
-                ):
-                    raise LiveByteError(
-                        f"a request reads tokens of block {block} that no step wrote"
-                    )
-                if block and row.computed < end and start < row.computed + count:
-                    self._filled_to[block] = row.computed + count
+            if group.is_recurrent:
+                continue
+            end = row.computed
+            for block in reversed(group.context(table, row.computed)):
+                if self._filled_to.get(block, end) < end:
+                    raise LiveByteError(f"a request reads tokens that no step wrote to {block}")
+                end = (end - 1) // group.size * group.size
+            written = group.written(table, row.computed, count)
+            self._filled_to |= dict.fromkeys(written, row.computed + count)
 
     def _output(self):
         from vllm.v1.outputs import ModelRunnerOutput

@@ -99,11 +99,6 @@ class MachineWithConnector(Machine):
             # The next step ends the stores that were running, and the connector drops them.
             self.model.memory.is_discarding = True
 
-    def _evict(self):
-        """`SimpleCPUOffloadConnector` fails if a block that it holds loses its hash."""
-        if unheld := sorted(self._driver.cached - self._driver.held):
-            self._driver.scheduler.kv_cache_manager.evict_blocks({self._random.choice(unheld)})
-
     def _check_nothing_remains(self):
         """Take the steps that a busy loop would take before it waits for input, and no more."""
         self.model.memory.is_hurried = True

@@ -14,7 +14,6 @@ ENGINE = {
     "max_num_batched_tokens": 64,
     "max_num_seqs": 6,
     "scheduling_policy": "priority",
-    "long_prefill_token_threshold": 24,
     "num_gpu_blocks_override": 24,
 }
 STOP_TOKEN = 10
@@ -26,6 +25,9 @@ def engine_for(host, name, speculates=False, asynchronous=False):
     if name == "mamba2_hybrid":
         options |= ALIGNED_STATE | ({"prefix_match_unit": 8} if RELEASE >= (0, 26) else {})
         options["num_gpu_blocks_override"] = 16
+    else:
+        # Older releases refuse chunks that are smaller than a hybrid's blocks.
+        options["long_prefill_token_threshold"] = 24
     if speculates:
         drafter = host.model("narrow_eagle")
         options["num_gpu_blocks_override"] += 8

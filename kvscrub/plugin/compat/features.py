@@ -18,17 +18,6 @@ def scheduler_counts_tokens_in_flight() -> bool:
     return "total_computed_tokens" not in inspect.signature(move_window).parameters
 
 
-def prefix_lookup_exempts_mamba() -> bool:
-    """From 0.26, the search for a prefix hit gives a Mamba group no extra block for a drafter.
-
-    The same release let a hit end inside a block. Ask only on a release that has draft groups,
-    since 0.35 has rewritten that search.
-    """
-    from vllm.v1.core.kv_cache_coordinator import HybridKVCacheCoordinator
-
-    return "_cache_hit_alignment_tokens" in dir(HybridKVCacheCoordinator)
-
-
 def mamba_decodes_padded_prompts() -> bool:
     """From 0.30, Mamba layers run a prompt's last token as a decode if it is padded with drafts.
 

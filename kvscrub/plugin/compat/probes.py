@@ -229,6 +229,9 @@ PARTIAL_HITS: Probe[bool] = Probe(
     "enable_partial_hash_hits",
     Definition("vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator", since="0.26"),
 )
+GROUPS_BY_SPEC: Probe[object] = Probe(
+    "attention_groups", Definition("vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator")
+)
 DEFERS_HIT: Probe[object] = Probe(
     "defers_hit", Definition("vllm.v1.core.kv_cache_manager:KVCacheManager", since="0.36")
 )

@@ -17,6 +17,7 @@ from kvscrub.plugin.workarounds import (
     early_frees,
     evicted_stores,
     finished_stores,
+    overstated_hits,
     unwritten_blocks,
 )
 
@@ -80,6 +81,10 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
             unwritten_blocks.allocate_if_source_is_written, scheduler, scrubber.ledger.new_blocks
         )
         yield Patch(manager, "allocate_slots", wait_for_source)
+    # With a drafter, a hit can be longer than its blocks. This can go when 0.26 is the oldest.
+    if overstated_hits.is_needed(scheduler):
+        find_hit = partial(overstated_hits.look_no_further_for_mamba, coordinator)
+        yield Patch(coordinator, "find_longest_cache_hit", find_hit)
     # A window frees a block that is still in use. This can go when 0.26 is the oldest release.
     if early_frees.is_needed(scheduler):
         keep_blocks = partial(early_frees.ignore_tokens_in_flight, scheduler)
@@ -122,8 +127,8 @@ def _connector_patches(scrubber: Scrubber, connector: KVConnector) -> Iterator[P
     if rules.hybrid_hits:
         yield Patch(manager.coordinator, probes.HIT_PER_GROUP.name, rules.hybrid_hits.find_hit)
 
-    # Recovery evicts a block while `SimpleCPUOffloadConnector` stores it, which no release expects.
-    for member in with_members(connector) if scrubber.recovery else ():
+    # `SimpleCPUOffloadConnector` does not expect us to evict a block while it is storing it.
+    for member in with_members(connector):
         offloading = connector_probes.SIMPLE_OFFLOAD_SCHEDULER.read(member)
         if connector_probes.SIMPLE_STORE_COMPLETION.exists_on(offloading):
             complete = partial(evicted_stores.complete_if_cached, offloading, manager.block_pool)

@@ -16,7 +16,6 @@ from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import KVCacheGroup, KVCacheSpec, VllmConfig
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat import probes
-from kvscrub.plugin.compat.features import prefix_lookup_exempts_mamba
 from kvscrub.plugin.compat.views import spec_of
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.patching import Attachment, replaced, wrap
@@ -71,7 +70,7 @@ def _group_then_flag(
         _log_once(
             logging.WARNING,
             "kvscrub cannot tell which cache groups are the drafter's, so vLLM takes all of "
-            "them, the Mamba groups too. That can cost prefix hits, or before 0.26 overstate them.",
+            "them, the Mamba groups too. That can cost prefix hits.",
         )
     return groups
 
@@ -121,7 +120,7 @@ def _prefix(layer_name: str) -> str:
 def _flags_improve_hits(
     vllm_config: VllmConfig, groups: Sequence[_Group], drafter: set[str]
 ) -> bool:
-    """True for the two kinds of hybrid in which the flags were measured to help.
+    """True for the kind of hybrid in which the flags were measured to help.
 
     In the others they lose hits or change nothing. Connectors read the flags too, and that is
     untested.
@@ -137,9 +136,6 @@ def _flags_improve_hits(
         or vllm_config.kv_transfer_config is not None
     ):
         return False
-    if len({spec.block_size for spec in specs.values()}) == 1:
-        # An unflagged Mamba group looks one block too far, so a hit claims tokens that it lacks.
-        return not prefix_lookup_exempts_mamba()
     # Without flags, the target's group with the larger blocks gives up one of those large blocks.
     of_target = {spec.block_size for name, spec in attention.items() if name not in drafter}
     return len(of_target) > 1 and {specs[name].block_size for name in drafter} == {min(of_target)}

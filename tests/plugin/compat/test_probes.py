@@ -22,11 +22,6 @@ def test_a_probe_is_defined_where_it_says(name):
     [
         (features.scheduler_counts_tokens_in_flight, (0, 26)),
         pytest.param(
-            features.prefix_lookup_exempts_mamba,
-            (0, 26),
-            marks=pytest.mark.skipif(RELEASE >= (0, 33), reason="no workaround asks any more"),
-        ),
-        pytest.param(
             features.offloading_loads_wait_for_compute,
             (0, 28),
             marks=pytest.mark.skipif(RELEASE >= (0, 36), reason="the connector has a flag for it"),

@@ -16,7 +16,6 @@ from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat.runner import VllmRunnerAdapter
 from kvscrub.plugin.engine import support
 from kvscrub.plugin.engine.ledger import Ledger, Obstacle
-from kvscrub.plugin.workarounds import draft_groups
 from tests.engines.driver import driving
 from tests.engines.host import HostError
 from tests.engines.machine import ENGINE, Machine, engine_for
@@ -32,8 +31,6 @@ def resident_bytes():
 def run_machine(model, options, steps, plant=None, wanted=()):
     """Returns what happened how often, and the memory's growth after the first fifth."""
     with pytest.MonkeyPatch.context() as patches:
-        # Gives the drafter a prefix of its own, as MTP has. Else old releases overstate hits.
-        patches.setattr(draft_groups, "_prefix", lambda layer: layer.startswith("model.layers.2."))
         if plant:
             # The self-test would catch some of these faults before the machine could.
             patches.setattr(support, "require_self_test_passes", lambda engine: None)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from kvscrub.plugin.workarounds import draft_groups
 from tests.engines import scheduling
 from tests.engines.releases import RELEASE
 from tests.engines.scenarios import prepare_vllm, random_prompt
@@ -39,6 +40,8 @@ def run(cpu_host, tmp_path):
 
 def flagged_groups(folder, options, *stages):
     """The layers of each group that the scheduler takes for the drafter's, and of the others."""
+    # An earlier engine in this process may have logged the same warning.
+    draft_groups._log_once.cache_clear()
     groups = scheduling.Scheduling(scheduling.make_config(folder, **options), *stages).groups
     return [[g.layer_names for g in groups if g.is_eagle_group is flag] for flag in (True, False)]
 
@@ -156,9 +159,8 @@ class TestAutoFlagsOnlyWhereThatHelps:
     @pytest.mark.parametrize("drafter", ["attention", "one_head"])
     def test_a_drafter_with_full_attention(self, compare, drafter):
         stock, flagged, auto_flags = compare(hybrid([drafter]))
-        assert (stock["overstated"], flagged["overstated"]) == (4 if RELEASE < (0, 26) else 0, 0)
-        assert auto_flags == (stock["overstated"] > 0)
-        assert auto_flags or flagged["hit tokens"] <= stock["hit tokens"]
+        assert flagged["hit tokens"] <= stock["hit tokens"]
+        assert (flagged["overstated"], auto_flags) == (0, False)
 
     @pytest.mark.parametrize("drafter", ["window", "narrow"])
     def test_a_sliding_window_or_a_larger_block(self, compare, drafter):

@@ -104,6 +104,20 @@ def check_that_bad_options_reset_nothing(server):
     assert cleared(server, "reset") == 0
 
 
+def check_that_a_large_body_is_refused(server):
+    piece = b" " * 2**20
+    # An iterator is sent in chunks, with no Content-Length.
+    for body in (piece * 30, iter([piece] * 30)):
+        status, text = server.call(*RESET, body)
+        assert (status, "larger than 1 MiB" in text) == (413, True)
+    assert cleared(server, "reset") == 0
+
+
+def check_that_the_open_routes_do_not_show(server, request_id):
+    seen = [server.call("GET", path)[1] for path in (STATUS[1], "/kvscrub/health", "/metrics")]
+    assert request_id not in "".join(seen)
+
+
 def check_that_a_salt_is_forgotten_and_never_repeated(server):
     method, path = FORGET
     for query, body in [
@@ -124,9 +138,10 @@ def check_that_a_salt_is_forgotten_and_never_repeated(server):
 
     body, before = {"cache_salt": SALT}, cleared(server, "allocate")
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(server.choice, PROMPT, 45, **body)
+        running = pool.submit(server.choice, PROMPT, 45, request_id="private-id", **body)
         server.wait_until(lambda: cleared(server, "allocate") > before)
         status, text = server.call(*FORGET, body)
+        check_that_the_open_routes_do_not_show(server, "private-id")
         assert (status, "1 request with that salt is unfinished" in text) == (409, True)
         assert server.json(*AUDIT_OF_SALT, body)["held_blocks"]
         receipt = server.json(*FORGET, body | {"abort": True})
@@ -173,10 +188,12 @@ def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
     }
     with serving(cpu_host.model("dense"), options, environment, tmp_path) as server:
         assert "kvscrub's routes" not in server.log
-        assert "no --api-key" not in server.log
+        assert "are closed" not in server.log
         check_that_the_key_is_needed(server)
         check_that_all_but_status_need_the_admin_key(server)
         check_that_bad_options_reset_nothing(server)
+        check_that_a_large_body_is_refused(server)
+        assert "requestBody" in server.json("GET", "/openapi.json")["paths"][FORGET[1]]["post"]
 
         recomputed = reset_during(server, 12, *RESET)["token_ids"]
         assert [recomputed] == cpu_host.transformers_answers("dense", [PROMPT], 12)
@@ -204,14 +221,15 @@ def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(RELEASE < (0, 35), reason="slow, and the same in every release")
-def test_routes_without_the_plugin_say_so(cpu_host, cpu_environment, tmp_path):
+def test_routes_without_the_plugin_or_a_key_say_so(cpu_host, cpu_environment, tmp_path):
     environment = with_plugins(cpu_environment, "kvscrub_routes")
     options = cpu_host.engine_defaults | {"api_key": ""}
     with serving(cpu_host.model("dense"), options, environment, tmp_path) as server:
         assert health(server) == 503
         assert "kvscrub's routes are on, but it is NOT protecting" in server.log
-        assert "with no --api-key, any client can call /v1/kvscrub/reset" in server.log
+        assert "are closed, because KVSCRUB_ADMIN_KEY is not set" in server.log
         (worker,) = server.json(*STATUS)["workers"]
         assert (worker["mode"], worker["protected"]) == ("off", False)
-        status, text = server.call(*RESET)
-        assert (status, "VLLM_PLUGINS" in text) == (409, True)
+        for route in (AUDIT, RESET, AUDIT_OF_SALT, FORGET):
+            status, text = server.call(*route)
+            assert (status, "KVSCRUB_ADMIN_KEY is not set" in text) == (403, True)

@@ -1,8 +1,9 @@
 """The engine's answers to `kvscrub.status`, and to the front end's polling for metrics."""
 
 from concurrent.futures import Future
+from time import monotonic
 
-from kvscrub.plugin.compat.engine import has_busy_loop
+from kvscrub.plugin.compat.engine import can_queue_calls, has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.pause import Pauses
@@ -10,6 +11,9 @@ from kvscrub.plugin.engine.retention import ONLY_WHEN_CALLED
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers, start_call
 from kvscrub.plugin.messages.status import WorkerStatus
+
+_SECONDS_BETWEEN_IDLE_CALLS = 20
+"""Only a call shows that an idle worker has frozen, and each one makes it spin for a second."""
 
 
 class StatusReporter:
@@ -20,7 +24,8 @@ class StatusReporter:
         self._step_before_pending: object = None
         """The last step that was queued ahead of that call. Once it has ended, the answer is in."""
         self.is_stale = True
-        """An idle worker spins for a second after any call, so polling asks only if this is set."""
+        """Whether the workers' status may have changed. If not, polling asks them only rarely."""
+        self._last_asked = monotonic()
 
     def status(self) -> list[WorkerStatus]:
         workers = self._with_pauses(call_workers(self._engine, worker_calls.status))
@@ -41,14 +46,24 @@ class StatusReporter:
         self._recent = self._recent or call_workers(engine.model_executor, worker_calls.status)
         if self._pending and not any(step is self._step_before_pending for step in in_flight):
             self._collect(self._pending)
+        is_due = self.is_stale or self._is_idle_call_due()
         # Some executors refuse every call while they sleep.
-        if self.is_stale and not self._pending and not engine.model_executor.is_sleeping:
+        if is_due and not self._pending and not engine.model_executor.is_sleeping:
+            self._last_asked = monotonic()
             self._pending = start_call(engine.model_executor, worker_calls.status)
             self._step_before_pending = in_flight[0] if in_flight else None
             self.is_stale = is_busy = bool(in_flight) or engine.scheduler.has_requests()
             if self._pending.done() or not is_busy:
                 self._collect(self._pending)
         return self._with_pauses(self._recent)
+
+    def _is_idle_call_due(self) -> bool:
+        # The owner of a paused engine's workers, or of another executor's, may be training in them.
+        return (
+            monotonic() - self._last_asked >= _SECONDS_BETWEEN_IDLE_CALLS
+            and can_queue_calls(self._engine.model_executor)
+            and not self._engine.is_scheduler_paused()
+        )
 
     def _collect(self, pending: Future[list[WorkerStatus]]) -> None:
         self._pending = self._step_before_pending = None

@@ -70,6 +70,21 @@ async def call_first_engine(
     return cast(R, answer)
 
 
+def engines_by_rank(llm: AsyncLLM) -> dict[int, bytes]:
+    """During elastic scaling one of the two lists is longer, by engines that do not serve."""
+    client = llm.engine_core
+    return dict(zip(client.engine_ranks_managed, client.core_engines, strict=False))
+
+
+def start_engine_call(
+    llm: AsyncLLM, engine: bytes, call: EngineCall[P, R], /, *args: P.args, **kwargs: P.kwargs
+) -> "asyncio.Task[R]":
+    """Send a call to one engine. The task that waits for the answer does not keep `llm` alive."""
+    receiver = _receiver(llm)
+    ((calling, awaited),) = _send(llm, [engine], call.method, *args)
+    return cast("asyncio.Task[R]", asyncio.create_task(_answer(calling, awaited, receiver)))
+
+
 def send_to_all_engines(
     llm: AsyncLLM, call: EngineCall[P, R], /, *args: P.args, **kwargs: P.kwargs
 ) -> None:
@@ -80,11 +95,17 @@ def send_to_all_engines(
 async def _call_utility(
     llm: AsyncLLM, engines: Sequence[bytes], method: str, *args: object
 ) -> list[object]:
-    require(llm.engine_core, "_ensure_output_queue_task")()
-    receiver = require(llm.engine_core, "resources.output_queue_task")
-    _raise_if_ended(receiver)
+    receiver = _receiver(llm)
     sent = _send(llm, engines, method, *args)
     return await asyncio.gather(*(_answer(calling, awaited, receiver) for calling, awaited in sent))
+
+
+def _receiver(llm: AsyncLLM) -> _Awaited:
+    """Return vLLM's task that receives the engines' answers."""
+    require(llm.engine_core, "_ensure_output_queue_task")()
+    receiver: _Awaited = require(llm.engine_core, "resources.output_queue_task")
+    _raise_if_ended(receiver)
+    return receiver
 
 
 def _send(

@@ -2,19 +2,16 @@
 
 import asyncio
 import weakref
+from time import monotonic
 from types import ModuleType
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import AsyncLLM
-from kvscrub.plugin.frontend.status import status_by_engine
+from kvscrub.plugin.frontend.client import engines_by_rank
+from kvscrub.plugin.frontend.watch import SECONDS_PER_ROUND, EngineWatch
 from kvscrub.plugin.log import logger
-from kvscrub.plugin.messages import engine_calls
+from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.patching import Attachment
-
-_INTERVAL_SECONDS = 1
-_INTERVAL_AFTER_FAILURE_SECONDS = 30
-# An engine that is being scaled away never answers.
-_TIMEOUT_SECONDS = 60
 
 
 class Poller:
@@ -27,6 +24,7 @@ class Poller:
         self._get_llm = weakref.ref(llm)
         # Prometheus adds up the counters of all API servers, so only the first one exports.
         self._exporter = None if llm.engine_core.client_index else Exporter()
+        self._watches: dict[int, EngineWatch] = {}
         self._was_protected = False
         self.has_polled = asyncio.Event()
         # Keep the task, because the event loop holds only a weak reference to it.
@@ -34,43 +32,66 @@ class Poller:
 
     @property
     def is_protected(self) -> bool:
-        """Whether the engines are alive, and every worker was protected at the last poll."""
+        """Whether the engines are alive and answer, and every worker was protected when asked."""
         return self._was_protected and self._live_llm() is not None
+
+    def workers_if_silent(self, rank: int) -> list[WorkerStatus] | None:
+        """Return the last status of an engine that has stopped answering, as unprotected."""
+        watch = self._watches.get(rank)
+        return watch.workers if watch and watch.is_silent else None
 
     def _live_llm(self) -> AsyncLLM | None:
         llm = self._get_llm()
         return None if llm is None or llm.errored else llm
 
     async def _poll_until_engine_ends(self) -> None:
-        while self._live_llm():
-            try:
-                await asyncio.wait_for(self._poll(), _TIMEOUT_SECONDS)
-                interval = _INTERVAL_SECONDS
-            except asyncio.TimeoutError:
-                # A long step or a weight update does not end the protection.
-                continue
-            except Exception as error:
-                if self._live_llm():
-                    logger.warning("kvscrub could not get the engines' status: %r", error)
-                self._set_unprotected()
-                interval = _INTERVAL_AFTER_FAILURE_SECONDS
+        try:
+            while True:
+                end_of_round = monotonic() + SECONDS_PER_ROUND
+                if calls := self._ask_engines():
+                    await asyncio.wait(calls, timeout=SECONDS_PER_ROUND)
+                if not self._live_llm():
+                    break
+                self._note_answers()
+                await asyncio.sleep(end_of_round - monotonic())
+        except Exception:
+            if self._live_llm():
+                logger.exception("kvscrub has stopped polling, and reports no protection.")
+        finally:
+            self._stop()
+
+    def _ask_engines(self) -> "list[asyncio.Task[object]]":
+        if not (llm := self._live_llm()):
+            return []
+        engines = engines_by_rank(llm)
+        # An engine that was scaled away never answers.
+        for rank in self._watches.keys() - engines.keys():
+            self._watches.pop(rank).close()
+        for rank in engines.keys() - self._watches.keys():
+            num_workers = llm.vllm_config.parallel_config.world_size
+            self._watches[rank] = EngineWatch(rank, engines[rank], num_workers)
+        return [call for watch in self._watches.values() for call in watch.ask(llm)]
+
+    def _note_answers(self) -> None:
+        is_any_in_long_call = any(watch.is_in_long_call for watch in self._watches.values())
+        for watch in self._watches.values():
+            watch.note_answers(is_any_in_long_call)
+        by_engine = {rank: watch.workers for rank, watch in self._watches.items() if watch.is_known}
+        if len(by_engine) == len(self._watches):
             self.has_polled.set()
-            await asyncio.sleep(interval)
-        self._set_unprotected()
-        self.has_polled.set()
+        self._was_protected = self.has_polled.is_set() and all(
+            worker["protected"] for workers in by_engine.values() for worker in workers
+        )
+        if self._exporter:
+            self._exporter.export(by_engine)
 
-    async def _poll(self) -> None:
-        if llm := self._live_llm():
-            by_engine = await status_by_engine(llm, engine_calls.recent_status)
-            workers = [worker for workers in by_engine.values() for worker in workers]
-            self._was_protected = all(worker["protected"] for worker in workers)
-            if self._exporter:
-                self._exporter.export(by_engine)
-
-    def _set_unprotected(self) -> None:
+    def _stop(self) -> None:
+        while self._watches:
+            self._watches.popitem()[1].close()
         self._was_protected = False
         if self._exporter:
             self._exporter.export_unprotected()
+        self.has_polled.set()
 
 
 _POLLER: Attachment[Poller] = Attachment("poller")

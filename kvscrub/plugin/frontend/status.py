@@ -1,5 +1,7 @@
 """`kvscrub.status`: what kvscrub does in each worker of a running engine."""
 
+import asyncio
+
 import torch
 
 from kvscrub.integration.protocols import VllmConfig
@@ -7,12 +9,14 @@ from kvscrub.plugin.compat.protocols import AsyncLLM
 from kvscrub.plugin.frontend.client import (
     as_async_llm,
     as_llm_engine,
-    call_all_engines,
     call_engine,
+    engines_by_rank,
+    start_engine_call,
 )
+from kvscrub.plugin.frontend.polling import poller_of
+from kvscrub.plugin.frontend.watch import SECONDS_PER_ROUND
 from kvscrub.plugin.messages import engine_calls
 from kvscrub.plugin.messages.ranks import is_launched_externally
-from kvscrub.plugin.messages.rpc import EngineCall
 from kvscrub.plugin.messages.status import WorkerStatus, status_when_off
 from kvscrub.plugin.registration import is_registered
 
@@ -26,20 +30,36 @@ def status(llm: object) -> list[WorkerStatus]:
 
 
 async def status_async(llm: object) -> list[WorkerStatus]:
-    """Return the status of each worker of an `AsyncLLM`, in the order of its engines."""
+    """Return the status of each worker of an `AsyncLLM`, in the order of its engines.
+
+    The workers of an engine that has not answered for a minute are reported as not protected.
+    """
     async_llm = as_async_llm(llm, "kvscrub.status(llm)")
-    by_engine = await status_by_engine(async_llm, engine_calls.status)
-    return [worker for workers in by_engine.values() for worker in workers]
-
-
-async def status_by_engine(
-    llm: AsyncLLM, call: EngineCall[[], list[WorkerStatus]]
-) -> dict[int, list[WorkerStatus]]:
-    """Return the answers to `call`, by the engines' data-parallel ranks."""
-    ranks = list(llm.engine_core.engine_ranks_managed)
+    engines = engines_by_rank(async_llm)
     if not is_registered():
-        return {rank: _all_off(llm.vllm_config) for rank in ranks}
-    return dict(zip(ranks, await call_all_engines(llm, call), strict=False))
+        return [worker for _ in engines for worker in _all_off(async_llm.vllm_config)]
+    by_engine = await asyncio.gather(
+        *(_status_of(async_llm, *engine) for engine in engines.items())
+    )
+    return [worker for workers in by_engine for worker in workers]
+
+
+async def _status_of(llm: AsyncLLM, rank: int, engine: bytes) -> list[WorkerStatus]:
+    """Wait for the engine's answer, but not once it is silent or has been scaled away."""
+    poller = poller_of(llm)
+    if workers := poller.workers_if_silent(rank):
+        return workers
+    answer = start_engine_call(llm, engine, engine_calls.status)
+    try:
+        while rank in engines_by_rank(llm):
+            await asyncio.wait([answer], timeout=SECONDS_PER_ROUND)
+            if answer.done():
+                return answer.result()
+            if workers := poller.workers_if_silent(rank):
+                return workers
+        return []
+    finally:
+        answer.cancel()
 
 
 def _all_off(config: VllmConfig) -> list[WorkerStatus]:

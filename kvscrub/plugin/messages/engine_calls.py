@@ -7,6 +7,7 @@ loses its type on the way to the caller.
 
 from kvscrub.plugin.messages.audit import Audit
 from kvscrub.plugin.messages.forget import EngineReceipt, Tenant
+from kvscrub.plugin.messages.heartbeat import Heartbeat
 from kvscrub.plugin.messages.reset import ResetReport
 from kvscrub.plugin.messages.rpc import EngineCall
 from kvscrub.plugin.messages.status import WorkerStatus
@@ -20,6 +21,11 @@ def status() -> list[WorkerStatus]:
 @EngineCall
 def recent_status() -> list[WorkerStatus]:
     """Return each worker's last known status, without waiting for a step."""
+
+
+@EngineCall
+def heartbeat() -> Heartbeat:
+    """Say what keeps the engine busy. Only this call is answered by the engine's input thread."""
 
 
 @EngineCall

@@ -5,7 +5,7 @@
 #   strict_server.sh MODEL [vllm serve flags]
 #
 # VLLM_API_KEY       Required: the key that clients send.
-# KVSCRUB_ADMIN_KEY  Required: the key that audit, reset and forget need as well.
+# KVSCRUB_ADMIN_KEY  Required: the key that opens the routes for audit, reset and forget.
 # KVSCRUB_RETENTION  5m unless you set it.
 # OFFLOAD_GIB        The host memory for offloaded blocks: 16 unless you set it.
 #

@@ -62,7 +62,13 @@ class EngineWatch:
         else:
             return self._workers
         return [
-            {**worker, "protected": False, "limits": [*worker["limits"], limit]}
+            {
+                **worker,
+                "protected": False,
+                "limits": [*worker["limits"], limit],
+                # A poll does not count the cached blocks.
+                "cached_blocks": None,
+            }
             for worker in self._workers
         ]
 

@@ -114,7 +114,7 @@ async def a_frozen_engine_is_reported(monitor):
         for _ in range(2):
             answer = await asyncio.wait_for(monitor.client.get("/v1/kvscrub/status"), 60)
             (worker,) = answer.json()["workers"]
-            assert not worker["protected"]
+            assert (worker["protected"], worker["cached_blocks"]) == (False, None)
             assert worker["limits"] == ["engine 0 has not answered for 2 s or more"]
         assert await monitor.reads(503, 0)
         unanswered = monitor.llm.engine_core.utility_results
@@ -136,10 +136,14 @@ async def a_hung_step_is_reported(monitor):
         await monitor.comes_to(503, 0)
 
 
-async def a_long_update_is_reported_only_while_its_engine_is_frozen(monitor):
-    _, engine = await monitor.call_worker("process_ids")
+async def a_long_update_is_not_reported(monitor):
     async with monitor.blocked("process_ids", monitor.llm.collective_rpc("process_ids")):
         await monitor.stays_at(200, 1)
+
+
+async def an_engine_that_freezes_during_an_update_is_reported(monitor):
+    _, engine = await monitor.call_worker("process_ids")
+    async with monitor.blocked("process_ids", monitor.llm.collective_rpc("process_ids")):
         with frozen(engine):
             await monitor.comes_to(503, 0)
         await monitor.comes_to(200, 1)
@@ -152,11 +156,18 @@ async def a_slow_sleep_and_wake_up_are_not_reported(monitor):
 
 
 @pytest.mark.hooks
+def test_an_engine_answers_heartbeats_during_a_long_update(cpu_host, options, tmp_path):
+    arguments = cpu_host.model("dense"), options, tmp_path / "blocked"
+    cpu_host.run(
+        monitor_engines, *arguments, a_long_update_is_not_reported, environment=ENVIRONMENT
+    )
+
+
 def test_health_follows_an_engine_and_its_worker(cpu_host, options, tmp_path):
     """One test, because an engine is slow to start."""
     cases = (
         a_frozen_engine_is_reported,
-        a_long_update_is_reported_only_while_its_engine_is_frozen,
+        an_engine_that_freezes_during_an_update_is_reported,
         an_idle_frozen_worker_is_reported,
         a_slow_sleep_and_wake_up_are_not_reported,
         a_hung_step_is_reported,

@@ -67,6 +67,7 @@ class Routes:
 
 def _report_limits(workers: list[WorkerStatus]) -> None:
     """The routes can be loaded where the plugin, which would have reported these, is not."""
+    # An engine that has never answered also shows the mode `off`, but with a limit that says why.
     if any(worker["mode"] == Mode.OFF.value and not worker["limits"] for worker in workers):
         if Settings.from_environment().strict:
             raise StrictModeError([NOT_LOADED])

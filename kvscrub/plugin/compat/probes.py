@@ -70,6 +70,9 @@ BUSY_LOOP: Probe[object] = Probe("run_busy_loop", Definition(f"{_ENGINE}:EngineC
 DEFERRED_INPUTS: Probe[deque[object]] = Probe(
     "_deferred_inputs", Definition(f"{_ENGINE}:EngineCoreProc", since="0.34")
 )
+ELASTIC_SCALING: Probe[object] = Probe(
+    "eep_scaling_state", Definition(f"{_ENGINE}:DPEngineCoreProc")
+)
 SET_CACHE_RECLAIMABLE: Probe[Callable[[bool], None]] = Probe(
     "_set_kv_cache_reclaimable", Definition(f"{_ENGINE}:EngineCore", since="0.34")
 )

@@ -35,6 +35,10 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     yield Patch(scheduler, "add_request", scrubber.add_request)
     yield Patch(scheduler, "set_pause_state", scrubber.set_pause_state)
     yield Patch(engine, "collective_rpc", scrubber.collective_rpc)
+    # The input thread answers heartbeats, which say whether the engine is blocked on purpose.
+    if has_busy_loop(engine):
+        yield Patch(require(engine, "input_queue"), "put_nowait", scrubber.responder.queue_input)
+        yield Patch(engine, "_invoke_utility_method", scrubber.responder.invoke_utility_method)
     # A reset must know which connectors have emptied their stores. Before 0.34, it can also stop
     # an `OffloadingConnector` whose stores are running.
     for member in dict.fromkeys([*plan.outermost, *plan.with_own_cache]):

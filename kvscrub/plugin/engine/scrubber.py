@@ -26,6 +26,7 @@ from kvscrub.plugin.compat.protocols import (
     SchedulerOutput,
 )
 from kvscrub.plugin.engine.forget import Forgetter
+from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.pause import Pauses
 from kvscrub.plugin.engine.recovery.requests import NanRecovery, OutputsByClient
@@ -62,6 +63,7 @@ class Scrubber:
 
         self.pauses = Pauses(engine, self.steps)
         self.status = StatusReporter(engine, self.ledger, self.pauses)
+        self.responder = HeartbeatResponder(engine)
         self.resetter = Resetter(engine, settings.strict, self.ledger, self.transfers)
         self.forgetter = Forgetter(engine, self.ledger, self.steps, self.transfers)
         self.retention: Retention | None = None

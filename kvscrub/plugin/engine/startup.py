@@ -12,6 +12,7 @@ from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
 from kvscrub.plugin.engine import support
 from kvscrub.plugin.engine.audit import audit
+from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
 from kvscrub.plugin.engine.patches import PATCHES, engine_patches
 from kvscrub.plugin.engine.pause import Pauses
 from kvscrub.plugin.engine.scrubber import Scrubber
@@ -134,6 +135,7 @@ def _freed_entries(engine: EngineCore) -> FreedEntries | None:
 def _add_handlers(engine: EngineCore, scrubber: Scrubber) -> None:
     engine_calls.status.add_handler(engine, scrubber.status.status)
     engine_calls.recent_status.add_handler(engine, scrubber.status.recent_status)
+    engine_calls.heartbeat.add_handler(engine, scrubber.responder.heartbeat)
     engine_calls.check_can_reset.add_handler(engine, scrubber.resetter.check_can_reset)
     engine_calls.reset_prefix_cache.add_handler(engine, scrubber.resetter.reset_prefix_cache)
     engine_calls.reset.add_handler(engine, scrubber.resetter.reset)
@@ -148,6 +150,7 @@ def _add_handlers_while_off(engine: EngineCore) -> None:
     status = partial(call_workers, engine, worker_calls.status)
     engine_calls.status.add_handler(engine, status)
     engine_calls.recent_status.add_handler(engine, cache(status))
+    engine_calls.heartbeat.add_handler(engine, HeartbeatResponder(engine).heartbeat)
     engine_calls.check_can_reset.add_handler(engine, lambda abort: NOT_LOADED)
     engine_calls.check_can_forget.add_handler(engine, lambda tenant: NOT_LOADED)
     engine_calls.audit.add_handler(engine, lambda tenant: NOT_LOADED)

@@ -241,7 +241,7 @@ def reset_through_the_route(model, options):
             Routes().attach_router(app)
             app.state.kvscrub_engine = llm
             async with AsyncClient(transport=ASGITransport(app), base_url="http://test") as client:
-                answer = await client.post("/v1/kvscrub/reset")
+                answer = await client.post("/v1/kvscrub/reset", headers={"X-Kvscrub-Key": "key"})
             return answer.json(), await kvscrub.reset_async(llm)
 
     return asyncio.run(reset())
@@ -250,7 +250,8 @@ def reset_through_the_route(model, options):
 def test_the_route_and_an_async_llm_report_it_too(cpu_host, tmp_path):
     options = cpu_host.engine_defaults | {"kv_transfer_config": example(tmp_path)}
     arguments = cpu_host.model("dense"), options
-    answer, report = cpu_host.run(reset_through_the_route, *arguments, environment=FORKED)
+    environment = FORKED | {"KVSCRUB_ADMIN_KEY": "key"}
+    answer, report = cpu_host.run(reset_through_the_route, *arguments, environment=environment)
     assert answer["connectors_not_reset"] == report["connectors_not_reset"] == ["ExampleConnector"]
     assert answer["workers"][0]["details"]["connector"] == "ExampleConnector"
 

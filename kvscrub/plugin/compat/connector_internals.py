@@ -57,6 +57,13 @@ def offloaded_requests(offloading: KVConnector) -> dict[str, OffloadedRequest]:
     return cast("dict[str, OffloadedRequest]", require(offloading, path))
 
 
+def is_offloading_before_0_35(connector: KVConnector) -> bool:
+    """This includes an unknown subclass of `OffloadingConnector`, which has the same faults."""
+    scheduler = connector_probes.OFFLOADING_SCHEDULER.read(connector)
+    names = connector_probes.OFFLOADING_JOBS, connector_probes.OFFLOADING_REQUESTS
+    return all(name.exists_on(scheduler) for name in names)
+
+
 def blocks_being_offloaded(offloading: KVConnector) -> Collection[int]:
     path = f"connector_scheduler.{connector_probes.OFFLOADING_BLOCKS_IN_STORES.name}"
     return cast("Collection[int]", require(offloading, path))

@@ -54,6 +54,9 @@ SIMPLE_STORE_COMPLETION: Probe[object] = Probe(
     "_process_store_completion",
     Definition("vllm.v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler"),
 )
+OFFLOADING_SCHEDULER: Probe[object] = Probe(
+    "connector_scheduler", Definition(f"{_CONNECTORS}.offloading_connector:OffloadingConnector")
+)
 OFFLOADING_JOBS: Probe[Mapping[int, object]] = Probe("_jobs", Definition(_OFFLOADING, until="0.34"))
 OFFLOADING_JOBS_TO_FLUSH: Probe[set[int]] = Probe(
     "_current_batch_jobs_to_flush", Definition(_OFFLOADING)

@@ -8,6 +8,7 @@ from functools import partial
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import connector_probes, probes
+from kvscrub.plugin.compat.connector_internals import is_offloading_before_0_35
 from kvscrub.plugin.compat.connectors import with_members
 from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.protocols import KVConnector
@@ -44,7 +45,7 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     for member in dict.fromkeys([*plan.outermost, *plan.with_own_cache]):
         yield Patch(member, "reset_cache", partial(scrubber.transfers.reset_cache, member))
     # A reset can abort a request whose tokens that connector would take for computed.
-    for member in filter(finished_stores.is_needed, plan.like_offloading):
+    for member in filter(is_offloading_before_0_35, plan.without_multi):
         limit_stores = partial(finished_stores.store_only_computed_tokens, member)
         yield Patch(require(member, "connector_scheduler"), "request_finished", limit_stores)
     if not scrubber.ledger.is_kept:

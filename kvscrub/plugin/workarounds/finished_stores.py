@@ -9,15 +9,9 @@ This can go when 0.35 is the oldest supported release.
 
 from collections.abc import Callable
 
-from kvscrub.integration.attributes import require
-from kvscrub.plugin.compat import connector_probes
 from kvscrub.plugin.compat.connector_internals import limit_offloading
 from kvscrub.plugin.compat.preemption import was_cut_short
 from kvscrub.plugin.compat.protocols import KVConnector, Request
-
-
-def is_needed(connector: KVConnector) -> bool:
-    return connector_probes.OFFLOADING_JOBS.exists_on(require(connector, "connector_scheduler"))
 
 
 def store_only_computed_tokens(

@@ -15,10 +15,6 @@ from kvscrub.plugin.compat.connector_internals import offloaded_requests
 from kvscrub.plugin.compat.protocols import KVConnector
 
 
-def is_needed(connector: KVConnector) -> bool:
-    return connector_probes.OFFLOADING_JOBS.exists_on(require(connector, "connector_scheduler"))
-
-
 def reset_during_stores(
     connector: KVConnector, reset_cache: Callable[[], bool | None]
 ) -> bool | None:

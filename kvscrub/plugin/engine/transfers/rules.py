@@ -11,7 +11,7 @@ from math import inf
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.step_ids import StepIds
-from kvscrub.plugin.compat.connector_internals import limit_offloading
+from kvscrub.plugin.compat.connector_internals import is_offloading_before_0_35, limit_offloading
 from kvscrub.plugin.compat.protocols import (
     KVCacheBlock,
     KVCacheBlocks,
@@ -242,7 +242,7 @@ class TransferRules:
 
     def reset_cache(self, member: KVConnector, original: Callable[[], bool | None]) -> bool | None:
         """vLLM also takes None for success, which is the answer of a reset that does nothing."""
-        if member in self.plan.like_offloading and offloading_reset.is_needed(member):
+        if is_offloading_before_0_35(member):
             was_emptied = offloading_reset.reset_during_stores(member, original)
         else:
             was_emptied = original()

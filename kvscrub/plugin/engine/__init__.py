@@ -9,6 +9,6 @@
 | `steps`     | Keeps the steps in flight, and what each one carries                            |
 | `transfers` | Orders clears with a KV connector's loads and stores                            |
 
-`forget`, `retention`, `recovery`, `reset`, `pause`, `audit`, `status` and `heartbeat` are clients
-of the last three, and patch nothing.
+`forget`, `retention`, `recovery`, `reset`, `pause`, `audit`, `status`, `heartbeat` and `idle` are
+clients of the last three, and patch nothing.
 """

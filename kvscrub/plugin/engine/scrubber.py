@@ -8,12 +8,10 @@ shows in a small model's speed, so they test for work before they call a client.
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
-from time import monotonic
 
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.engine import (
     block_tables,
-    can_queue_calls,
     has_busy_loop,
     request_in_allocation,
 )
@@ -27,6 +25,7 @@ from kvscrub.plugin.compat.protocols import (
 )
 from kvscrub.plugin.engine.forget import Forgetter
 from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
+from kvscrub.plugin.engine.idle import IdleClearer
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.pause import Pauses
 from kvscrub.plugin.engine.recovery.requests import NanRecovery, OutputsByClient
@@ -37,15 +36,10 @@ from kvscrub.plugin.engine.steps import Steps
 from kvscrub.plugin.engine.transfers.failures import discard_work_on_failed_loads
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.engine.transfers.rules import TransferRules
-from kvscrub.plugin.log import logger
-from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.messages.ranks import is_one_of_launched_replicas
-from kvscrub.plugin.messages.rpc import call_workers, is_kvscrub_call
+from kvscrub.plugin.messages.rpc import is_kvscrub_call
 from kvscrub.plugin.settings import OnNan, Settings
 from kvscrub.plugin.workarounds import padded_prompts
 from kvscrub.plugin.workarounds.freed_entries import FreedEntries
-
-_SECONDS_FOR_STORES = 10
 
 
 class Scrubber:
@@ -61,6 +55,7 @@ class Scrubber:
         self.steps, self._preempter = Steps(engine), Preempter(engine.scheduler)
         self.transfers = TransferRules(engine.scheduler, plan, self.ledger)
 
+        self._idle = IdleClearer(engine, self.ledger, self.steps, self.transfers)
         self.pauses = Pauses(engine, self.steps)
         self.status = StatusReporter(engine, self.ledger, self.pauses)
         self.responder = HeartbeatResponder(engine)
@@ -173,11 +168,7 @@ class Scrubber:
         if self.retention:
             self.retention.evict_some_expired()
         if self.ledger.due or self.ledger.flushed:
-            # Requests can wait for a load, a grammar or free blocks through many empty steps.
-            if not model_executed and self._can_clear_behind_steps_in_flight():
-                self._clear_now()
-            else:
-                self._clear_if_idle()
+            self._idle.clear_after_step(model_executed)
         while self.steps.callbacks_to_run:
             self.steps.callbacks_to_run.popleft()()
 
@@ -264,7 +255,7 @@ class Scrubber:
         original(block_ids)
         self.ledger.note_evicted(block_ids)
         if not are_all_due:
-            self._clear_if_idle()
+            self._idle.clear_if_idle()
 
     def reset_block_pool(self, original: Callable[[], bool]) -> bool:
         """Wraps the pool's `reset_prefix_cache`."""
@@ -283,7 +274,7 @@ class Scrubber:
             if self.retention and not has_busy_loop(self.engine):
                 # No loop has woken this engine while it was idle, and the request must not hit.
                 self.retention.evict_all_expired()
-                self._clear_if_idle()
+                self._idle.clear_if_idle()
             self.ledger.note_request(request)
             if self._padding:
                 self._padding.note_request(request)
@@ -293,13 +284,13 @@ class Scrubber:
 
     def abort_requests(self, original: Callable[[list[str]], None], request_ids: list[str]) -> None:
         original(request_ids)
-        self._clear_if_idle()
+        self._idle.clear_if_idle()
 
     def set_pause_state(self, original: Callable[[object], None], pause_state: object) -> None:
         original(pause_state)
         self.pauses.note_new_state()
         self.status.is_stale = True
-        self._clear_if_idle()
+        self._idle.clear_if_idle()
 
     def resume_scheduler(self, original: Callable[[], None]) -> None:
         self.resetter.reset_if_workers_slept()
@@ -310,11 +301,11 @@ class Scrubber:
     ) -> bool:
         """Sleep calls this in a pause, and gives up the memory next, so finish every clear here."""
         has_succeeded = original(*args, **kwargs)
-        self._clear_if_idle()
+        self._idle.clear_if_idle()
         engine = self.engine
         is_at_rest = engine.is_scheduler_paused() and not engine.scheduler.has_unfinished_requests()
         if is_at_rest and self.ledger.due and not engine.model_executor.is_sleeping:
-            self._step_until_cleared()
+            self._idle.step_until_cleared()
         return has_succeeded
 
     def collective_rpc(
@@ -337,53 +328,3 @@ class Scrubber:
             seconds = self.retention.seconds_until_due()
             timeout = max(seconds, 0) if seconds < inf else None
         return original(block, timeout)
-
-    # Clearing freed blocks when no step will carry them.
-
-    def _clear_if_idle(self) -> None:
-        engine = self.engine
-        if not (self.ledger.due or self.ledger.flushed):
-            return
-        has_steps_to_finish = self.steps.in_flight and has_busy_loop(engine)
-        if not has_steps_to_finish and not engine.scheduler.has_unfinished_requests():
-            self._clear_now()
-
-    def _step_until_cleared(self) -> None:
-        """Take the empty steps that end a connector's stores from the blocks that are due."""
-        engine, deadline = self.engine, monotonic() + _SECONDS_FOR_STORES
-        # Under `external_launcher`, even an empty step waits for the other data-parallel ranks,
-        # which may have nothing to clear.
-        if not is_one_of_launched_replicas(engine.vllm_config):
-            self.steps.run_while(
-                lambda: (self.ledger.due or engine.batch_queue) and monotonic() < deadline
-            )
-        if self.ledger.due:
-            logger.warning(
-                "kvscrub has not zeroed %d freed blocks yet, because the KV connector may still be "
-                "storing them.",
-                len(self.ledger.due),
-            )
-
-    def _can_clear_behind_steps_in_flight(self) -> bool:
-        """Whether no step in flight has tokens, and a call would reach the workers after them.
-
-        While requests wait, asynchronous scheduling always has such a step in flight.
-        """
-        in_flight = self.steps.in_flight
-        if any(step.output.total_num_scheduled_tokens for step in in_flight):
-            return False
-        return not in_flight or can_queue_calls(self.engine.model_executor)
-
-    def _clear_now(self) -> None:
-        ledger = self.ledger
-        # Otherwise only a step can flush the stores, and `_needs_step` asks for one.
-        if not self.transfers.may_be_storing_free_blocks():
-            ledger.take_due(in_stores=())
-        listed = ledger.append_flushed_to(StepIds())
-        try:
-            if not listed or all(call_workers(self.engine, worker_calls.clear_freed, listed)):
-                ledger.flushed.clear()
-        except Exception:
-            # If fault tolerance recovers the engine, a step will take these blocks.
-            ledger.mark_due(listed)
-            raise

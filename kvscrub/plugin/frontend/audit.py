@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kvscrub.plugin.compat.protocols import OutputProcessor
-from kvscrub.plugin.frontend.arguments import checked_tenant
+from kvscrub.plugin.frontend.arguments import Salt, checked_tenant
 from kvscrub.plugin.frontend.client import (
     as_async_llm,
     as_llm_engine,
@@ -18,7 +18,7 @@ from kvscrub.plugin.messages.audit import Audit
 _ACTION = "audit the cache"
 
 
-def audit(llm: object, *, cache_salt: str | None = None) -> Audit:
+def audit(llm: object, *, cache_salt: Salt | None = None) -> Audit:
     """Find the free blocks of a `vllm.LLM` that hold data, and the live ones with a NaN or an Inf.
 
     It changes nothing. The engine takes no step meanwhile.
@@ -33,7 +33,7 @@ def audit(llm: object, *, cache_salt: str | None = None) -> Audit:
     return _merge([answer], llm_engine.output_processor)
 
 
-async def audit_async(llm: object, *, cache_salt: str | None = None) -> Audit:
+async def audit_async(llm: object, *, cache_salt: Salt | None = None) -> Audit:
     """`audit`, for an `AsyncLLM`."""
     async_llm = as_async_llm(llm, "kvscrub.audit(llm)")
     tenant = None if cache_salt is None else checked_tenant(cache_salt)

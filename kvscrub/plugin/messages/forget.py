@@ -1,6 +1,7 @@
 """What stands for a `cache_salt` between processes, and the receipt for forgetting one."""
 
 import hashlib
+from enum import Enum
 from typing import NewType, TypedDict
 
 Tenant = NewType("Tenant", int)
@@ -9,8 +10,16 @@ Tenant = NewType("Tenant", int)
 NO_TENANT = Tenant(0)
 
 
-def tenant_of(cache_salt: str) -> Tenant:
-    digest = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
+def tenant_of(cache_salt: object) -> Tenant:
+    """A salt is the same tenant as its text, because vLLM does not check its type.
+
+    An in-process engine gets the caller's own object. One in another process gets the text of a
+    UUID, and the value of an enum's member.
+    """
+    salt = cache_salt.value if isinstance(cache_salt, Enum) else cache_salt
+    if not isinstance(salt, bytes | bytearray):
+        salt = (salt if isinstance(salt, str) else str(salt)).encode(errors="surrogatepass")
+    digest = hashlib.sha256(salt).digest()
     return Tenant(int.from_bytes(digest[:8], "big") or 1)
 
 

@@ -5,6 +5,8 @@ import json
 import re
 from contextlib import contextmanager
 from datetime import datetime
+from enum import Enum
+from uuid import UUID
 
 import pytest
 
@@ -20,6 +22,7 @@ from tests.engines.offloading import (
     connector_config,
     offload_to_host_memory,
 )
+from tests.engines.processes import FORKED
 from tests.engines.releases import (
     ALIGNED_STATE,
     FULL_GRAPHS,
@@ -127,8 +130,8 @@ def forget_while_requests_run(model, options):
         engine.add("waits", PROMPT[:20], salt=LEAVES)
         refuse(engine, LEAVES, match="2 requests with that salt are unfinished")
         refuse(engine, "", match="must not be empty")
-        refuse(engine, None, match="must be a string, not NoneType")
-        refuse(engine, LEAVES.encode(), match="must be a string, not bytes")
+        refuse(engine, None, match="must be a string, .* not NoneType")
+        refuse(engine, [LEAVES], match="must be a string, .* not list")
         refuse(engine, STAYS, abort=LEAVES, match="abort must be True or False, not str")
 
         blocks = set(engine.blocks_of("runs", engine.layer_named("attn")))
@@ -157,6 +160,42 @@ def test_unfinished_requests_refuse_a_forget_or_are_aborted(host):
     outcomes = [event["outcome"] for event in events_in(host.last_log)]
     assert outcomes == ["refused", "done"]
     assert [tokens] == host.transformers_answers("dense", [PROMPT[:20]], 30)
+
+
+class Customer(str, Enum):
+    FIRST = "first customer"
+
+
+# What a request has, and another way to name it.
+SALTS_OF_OTHER_TYPES = [
+    (b"bytes", "bytes"),
+    ("t\u00e9xt", "t\u00e9xt".encode()),
+    (b"\xff\x00", bytearray(b"\xff\x00")),
+    (7, "7"),
+    (UUID(int=7), str(UUID(int=7))),
+    (Customer.FIRST, "first customer"),
+]
+
+
+def forget_salts_of_other_types(model, options, pairs):
+    with scenarios.engine(model, options) as llm:
+        for salt, synonym in pairs:
+            for name in (salt, synonym):
+                scenarios.generate(llm, [PROMPT[:16]], salt)
+                assert kvscrub.audit(llm, cache_salt=name)["cached_blocks"] == 1, salt
+                assert kvscrub.forget(llm, name)["blocks"] == 2, salt
+                assert kvscrub.audit(llm)["cached_blocks"] == 0, salt
+
+
+@pytest.mark.parametrize(
+    ("environment", "pairs"),
+    # vLLM cannot send the others to an engine in another process.
+    [({}, SALTS_OF_OTHER_TYPES), (FORKED, SALTS_OF_OTHER_TYPES[-2:])],
+    ids=["in process", "in its own process"],
+)
+def test_a_salt_that_is_not_a_string_is_forgotten_by_either_name(cpu_host, environment, pairs):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults, pairs
+    cpu_host.run(forget_salts_of_other_types, *arguments, environment=environment | TORCH)
 
 
 def forget_beside_a_store(model, options):
@@ -248,6 +287,8 @@ def forget_with_auxiliary_outputs(model, options):
         engine.ask(PROMPT, 1, salt=LEAVES)
         receipt = kvscrub.forget(engine.llm, LEAVES)
         assert engine.dirty <= others
+        engine.ask(PROMPT, 1, salt=7)
+        assert kvscrub.forget(engine.llm, 7)["blocks"] == receipt["blocks"]
         hits = [engine.ask(PROMPT, 1, salt=salt)[1] for salt in (LEAVES, STAYS, None)]
         return receipt, hits
 

@@ -6,14 +6,15 @@ own `sleep` drops the hashes first, but RL frameworks call the workers' `sleep` 
 
 from collections import Counter
 
+from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.connectors import overrides
 from kvscrub.plugin.compat.engine import (
     abort_requests,
     deferred_frees,
-    has_busy_loop,
     is_pause_pending,
     let_weight_updates_borrow_cache,
     waiting_with_blocks,
+    waits_for_load,
     waits_for_streamed_input,
 )
 from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
@@ -95,15 +96,36 @@ class Resetter:
             engine.reset_prefix_cache(reset_running_requests=True, reset_connector=False)
         except RuntimeError:
             pool.evict_blocks(cached)
-            holders = self._requests_with_blocks()
+            self._restart_waiting_requests()
+
+    def _restart_waiting_requests(self) -> None:
+        """Take the lost blocks from the requests that vLLM cannot preempt, as they do not run."""
+        scheduler, sessions, num_sending = self._scheduler, [], 0
+        for request in map(scheduler.requests.__getitem__, self._requests_with_blocks()):
+            if request.is_finished():
+                num_sending += 1
+            elif require(request, "resumable"):
+                # With its next input, vLLM drops all of a session's tokens that are not computed.
+                sessions.append(request.request_id)
+            elif waits_for_load(request):
+                # When a load that has failed ends, vLLM frees its blocks and starts again.
+                require(scheduler, "failed_recving_kv_req_ids").add(request.request_id)
+                request.num_computed_tokens = 0
+            else:
+                require(scheduler, "kv_cache_manager.free")(request)
+                request.num_computed_tokens = 0
+        if sessions:
             logger.warning(
-                "kvscrub: %d requests lost their blocks in sleep, and cannot be recomputed because "
-                "they wait for a KV transfer or for streamed input.",
-                len(holders),
+                "kvscrub aborts %d sessions of streamed input, which lost their blocks in sleep.",
+                len(sessions),
             )
-            # An in-process engine reports no aborts, so its caller would wait for ever.
-            if has_busy_loop(engine):
-                abort_requests(engine, holders)
+            abort_requests(self._engine, sessions)
+        if num_sending:
+            logger.warning(
+                "kvscrub: %d finished requests lost their blocks in sleep while a KV transfer held "
+                "them. A peer that reads those blocks gets wrong data.",
+                num_sending,
+            )
 
     def _drop_caches(self, abort: bool) -> ResetReport | str:
         """`reset_prefix_cache`, with a report where it succeeds."""

@@ -114,6 +114,11 @@ class _Forgets:
             self._step_even_if_idle()
         self._check_forgotten(salt)
 
+    def _on_finish(self, output):
+        """`_forget` has closed the requests that it aborted."""
+        if output.outputs[0].finish_reason != "abort":
+            super()._on_finish(output)
+
     def _salt(self):
         return self._random.choice(SALTS)
 

@@ -6,6 +6,7 @@ FOLDERS = ("kvscrub/plugin", "kvscrub/integration", "ascend")
 HOME_OF_PROBES = ROOT / "kvscrub/integration/attributes.py"
 TABLES_OF_PROBES = [
     ROOT / "kvscrub/plugin/compat/connector_probes.py",
+    ROOT / "kvscrub/plugin/compat/entry_points.py",
     ROOT / "kvscrub/plugin/compat/probes.py",
     ROOT / "ascend/integration/probes.py",
 ]

@@ -12,6 +12,7 @@
 | `connector_patches`   | Finding the code that a connector's package has put into a worker      |
 | `load_streams`        | The connectors whose loads can wait for a clear on the GPU             |
 | `engine`              | Typed functions over the engine core and the scheduler's output        |
+| `entry_points`        | The classes that turn a request's outputs into an answer               |
 | `preemption`          | Dropping a request's output, preempting it and ending it between steps |
 | `salts`               | Undoing vLLM's rewrites of a request's `cache_salt`                    |
 | `sampling`            | Where the runners compute logits and sample from them                  |

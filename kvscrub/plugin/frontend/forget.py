@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
-from kvscrub.plugin.frontend.arguments import check_abort, checked_tenant
+from kvscrub.plugin.frontend.arguments import Salt, check_abort, checked_tenant
 from kvscrub.plugin.frontend.client import (
     as_async_llm,
     as_llm_engine,
@@ -14,6 +14,8 @@ from kvscrub.plugin.frontend.client import (
     require_plugin,
     unless_refused,
 )
+from kvscrub.plugin.frontend.errors.aborted import abort_with_outputs
+from kvscrub.plugin.frontend.errors.series import abort_series, unfinished_series
 from kvscrub.plugin.frontend.evidence import logged
 from kvscrub.plugin.messages import engine_calls
 from kvscrub.plugin.messages.forget import (
@@ -28,7 +30,7 @@ from kvscrub.plugin.messages.ranks import refusal_of_any_rank
 _ACTION = "forget that salt"
 
 
-def forget(llm: object, cache_salt: str, *, abort: bool = False) -> Receipt:
+def forget(llm: object, cache_salt: Salt, *, abort: bool = False) -> Receipt:
     """Evict and zero every block that a `vllm.LLM`'s requests with this `cache_salt` have left.
 
     Other requests keep their blocks and go on running.
@@ -53,8 +55,7 @@ def forget(llm: object, cache_salt: str, *, abort: bool = False) -> Receipt:
         refusal = answer if isinstance(answer, str) else None
         raise_if_refused(_ACTION, refusal_of_any_rank(llm_engine.vllm_config, action, refusal))
         unfinished = _unfinished_requests([answer], abort)
-        # From here, because an in-process engine core does not report its own aborts.
-        llm_engine.abort_request(unfinished, internal=True)
+        abort_with_outputs(llm_engine, unfinished)
         receipt = _merge(
             tenant, start, [call_engine(llm_engine, engine_calls.forget, tenant, abort)]
         )
@@ -63,7 +64,7 @@ def forget(llm: object, cache_salt: str, *, abort: bool = False) -> Receipt:
     return receipt
 
 
-async def forget_async(llm: object, cache_salt: str, *, abort: bool = False) -> Receipt:
+async def forget_async(llm: object, cache_salt: Salt, *, abort: bool = False) -> Receipt:
     """`forget`, for an `AsyncLLM`."""
     async_llm = as_async_llm(llm, "kvscrub.forget(llm, cache_salt)")
     tenant, start = checked_tenant(cache_salt), time.monotonic()
@@ -72,9 +73,15 @@ async def forget_async(llm: object, cache_salt: str, *, abort: bool = False) -> 
         require_plugin(_ACTION)
         # Ask first, so that no data-parallel engine aborts or clears if another is sure to refuse.
         answers = await call_all_engines(async_llm, engine_calls.check_can_forget, tenant)
-        _unfinished_requests(answers, abort)
+        unfinished = _unfinished_requests(answers, abort)
+        series = unfinished_series(async_llm, tenant)
+        num_between_requests = sum(not one.has_any_of(unfinished) for one in series)
+        if series and not abort:
+            raise_if_refused(_ACTION, describe_unfinished(len(series)))
+        abort_series(series)
         receipts = await call_all_engines(async_llm, engine_calls.forget, tenant, abort)
         receipt = _merge(tenant, start, receipts)
+        receipt["aborted_requests"] += num_between_requests
         line.update(receipt)
     return receipt
 

@@ -1,26 +1,53 @@
-"""The front end's half of `KVSCRUB_ON_NAN`: making sure that a caller sees a request's error."""
+"""Makes sure that a caller sees the error of a request that a NaN or an abort has ended."""
 
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import NoReturn
 
 import torch
 
 from kvscrub.adapters.errors import KVScrubError
 from kvscrub.integration.attributes import require
-from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat import entry_points
+from kvscrub.plugin.compat.entry_points import patch_class
+from kvscrub.plugin.frontend.errors import beam_search, clients, finish_reasons, pooling, responses
 from kvscrub.plugin.messages.nan import NAN_ERROR
 from kvscrub.plugin.patching import when_imported
+from kvscrub.plugin.workarounds.aborts import ABORT_ERROR
 
 
 class NanOutputError(KVScrubError, RuntimeError):
-    pass
+    code = "nan"
+
+
+class AbortedRequestError(KVScrubError, RuntimeError):
+    code = "aborted"
+
+
+_ERRORS: dict[object, type[NanOutputError | AbortedRequestError]] = {
+    NAN_ERROR: NanOutputError,
+    ABORT_ERROR: AbortedRequestError,
+}
+"""By a request's `stop_reason`."""
 
 
 @functools.cache
 def show_errors_to_callers() -> None:
     when_imported("vllm.v1.engine.output_processor", _patch_output_processor)
+    patch_class(entry_points.ENGINE_GENERATE_ERROR, _show_cause)
+    patch_class(entry_points.RESPONSES, responses.report_failures)
+    patch_class(entry_points.ANTHROPIC, clients.check_outputs_and_raise_in_streams)
+    patch_class(entry_points.COHERE, clients.check_outputs_and_raise_in_streams)
+    patch_class(entry_points.TRANSCRIPTION, clients.check_outputs)
+    patch_class(entry_points.TRANSLATION, clients.check_outputs)
+    patch_class(entry_points.REALTIME, clients.check_outputs)
+    patch_class(entry_points.ONLINE_BEAM_SEARCH, beam_search.raise_in_server)
+    patch_class(entry_points.OFFLINE_BEAM_SEARCH, beam_search.keep_sound_prompts)
+    patch_class(entry_points.BEAM, beam_search.note_sent_beams)
+    if entry_points.can_lose_finish_reasons():
+        patch_class(entry_points.CHAT, finish_reasons.keep_finish_reasons_in_chats)
+        patch_class(entry_points.COMPLETIONS, finish_reasons.keep_finish_reasons)
+        patch_class(entry_points.TOKENS, finish_reasons.keep_finish_reasons_of_tokens)
 
 
 def _patch_output_processor(module: ModuleType) -> None:
@@ -38,53 +65,34 @@ def _patch_output_processor(module: ModuleType) -> None:
         output = make_output(
             state, new_token_ids, pooling_output, finish_reason, stop_reason, *args, **kwargs
         )
-        if stop_reason != NAN_ERROR or output is None or new_token_ids:
+        if stop_reason not in _ERRORS or output is None or new_token_ids:
             return output
-        return _with_error(state, output, is_pooling=pooling_output is not None)
+        error = _ERRORS[stop_reason](stop_reason)
+        return _with_error(state, output, error, is_pooling=pooling_output is not None)
 
     # Not `patching.wrap`, which would add two calls for every token.
     module.RequestState.make_request_output = make_output_or_error
 
 
-def _with_error(state: object, output: object, is_pooling: bool) -> object:
+def _with_error(
+    state: object, output: object, error: NanOutputError | AbortedRequestError, is_pooling: bool
+) -> object:
     """Return what to give a request's caller in place of its last output."""
     is_async = require(state, "queue") is not None
     # A pooling output has no finish reason, and before 0.33 none ends a session of streamed input.
     if is_async and (is_pooling or require(state, "streaming_input")):
         # An `AsyncLLM` raises an exception that it is given in place of an output.
-        return NanOutputError(NAN_ERROR)
+        return error
     if is_pooling:
-        _put_error_in(output)
-        return output
-    for completion in require(output, "outputs"):
-        if not completion.token_ids:
-            completion.token_ids = _NoTokens()
+        pooling.put_error_in(output, error, error.code)
     return output
 
 
-class _NoTokens(list[int]):
-    """An empty list that counts as true.
+def _show_cause(error_class: type) -> None:
+    """An `AsyncLLM` wraps the error in one with no message, which a server sends to its client."""
 
-    Before 0.33, a server's stream skips a first chunk with no tokens, even one with an error.
-    """
+    def describe(original: Callable[[Exception], str], error: Exception) -> str:
+        is_ours = isinstance(error.__cause__, NanOutputError | AbortedRequestError)
+        return str(error.__cause__) if is_ours else original(error)
 
-    def __bool__(self) -> bool:
-        return True
-
-
-def _put_error_in(pooling_request_output: object) -> None:
-    from vllm import outputs
-
-    members = vars(pooling_request_output)
-    if probes.POOLING_ERROR.exists_on(pooling_request_output):
-        members["error"] = require(outputs, "RequestError")(code="nan", message=NAN_ERROR)
-    else:
-        members["outputs"] = _MissingPoolingOutput()
-
-
-class _MissingPoolingOutput:
-    """Raises when it is read, because raising sooner would lose the other requests' outputs."""
-
-    @property
-    def data(self) -> NoReturn:
-        raise NanOutputError(NAN_ERROR)
+    clients.wrap_method(error_class, "__str__", describe)

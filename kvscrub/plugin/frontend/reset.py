@@ -15,6 +15,8 @@ from kvscrub.plugin.frontend.client import (
     require_plugin,
     unless_refused,
 )
+from kvscrub.plugin.frontend.errors.aborted import abort_with_outputs
+from kvscrub.plugin.frontend.errors.series import abort_series, unfinished_series
 from kvscrub.plugin.frontend.evidence import logged
 from kvscrub.plugin.frontend.pause import AsyncCaller
 from kvscrub.plugin.log import logger
@@ -127,11 +129,9 @@ def _pause_and_reset(llm: LLMEngine, caller_id: str, abort: bool) -> ResetReport
     aborted = list(llm.output_processor.request_states) if abort else []
     try:
         report = _merge_reports([call_engine(llm, engine_calls.reset, abort)])
-        if aborted:
-            llm.abort_request(aborted, internal=True)
+        abort_with_outputs(llm, aborted)
     except KeyboardInterrupt:
-        if aborted:
-            llm.abort_request(aborted, internal=True)
+        abort_with_outputs(llm, aborted)
         raise
     return report
 
@@ -144,7 +144,9 @@ async def _pause_and_reset_async(llm: AsyncLLM, caller: AsyncCaller, abort: bool
         await caller.pause()
         refusals = await call_all_engines(llm, engine_calls.reset_prefix_cache, abort)
         raise_if_refused(_ACTION, *refusals)
+        series = unfinished_series(llm) if abort else []
         report = _merge_reports(await call_all_engines(llm, engine_calls.reset, abort))
+        abort_series(series)
         line.update(report)
     return report
 

@@ -17,10 +17,14 @@ import torch
 
 from kvscrub.integration.attributes import require
 
+ABORT_ERROR = "kvscrub: the request was aborted before it had finished"
+"""The `stop_reason` of an aborted pooling request, whose output has no finish reason."""
+
 
 class _EngineCoreOutput(Protocol):
     request_id: str
     finish_reason: int | None
+    stop_reason: int | str | None
     pooling_output: torch.Tensor | None
 
 
@@ -65,8 +69,8 @@ def patch_output_processor(module: ModuleType) -> None:
                 _end_input(state)
                 sessions.append(output.request_id)
             elif state.detokenizer is None and output.pooling_output is None:
-                # vLLM gives the same to a pooling request that its own caller aborts.
                 output.pooling_output = torch.empty(0, device="cpu")
+                output.stop_reason = ABORT_ERROR
         processed = process_outputs(processor, engine_core_outputs, *args, **kwargs)
         # An input that was already on its way starts the session again in the engine.
         processed.reqs_to_abort.extend(sessions)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvscrub.plugin.compat import connector_probes, features, probes
+from kvscrub.plugin.compat import connector_probes, entry_points, features, probes
 from kvscrub.plugin.compat.engine import cache_groups_of
 from tests import sources
 from tests.engines.releases import RELEASE
@@ -10,6 +10,7 @@ from tests.engines.releases import RELEASE
 pytestmark = pytest.mark.hooks
 
 PROBES = sources.probes_in(probes) | sources.probes_in(connector_probes)
+PROBES |= {f"entry point {name}": one for name, one in sources.probes_in(entry_points).items()}
 
 
 @pytest.mark.parametrize("name", PROBES)

@@ -74,13 +74,13 @@ def use_the_context(model, options):
         llm, is_paused = engine.llm, engine.core.is_scheduler_paused
         engine.start("aborted", RUNNING, 20)
         with kvscrub.empty_cache(llm, abort=True):
-            assert not llm.llm_engine.has_unfinished_requests()
+            assert not llm.llm_engine.get_num_unfinished_requests()
             engine.add("late", RUNNING)
             kvscrub.reset(llm)
             engine.step()
             assert (is_paused(), engine.dirty, engine.tokens("late")) == (True, set(), [])
         engine.finish()
-        assert not engine.outputs["aborted"].finished
+        assert engine.outputs["aborted"].outputs[0].finish_reason == "abort"
         assert not engine.scheduler.requests
 
         with pytest.raises(ZeroDivisionError), kvscrub.empty_cache(llm):

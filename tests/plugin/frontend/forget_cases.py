@@ -19,6 +19,7 @@ def a_forget_reaches_both_workers(llm):
     llm.llm_engine.add_request("0", scenarios.salted(PROMPT, "leaves"), scenarios.greedy(40))
 
     receipt = kvscrub.forget(llm, "leaves", abort=True)
+    assert [output.outputs[0].finish_reason for output in llm.llm_engine.step()] == ["abort"]
     assert not llm.llm_engine.has_unfinished_requests()
     assert llm.collective_rpc("count_dirty_blocks") == [1, 1]
     workers = kvscrub.status(llm)

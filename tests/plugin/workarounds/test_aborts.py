@@ -6,6 +6,7 @@ import pytest
 
 import kvscrub
 from tests.engines import scenarios
+from tests.engines.nans import RECOVER
 from tests.engines.processes import FORKED
 
 pytestmark = pytest.mark.hooks
@@ -123,13 +124,14 @@ def abort_a_pooling_request(model, options):
             aborted = await llm.add_request("aborted", PROMPT, PoolingParams(task="embed"))
             await kvscrub.reset_async(llm, abort=True)
             await llm.resume_generation()
-            output = await aborted.get()
-            return output.finished, output.outputs.data.numel(), await embed(llm, "next")
+            with pytest.raises(kvscrub.KVScrubError, match="was aborted"):
+                await aborted.get()
+            return await embed(llm, "next")
 
     return asyncio.run(asyncio.wait_for(abort_then_embed(), PATIENCE_SECONDS))
 
 
-def test_a_pooling_request_ends_with_no_data_and_the_engine_goes_on(cpu_host):
+def test_a_pooling_request_ends_with_an_error_and_the_engine_goes_on(cpu_host):
     options = cpu_host.engine_defaults | {"runner": "pooling", "skip_tokenizer_init": False}
     arguments = cpu_host.model("encoder"), options
-    assert cpu_host.run(abort_a_pooling_request, *arguments, environment=FORKED) == (True, 0, 64)
+    assert cpu_host.run(abort_a_pooling_request, *arguments, environment=FORKED | RECOVER) == 64

@@ -24,7 +24,6 @@ def sleep_during_a_load(model, options):
         engine.step_until(lambda: engine.held)
         engine.llm.collective_rpc("sleep")
         engine.llm.collective_rpc("wake_up")
-        engine.core.resume_scheduler()
 
         patches.setattr(SlowLoader, "is_load_stalled", False)
         patches.setattr(SlowLoader, "get_num_new_matched_tokens", lambda *request: (0, False))
@@ -34,7 +33,6 @@ def sleep_during_a_load(model, options):
         return engine.answer("loading"), engine.answer("cold")
 
 
-@pytest.mark.hooks
 def test_a_request_whose_load_lost_its_blocks_gets_the_right_answer(cpu_host):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults | OPTIONS
     (tokens, logprobs), cold = cpu_host.run(

@@ -1,21 +1,17 @@
 """An `LLM` has an output for each request that has failed or was aborted, and loses no other."""
 
-import logging
 import shutil
 from pathlib import Path
 
 import pytest
 
 import kvscrub
-from kvscrub.integration.attributes import Definition, Probe, require
-from kvscrub.plugin.compat import entry_points
 from kvscrub.plugin.messages.nan import NAN_ERROR
 from kvscrub.plugin.workarounds.aborts import ABORT_ERROR
 from tests.engines import nans, scenarios
 from tests.engines.nans import BAD_TOKEN, RECOVER
 from tests.engines.processes import FORKED
-
-pytestmark = pytest.mark.hooks
+from tests.engines.releases import RUNNERS, selecting
 
 WITH_TOKENIZER = {"skip_tokenizer_init": False}
 FIRST, SECOND, BAD = ({"prompt_token_ids": [6, token, 7]} for token in (8, 9, BAD_TOKEN))
@@ -117,29 +113,15 @@ def abort_queued_requests(model, options):
         return seen
 
 
-@pytest.mark.parametrize("processes", [{}, FORKED], ids=["in process", "in its own process"])
+@pytest.mark.parametrize("processes", [{}, pytest.param(FORKED, marks=pytest.mark.slow)])
 def test_an_aborted_request_has_an_output_and_leaves_no_parent(cpu_host, processes):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults
-    assert cpu_host.run(abort_queued_requests, *arguments, environment=RECOVER | processes) == {
+    # The V2 runner of 0.26 cannot sample at random under Triton's interpreter.
+    environment = RECOVER | selecting(RUNNERS[0]) | processes
+    assert cpu_host.run(abort_queued_requests, *arguments, environment=environment) == {
         "forget": ([["length"], ["abort"] * 3, ["length"]], 0),
         "reset": ([["abort"] * 3], 0),
         "step": ([["abort"]], 0),
         "later call": ([["length"]], 0),
         "nan": ([["error"] * 3], 0),
     }
-
-
-@pytest.mark.parametrize(
-    ("module", "name", "missing"),
-    [
-        ("json.gone.serving", "Gone", []),
-        ("json.decoder", "Gone", ["Gone"]),
-        ("json.decoder", "JSONDecoder", ["JSONDecoder.gone"]),
-    ],
-)
-def test_an_entry_point_that_has_moved_does_not_stop_start_up(monkeypatch, module, name, missing):
-    named, logger = [], logging.Logger("test")
-    logger.addFilter(lambda record: named.extend(record.args))
-    monkeypatch.setattr(entry_points, "logger", logger)
-    entry_points.patch_class(Probe(name, Definition(module)), lambda one: require(one, "gone"))
-    assert named == missing

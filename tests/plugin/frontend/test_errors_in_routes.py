@@ -17,9 +17,7 @@ from tests.engines import nans, scenarios
 from tests.engines.api import client_of
 from tests.engines.nans import BAD_CHARACTER, BAD_TOKEN, RECOVER
 from tests.engines.processes import FORKED
-from tests.engines.releases import RELEASE
-
-pytestmark = pytest.mark.hooks
+from tests.engines.releases import RELEASE, RUNNERS, selecting
 
 SOUND, BAD, SALT = "sound", f"bad{BAD_CHARACTER}", "salt"
 TOOL_TOKEN, TOOL_CALL = 8, '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
@@ -37,7 +35,9 @@ class Routes:
 
     async def post(self, path, body):
         url = str(self.client.base_url.join(path))
-        return await self.client.post(url, body={"model": self.model} | body, cast_to=str)
+        return await self.client.post(
+            url, body={"model": self.model, "temperature": 0} | body, cast_to=str
+        )
 
     async def last_reason(self, path, body, key="finish_reason"):
         text = await self.post(path, body)
@@ -57,12 +57,12 @@ class Routes:
         return self.last_reason("/v1/chat/completions", body | options)
 
     def anthropic(self, text, stream=False):
-        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 2, "temperature": 0}
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 2}
         return self.last_reason("/v1/messages", body | {"stream": stream}, "stop_reason")
 
     def tokens(self, text, stream=False):
         body = {"token_ids": [6, BAD_TOKEN if text == BAD else 7], "stream": stream}
-        body["sampling_params"] = {"max_tokens": 2, "ignore_eos": True}
+        body["sampling_params"] = {"max_tokens": 2, "ignore_eos": True, "temperature": 0}
         return self.last_reason("/inference/v1/generate", body)
 
     def _respond(self, text, **options):
@@ -77,7 +77,7 @@ class Routes:
         if stream:
             # Not through the client's own stream, which stops reading at the error.
             body = {"input": text, "max_output_tokens": 2, "background": True, "stream": True}
-            lines = await self.post("/v1/responses", body | {"temperature": 0})
+            lines = await self.post("/v1/responses", body)
             events = [json.loads(one) for one in re.findall("^data: (.*)", lines, re.MULTILINE)]
             assert [one["sequence_number"] for one in events] == list(range(len(events)))
             response_id, last_status = (events[-1]["response"][key] for key in ("id", "status"))
@@ -107,11 +107,15 @@ async def until(condition):
         await asyncio.sleep(0.002)
 
 
-async def abort_before_first_token(llm, call):
+async def reset(llm):
+    await kvscrub.reset_async(llm, abort=True)
+
+
+async def abort_before_first_token(llm, call, end=reset):
     await llm.pause_generation(mode="keep", clear_cache=False)
     ending = asyncio.create_task(ending_of(call))
     await until(lambda: llm.output_processor.has_unfinished_requests() or ending.done())
-    await kvscrub.reset_async(llm, abort=True)
+    await end(llm)
     await llm.resume_generation()
     return await ending
 
@@ -165,8 +169,19 @@ async def forget(llm):
     return "1 request with that salt is unfinished" in str(refusal), receipt["aborted_requests"]
 
 
-async def reset(llm):
-    await kvscrub.reset_async(llm, abort=True)
+async def end_three_completions(llm):
+    async def finish_reasons(token):
+        prompt, sampling = (
+            scenarios.salted([6, token], SALT),
+            scenarios.greedy(2, temperature=1, n=3),
+        )
+        outputs = [output async for output in llm.generate(prompt, sampling, "three")]
+        return [one.finish_reason for output in outputs for one in output.outputs]
+
+    reasons = [await finish_reasons(BAD_TOKEN)]
+    for end in (reset, lambda llm: kvscrub.forget_async(llm, SALT, abort=True)):
+        reasons.append(await abort_before_first_token(llm, finish_reasons(7), end))
+    return reasons, list(llm.output_processor.parent_requests)
 
 
 def tokenizer_with_tool_call(model):
@@ -187,10 +202,7 @@ def try_generating_routes(model, options, cases):
                 endings["tool call", stream] = await abort_a_tool_call(routes, stream)
             for end in (forget, reset):
                 endings[end.__name__] = await end_a_beam_search_between_tokens(routes, end)
-            await ending_of(routes.completion(BAD, stream=True, n=3))
-            await abort_before_first_token(llm, routes.completion(SOUND, n=3))
-            await asyncio.wait_for(until(lambda: not llm.output_processor.request_states), 5)
-            return endings | {"parents": list(llm.output_processor.parent_requests)}
+            return endings | {"three": await end_three_completions(llm)}
 
     async def run():
         folder = tokenizer_with_tool_call(nans.with_bad_token(model))
@@ -218,6 +230,8 @@ CASES = [case for case in product(ENDINGS, (False, True)) if case != ("beam_sear
 def endings(cpu_host):
     environment = RECOVER | FORKED | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     environment |= {"VLLM_ENABLE_SCALE_OUT_ENDPOINTS": "1", "KVSCRUB_BACKEND": "torch"}
+    # The V2 runner of 0.26 cannot sample at random under Triton's interpreter.
+    environment |= selecting(RUNNERS[0])
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults, CASES
     endings = cpu_host.run(try_generating_routes, *arguments, environment=environment)
     return endings | {"log": cpu_host.last_log}
@@ -239,7 +253,7 @@ def test_a_beam_search_between_two_tokens_is_ended_and_caches_nothing_more(endin
 
 
 def test_no_request_with_several_completions_is_left_behind(endings):
-    assert endings["parents"] == []
+    assert endings["three"] == ([["error"] * 3, ["abort"] * 3, ["abort"] * 3], [])
 
 
 def test_no_exception_escapes_a_route_and_no_patch_is_missed(endings):

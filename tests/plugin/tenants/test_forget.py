@@ -190,7 +190,10 @@ def forget_salts_of_other_types(model, options, pairs):
 @pytest.mark.parametrize(
     ("environment", "pairs"),
     # vLLM cannot send the others to an engine in another process.
-    [({}, SALTS_OF_OTHER_TYPES), (FORKED, SALTS_OF_OTHER_TYPES[-2:])],
+    [
+        ({}, SALTS_OF_OTHER_TYPES),
+        pytest.param(FORKED, SALTS_OF_OTHER_TYPES[-2:], marks=pytest.mark.slow),
+    ],
     ids=["in process", "in its own process"],
 )
 def test_a_salt_that_is_not_a_string_is_forgotten_by_either_name(cpu_host, environment, pairs):

@@ -22,7 +22,7 @@ from tests.engines.releases import RELEASE, RUNNERS, selecting
 SOUND, BAD, SALT = "sound", f"bad{BAD_CHARACTER}", "salt"
 TOOL_TOKEN, TOOL_CALL = 8, '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
 FLAGS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-FLAGS += ["--enable-scale-out"] * (RELEASE >= (0, 33))
+FLAGS += ["--enable-scale-out"] * (RELEASE >= (0, 30))
 PATIENCE_SECONDS = 20
 SOME_ERROR = "Internal server error"
 
@@ -229,7 +229,7 @@ CASES = [case for case in product(ENDINGS, (False, True)) if case != ("beam_sear
 @pytest.fixture(scope="module")
 def endings(cpu_host):
     environment = RECOVER | FORKED | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
-    environment |= {"VLLM_ENABLE_SCALE_OUT_ENDPOINTS": "1", "KVSCRUB_BACKEND": "torch"}
+    environment |= {"KVSCRUB_BACKEND": "torch"}
     # The V2 runner of 0.26 cannot sample at random under Triton's interpreter.
     environment |= selecting(RUNNERS[0])
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults, CASES

@@ -32,7 +32,7 @@ def register() -> None:
         _require_strict_settings(settings)
     # vLLM only logs an entry point that fails to import, but it stops if the call fails. So
     # import here, where an error stops start-up.
-    if settings.on_nan is not OnNan.OFF:
+    if settings.mode is not Mode.OFF or settings.on_nan is not OnNan.OFF:
         from kvscrub.plugin.frontend.nan import show_errors_to_callers
 
         show_errors_to_callers()

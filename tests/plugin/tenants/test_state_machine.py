@@ -8,7 +8,6 @@ import pytest
 
 from kvscrub.plugin.engine import forget
 from kvscrub.plugin.engine.ledger import Ledger
-from kvscrub.plugin.workarounds import draft_groups
 from tests.engines import connector_machine
 from tests.engines.driver import driving
 from tests.engines.host import HostError
@@ -22,7 +21,6 @@ TORCH = {"KVSCRUB_BACKEND": "torch"}
 
 def run_machine(model, options, steps, plant=None):
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(draft_groups, "_prefix", lambda layer: layer.startswith("model.layers.2."))
         if plant:
             plant(patches)
         with driving(model, options, watched=False) as driver:

@@ -199,6 +199,12 @@ def split_block_hash(block_hash: bytes) -> tuple[bytes, int]:
     return block_hash[:-_GROUP_ID_BYTES], int.from_bytes(block_hash[-_GROUP_ID_BYTES:], "big")
 
 
+def copies_of(block_ids: Container[int], step: SchedulerOutput) -> set[int]:
+    """Return the blocks that the step fills with copies of these blocks."""
+    copies = probes.BLOCK_COPIES.read(step) or ()
+    return {copy.dst_block_id for copy in copies if copy.src_block_id in block_ids}
+
+
 def copy_destinations(step: SchedulerOutput) -> set[int]:
     """Return the blocks that the step fills with copies of other blocks."""
     return {copy.dst_block_id for copy in probes.BLOCK_COPIES.read(step) or ()}

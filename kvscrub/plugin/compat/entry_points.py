@@ -31,6 +31,9 @@ ANTHROPIC: Probe[type] = Probe("AnthropicServingMessages", Definition(f"{_ROOT}.
 COHERE: Probe[type] = Probe(
     "CohereServingChatV2", Definition(f"{_ROOT}.cohere.serving", since="0.27")
 )
+DECISIONS: Probe[type] = Probe(
+    "ReadStrategy", Definition(f"{_ROOT}.openai.decisions.strategies", since="0.33")
+)
 TOKENS: Probe[type] = Probe(
     "ServingTokens",
     Definition(f"{_ROOT}.serve.disagg.serving", until="0.24"),

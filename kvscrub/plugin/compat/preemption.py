@@ -52,29 +52,35 @@ def may_resume_as_cached(scheduler: Scheduler) -> bool:
 
 
 class Admission(NamedTuple):
-    request_id: str
+    request: Request
     hit_tokens: int
     """The tokens that are cached or loaded."""
     block_ids: Sequence[list[int]]
 
 
-def admissions_in(step: SchedulerOutput) -> list[Admission]:
-    """Return the requests that the step admits or resumes."""
+def admissions_in(step: SchedulerOutput, scheduler: Scheduler) -> list[Admission]:
+    """Return the requests that the step, which has just been scheduled, admits or resumes."""
+    requests, cached = scheduler.requests, step.scheduled_cached_reqs
     admissions = [
-        Admission(new.req_id, new.num_computed_tokens, new.block_ids)
+        Admission(requests[new.req_id], new.num_computed_tokens, new.block_ids)
         for new in step.scheduled_new_reqs
     ]
-    cached = step.scheduled_cached_reqs
     if resumed := probes.RESUMED_REQUESTS.read(cached):
         rows = zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
         admissions += [
-            Admission(name, hit, ids or ()) for name, hit, ids in rows if name in resumed
+            Admission(requests[name], hit, ids or ()) for name, hit, ids in rows if name in resumed
         ]
     return admissions
 
 
 def hits_in(step: SchedulerOutput) -> list[tuple[str, int]]:
-    return [one[:2] for one in admissions_in(step)]
+    """For each request that the step admits or resumes, give its cached or loaded tokens."""
+    hits = [(new.req_id, new.num_computed_tokens) for new in step.scheduled_new_reqs]
+    cached = step.scheduled_cached_reqs
+    if resumed := probes.RESUMED_REQUESTS.read(cached):
+        of_cached = zip(cached.req_ids, cached.num_computed_tokens, strict=True)
+        hits += [hit for hit in of_cached if hit[0] in resumed]
+    return hits
 
 
 def without_prefix_hits(request: Request) -> AbstractContextManager[None]:

@@ -13,6 +13,7 @@ from kvscrub.plugin.compat.protocols import KVCacheBlock, LLMEngine
 
 
 class BlockCopy(Protocol):
+    src_block_id: int
     dst_block_id: int
 
 

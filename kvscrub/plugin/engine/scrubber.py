@@ -15,7 +15,7 @@ from kvscrub.plugin.compat.engine import (
     has_busy_loop,
     request_in_allocation,
 )
-from kvscrub.plugin.compat.preemption import Preempter, drop_outputs
+from kvscrub.plugin.compat.preemption import Preempter, admissions_in, drop_outputs
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
     KVCacheBlock,
@@ -128,6 +128,7 @@ class Scrubber:
         self.transfers.skip_unsafe_clears(scheduler_output)
         if self.ledger.new_blocks:
             self._list_new_blocks(scheduler_output)
+        self.steps.next.admissions = admissions_in(scheduler_output, self._scheduler)
         self._preempter.announce(scheduler_output)
         if self.recovery:
             self.recovery.preempter.announce(scheduler_output)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from kvscrub.plugin.compat.engine import has_busy_loop, step_inside_call
+from kvscrub.plugin.compat.preemption import Admission
 from kvscrub.plugin.compat.protocols import EngineCore, SchedulerOutput
 
 Callback: TypeAlias = Callable[[], None]
@@ -45,6 +46,8 @@ class Step:
     dropped: frozenset[str] = frozenset()
     """The requests whose part of the output follows a NaN or a failed load."""
     search: PrefillSearch | None = None
+    admissions: Sequence[Admission] = ()
+    """Kept only with a KV connector. A request can be gone by the time that its load has failed."""
 
     def drop_outputs(self, request_ids: Iterable[str]) -> set[str]:
         """Keep these requests' tokens from the scheduler. Return those for which that is new."""

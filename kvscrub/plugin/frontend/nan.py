@@ -41,6 +41,7 @@ def show_errors_to_callers() -> None:
     patch_class(entry_points.TRANSCRIPTION, clients.check_outputs)
     patch_class(entry_points.TRANSLATION, clients.check_outputs)
     patch_class(entry_points.REALTIME, clients.check_outputs)
+    patch_class(entry_points.DECISIONS, clients.check_outputs_of_decisions)
     patch_class(entry_points.ONLINE_BEAM_SEARCH, beam_search.raise_in_server)
     patch_class(entry_points.OFFLINE_BEAM_SEARCH, beam_search.keep_sound_prompts)
     patch_class(entry_points.BEAM, beam_search.note_sent_beams)

@@ -88,10 +88,12 @@ class EngineWatch:
         if self._poll and self._poll.done():
             self._note_status(self._poll)
             self._poll = None
-        if self._poll is None or (heartbeat and any(heartbeat.values())):
+        is_excused = heartbeat and (heartbeat["is_paused"] or heartbeat["is_in_long_call"])
+        if self._poll is None or is_excused:
             self._rounds_without_answer = 0
-        # Engines that share a model's experts step together, so one's long call blocks the others.
-        elif not (heartbeat and is_any_in_long_call):
+        elif heartbeat and is_any_in_long_call:
+            pass  # Engines that share a model's experts step together, so this one may be waiting.
+        else:
             self._rounds_without_answer += 1
 
         if self.is_silent and not was_silent:

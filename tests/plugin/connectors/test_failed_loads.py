@@ -2,19 +2,23 @@
 
 import pytest
 
+import kvscrub
 from tests.engines.cold import TOKENS, cold_answers, like
 from tests.engines.driver import driving
-from tests.engines.offloading import THIRD_PARTY, connector_config
+from tests.engines.offloading import (
+    OFFLOADING,
+    THIRD_PARTY,
+    connector_config,
+    multi,
+    offload_to_host_memory,
+)
 from tests.engines.releases import RUNNERS, selecting
 from tests.engines.scenarios import random_prompt
 
 pytestmark = pytest.mark.hooks
 
-STORED = random_prompt(1, 32)
-PROMPTS = {
-    name: STORED + random_prompt(seed, 21)
-    for seed, name in enumerate(["none", "half", "aborted"], 2)
-}
+VOUCHED = {"KVSCRUB_ORDERED_CONNECTORS": f"{THIRD_PARTY}.LoadsInStep"}
+PROMPTS = {name: random_prompt(seed, 53) for seed, name in enumerate(["none", "half", "aborted"])}
 """The step that loads a prompt's first two blocks computes a third from them."""
 
 
@@ -31,7 +35,8 @@ def fail_loads(model, options):
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(NeverFlushes, "shared", shared, raising=False)
         with driving(model, options, watched=False) as driver:
-            driver.ask([*STORED, 5], 1)
+            for prompt in PROMPTS.values():
+                driver.ask(prompt[:33], 1)
             for _, store in shared.stores:
                 store.synchronize()
             patches.setattr(NeverFlushes, "request_finished", lambda *args: (False, None))
@@ -49,7 +54,7 @@ def fail_loads(model, options):
                 driver.finish()
                 # A sound copy of the first two blocks makes the third reachable.
                 shared.blocks_filled = None
-                driver.ask([*STORED, 5], 1)
+                driver.ask(prompt[:33], 1)
                 driver.add(f"after {name}", prompt, TOKENS, logprobs=0)
                 driver.finish()
                 results = [result_of(driver, one) for one in names]
@@ -73,9 +78,46 @@ def test_nothing_that_was_computed_from_it_is_used(cpu_host, runner, policy, asy
         "kv_transfer_config": transfer,
         "async_scheduling": asynchronous,
     }
-    environment = selecting(runner) | {"KVSCRUB_ORDERED_CONNECTORS": f"{THIRD_PARTY}.LoadsInStep"}
+    environment = selecting(runner) | VOUCHED
     failures = cpu_host.run(fail_loads, cpu_host.model("dense"), options, environment=environment)
     for results, later, cold in failures:
         (right,) = like([cold], cpu_host)
         assert results == ["error" if policy == "fail" else right] * len(results)
         assert later == right
+
+
+def fail_beside_a_second_store(model, options):
+    """The `OffloadingConnector` stores the empty blocks, and the client has gone by then."""
+    from tests.engines.third_party import NeverFlushes, Shared
+
+    shared, later = Shared(is_async=False), [*PROMPTS["aborted"][:32], 6, 7]
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(NeverFlushes, "shared", shared, raising=False)
+        memory = offload_to_host_memory(patches)
+        memory.is_hurried = memory.is_discarding = True
+        with driving(model, options, watched=False) as driver:
+            cold = cold_answers(driver, [later])
+            driver.ask(later, 1)
+            for _, store in shared.stores:
+                store.synchronize()
+            kvscrub.reset(driver.llm)
+
+            shared.blocks_filled = 0
+            driver.add("aborted", PROMPTS["aborted"])
+            driver.add("bystander", [5], 8)
+            driver.step()
+            driver.abort("aborted")
+            driver.finish()
+            shared.memory = type(shared.memory)()
+            driver.add("later", later, TOKENS, logprobs=0)
+            driver.finish()
+            return [driver.answer("later")], cold
+
+
+def test_its_blocks_are_not_loaded_from_another_connector(cpu_host):
+    members = connector_config("LoadsInStep", THIRD_PARTY), connector_config(OFFLOADING)
+    options = cpu_host.engine_defaults | {"enable_prefix_caching": True, "async_scheduling": True}
+    options |= {"kv_transfer_config": multi(*members), "num_gpu_blocks_override": 24}
+    model = cpu_host.model("dense")
+    answers, cold = cpu_host.run(fail_beside_a_second_store, model, options, environment=VOUCHED)
+    assert answers == like(cold, cpu_host)

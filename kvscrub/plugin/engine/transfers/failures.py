@@ -9,8 +9,8 @@ request's position back, which the V2 runner and asynchronous scheduling do not 
 from collections.abc import Collection
 
 from kvscrub.integration.zeroer import NULL_BLOCK
-from kvscrub.plugin.compat import preemption
-from kvscrub.plugin.compat.engine import block_sizes, blocks_sent_for
+from kvscrub.plugin.compat.engine import block_sizes, blocks_sent_for, copies_of
+from kvscrub.plugin.compat.preemption import Admission
 from kvscrub.plugin.compat.protocols import Request, Scheduler
 from kvscrub.plugin.engine.steps import Step, Steps
 from kvscrub.plugin.engine.transfers.rules import TransferRules
@@ -23,30 +23,35 @@ def discard_work_on_failed_loads(
     steps: Steps,
     transfers: TransferRules,
 ) -> list[Request]:
-    """Evict the blocks, and drop the outputs. Return the requests that must be recomputed."""
-    manager, outputs = scheduler.kv_cache_manager, [one.output for one in (step, *steps.in_flight)]
-    # A request may have been preempted or aborted since, so take its blocks from its admission.
-    admissions = [one for output in outputs for one in preemption.admissions_in(output)]
-    bad_ids, affected = set(invalid_ids), {}
-    for request_id, hit_tokens, tables in admissions:
-        sound_ids = {NULL_BLOCK}
-        is_affected = False
-        for table, block_size in zip(tables, block_sizes(manager), strict=True):
-            hit = table[: -(-hit_tokens // block_size)]
-            first_bad = next((at for at, i in enumerate(hit) if i in bad_ids), None)
-            is_affected |= first_bad is not None
-            sound_ids.update(hit[:first_bad])
-        if is_affected:
-            affected[request_id] = hit_tokens
-            bad_ids |= blocks_sent_for({request_id}, outputs) - sound_ids
-    if not affected:
-        return []
+    """Evict the blocks, and drop the outputs. Return the requests that they belong to."""
+    manager, later_steps = scheduler.kv_cache_manager, [step, *steps.in_flight]
+    sizes, outputs = block_sizes(manager), [one.output for one in later_steps]
+    bad_ids, affected = set(invalid_ids), dict[str, Request]()
+    # In this order, because a request can hit what an earlier one has computed.
+    for one in later_steps:
+        bad_ids |= copies_of(bad_ids, one.output)
+        for admission in one.admissions:
+            if (first_bad := _first_bad_token(admission, sizes, bad_ids)) is None:
+                continue
+            request = affected[admission.request.request_id] = admission.request
+            tables = zip(admission.block_ids, sizes, strict=True)
+            sound_ids = {NULL_BLOCK}.union(*(table[: first_bad // size] for table, size in tables))
+            bad_ids |= blocks_sent_for({request.request_id}, outputs) - sound_ids
+            # Its load could fail for ever, and a connector may have stored the bad blocks.
+            transfers.refuse_loads(request, first_bad)
+    if affected:
+        manager.block_pool.evict_blocks(bad_ids)
+        for one in later_steps:
+            one.drop_outputs(affected)
+    return list(affected.values())
 
-    manager.block_pool.evict_blocks(bad_ids)
-    for one in (step, *steps.in_flight):
-        one.drop_outputs(affected)
-    requests = list(filter(None, map(scheduler.requests.get, affected)))
-    for request in requests:
-        # Its load could fail for ever, and the connector may have stored what it computed.
-        transfers.refuse_loads(request, affected[request.request_id])
-    return requests
+
+def _first_bad_token(admission: Admission, sizes: list[int], bad_ids: set[int]) -> int | None:
+    """Return where the first bad block of the request's hit starts, or None if it has none."""
+    starts = (
+        start
+        for table, size in zip(admission.block_ids, sizes, strict=True)
+        for start, block_id in zip(range(0, admission.hit_tokens, size), table, strict=False)
+        if block_id in bad_ids
+    )
+    return min(starts, default=None)

@@ -28,6 +28,10 @@ class RequestOutput(Protocol):
     outputs: Sequence[Completion]
 
 
+class _Context(Protocol):
+    engine_client: object
+
+
 Outputs: TypeAlias = AsyncGenerator[RequestOutput, None]
 Handler: TypeAlias = Callable[[Completion], None]
 """Is called with each completion that has failed or was aborted, before the route sees it."""
@@ -84,6 +88,16 @@ def check_outputs(route_class: type, handler: Handler = raise_error) -> None:
         use_checked_client(route, handler)
 
     wrap_method(route_class, "__init__", construct)
+
+
+def check_outputs_of_decisions(strategy_class: type) -> None:
+    """vLLM ignores the end of a decision's first request, and would send the prompt again."""
+
+    def construct(original: Callable[..., None], strategy: object, context: _Context) -> None:
+        context.engine_client = _CheckedClient(context.engine_client, raise_error)
+        original(strategy, context)
+
+    wrap_method(strategy_class, "__init__", construct)
 
 
 def check_outputs_and_raise_in_streams(route_class: type) -> None:

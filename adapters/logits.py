@@ -41,12 +41,13 @@ class LogitsGuard:
         return self._replace(logits).any(-1).to("cpu", non_blocking=True).numpy().data
 
     def capture(
-        self, compute_logits: ComputeLogits, hidden_states: torch.Tensor
+        self, compute_logits: ComputeLogits, hidden_states: torch.Tensor, reserved_bytes: int = 0
     ) -> LogitsGraphs | None:
         """Capture `compute_logits` and the check in graphs. Return None if that cannot be done.
 
         They keep `hidden_states` as their input, and take at most as many rows as it has. The
-        logits must be 16- or 32-bit floats, with no gaps inside a row.
+        logits must be 16- or 32-bit floats, with no gaps inside a row. `reserved_bytes` of the
+        device's free memory belong to the caller.
         """
         return None
 

@@ -12,7 +12,7 @@ from kvscrub.adapters.logits import ComputeLogits, LogitsGraphs, LogitsGuard
 from kvscrub.adapters.non_finite import NON_FINITE_BITS
 from kvscrub.cuda.kernels import INTERPRETED
 from kvscrub.cuda.launcher import Grid, Launch, compile_once, gpu_index, stream_finder
-from kvscrub.cuda.logits_graphs import LEAST_FREE_BYTES, CudaLogitsGraphs
+from kvscrub.cuda.logits_graphs import LEAST_FREE_BYTES, CudaLogitsGraphs, free_bytes
 from kvscrub.cuda.logits_kernel import replace_nan_logits
 from kvscrub.cuda.tiles import TILE_BYTES, VECTOR_BYTES
 
@@ -76,9 +76,9 @@ class CudaLogitsGuard(TritonLogitsGuard):
         return flags
 
     def capture(
-        self, compute_logits: ComputeLogits, hidden_states: torch.Tensor
+        self, compute_logits: ComputeLogits, hidden_states: torch.Tensor, reserved_bytes: int = 0
     ) -> LogitsGraphs | None:
-        if INTERPRETED or torch.cuda.mem_get_info()[0] < LEAST_FREE_BYTES:
+        if INTERPRETED or free_bytes() < reserved_bytes + LEAST_FREE_BYTES:
             return None
         return CudaLogitsGraphs(compute_logits, hidden_states, self._check_in_graph, self._slots)
 

@@ -58,12 +58,12 @@ class CudaLogitsGraphs:
 
         rows_that_fit = MOST_LOGITS_BYTES // compute_and_check(1).untyped_storage().nbytes()
         self.most_rows = min(len(hidden_states), MOST_ROWS, rows_that_fit)
-        free_before = _free_bytes()
+        free_before = free_bytes()
         self._graphs = {
             _layout_of(hidden_states[:rows]): self._describe(graph, logits)
             for rows, graph, logits in _capture(compute_and_check, self.most_rows)
         }
-        self.num_bytes = max(0, free_before - _free_bytes())
+        self.num_bytes = max(0, free_before - free_bytes())
 
     def replay(self, hidden_states: torch.Tensor) -> CheckedLogits | None:
         """Return None if no graph takes this tensor. The next call overwrites the logits."""
@@ -84,7 +84,7 @@ class CudaLogitsGraphs:
         return _Graph(graph, logits, grid, half_words, no_flags=bytes(len(logits)))
 
 
-def _free_bytes() -> int:
+def free_bytes() -> int:
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info()[0]
 

@@ -128,6 +128,9 @@ def _names_bound_by(statement):
             return [statement.name]
         case ast.AnnAssign(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]):
             return [name]
+        # `vllm.envs` declares its variables only for a type checker.
+        case ast.If(test=ast.Name(id="TYPE_CHECKING"), body=body):
+            return [node.target.id for node in body if isinstance(node, ast.AnnAssign)]
         case ast.ImportFrom(names=aliases):
             return [alias.asname or alias.name for alias in aliases]
     return []

@@ -14,14 +14,14 @@ from kvscrub.plugin.durations import parse_seconds
 Choice = TypeVar("Choice", bound=Enum)
 
 ADMIN_KEY = "KVSCRUB_ADMIN_KEY"
+ON_NAN = "KVSCRUB_ON_NAN"
 ORDERED_CONNECTORS = "KVSCRUB_ORDERED_CONNECTORS"
 RETENTION = "KVSCRUB_RETENTION"
 STRICT = "KVSCRUB_STRICT"
 _BACKEND = "KVSCRUB_BACKEND"
 _DRAFT_GROUPS = "KVSCRUB_DRAFT_GROUPS"
 _MODE = "KVSCRUB_MODE"
-_ON_NAN = "KVSCRUB_ON_NAN"
-_NAMES = (ADMIN_KEY, _BACKEND, _DRAFT_GROUPS, _MODE, _ON_NAN, ORDERED_CONNECTORS, RETENTION, STRICT)
+_NAMES = (ADMIN_KEY, _BACKEND, _DRAFT_GROUPS, _MODE, ON_NAN, ORDERED_CONNECTORS, RETENTION, STRICT)
 
 _MOST_SECONDS = 365 * 24 * 3600
 _ON, _OFF = ("on", "1", "true", "yes"), ("off", "0", "false", "no")
@@ -59,7 +59,9 @@ class Settings:
     draft_groups: DraftGroups = DraftGroups.AUTO
     ordered_connectors: tuple[str, ...] = ()
     """The dotted class names of the KV connectors that the operator vouches for."""
-    on_nan: OnNan = OnNan.OFF
+    on_nan: OnNan = OnNan.RECOVER
+    is_on_nan_set: bool = False
+    """Whether the user chose `on_nan`. If not, it turns itself off where it cannot work."""
     strict: bool = False
     retention_seconds: float | None = None
 
@@ -71,7 +73,7 @@ class Settings:
     def from_environment(cls) -> "Settings":
         mode, strict = read_mode_and_strict()
         if mode is Mode.OFF:
-            return cls(mode, strict=strict)
+            return cls(mode, on_nan=OnNan.OFF, strict=strict)
         # Import late, so that `off` works even where the back ends cannot be imported.
         from kvscrub.adapters.selection import backend_names
 
@@ -81,7 +83,8 @@ class Settings:
             vendor={name: _read(name, valid) or valid[0] for name, valid in _vendor_choices()},
             draft_groups=_read_choice(_DRAFT_GROUPS, DraftGroups.AUTO),
             ordered_connectors=_read_class_names(ORDERED_CONNECTORS),
-            on_nan=_read_choice(_ON_NAN, OnNan.OFF),
+            on_nan=_read_choice(ON_NAN, OnNan.RECOVER),
+            is_on_nan_set=bool(os.environ.get(ON_NAN, "").strip()),
             strict=strict,
             retention_seconds=_read_seconds(RETENTION),
         )

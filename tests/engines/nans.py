@@ -12,7 +12,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 BAD_TOKEN, BAD_CHARACTER = 5, "!"
-RECOVER, ABORT = ({"KVSCRUB_ON_NAN": value} for value in ("recover", "abort"))
+RECOVER, ABORT, UNCHECKED = ({"KVSCRUB_ON_NAN": value} for value in ("recover", "abort", "off"))
 WITHOUT_SEARCH = {"KVSCRUB_BACKEND": "torch"}
 """That back end does not search a prefill's blocks, so only the logits can show a NaN."""
 

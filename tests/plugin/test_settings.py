@@ -29,11 +29,12 @@ def read(monkeypatch):
         ({"MODE": " Allocate\r", "BACKEND": "TORCH "}, Settings(Mode.ALLOCATE, "torch", AUTO)),
         ({"ASCEND_ATTENTION": " Needed "}, Settings(Mode.ALLOCATE, None, {ATTENTION: "needed"})),
         ({"DRAFT_GROUPS": "On\t"}, Settings(Mode.ALLOCATE, None, AUTO, DraftGroups.ON)),
-        ({"ON_NAN": " Recover\n"}, Settings(Mode.ALLOCATE, None, AUTO, on_nan=OnNan.RECOVER)),
+        ({"ON_NAN": " Recover\n"}, Settings(Mode.ALLOCATE, None, AUTO, is_on_nan_set=True)),
+        ({"ON_NAN": " "}, Settings(Mode.ALLOCATE, None, AUTO, on_nan=OnNan.RECOVER)),
         ({"STRICT": " Yes\r"}, Settings(Mode.ALLOCATE, None, AUTO, strict=True)),
-        ({"STRICT": "1", "MODE": "off"}, Settings(Mode.OFF, strict=True)),
+        ({"STRICT": "1", "MODE": "off"}, Settings(Mode.OFF, on_nan=OnNan.OFF, strict=True)),
         ({"STRICT": "False"}, Settings(Mode.ALLOCATE, None, AUTO)),
-        ({"MODE": "OFF", "BACKEND": "misspelt"}, Settings(Mode.OFF, None)),
+        ({"MODE": "OFF", "BACKEND": "misspelt"}, Settings(Mode.OFF, None, on_nan=OnNan.OFF)),
     ],
 )
 def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):

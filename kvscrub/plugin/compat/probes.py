@@ -132,6 +132,10 @@ V1_KERNEL_BLOCK_SIZES: Probe[Sequence[int]] = Probe(
 BROADCAST_PP_OUTPUT: Probe[bool] = Probe(
     "broadcast_pp_output", Definition(_V1_RUNNER, until="0.33")
 )
+RAISES_ON_NAN: Probe[bool] = Probe(
+    "VLLM_RAISE_ON_LOGIT_NANS", Definition("vllm.envs", since="0.28")
+)
+PEAK_ACTIVATION_BYTES: Probe[int] = Probe("peak_activation_memory", Definition(_WORKER))
 BATCH_SHARDER: Probe[object] = Probe("batch_sharder", Definition(_V2_RUNNER, since="0.29"))
 FUSED_LM_HEAD: Probe[object] = Probe(
     "_mono_head",

@@ -24,7 +24,7 @@ from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.messages.strict import StrictModeError
 from kvscrub.plugin.patching import Attachment, Patches, after_assignment
 from kvscrub.plugin.registration import NOT_LOADED
-from kvscrub.plugin.settings import Mode, Settings, describe_misspelt_names
+from kvscrub.plugin.settings import Mode, OnNan, Settings, describe_misspelt_names
 from kvscrub.plugin.workarounds.freed_entries import FreedEntries, groups_with_windows
 
 SCRUBBER: Attachment[Scrubber] = Attachment("scrubber")
@@ -95,19 +95,22 @@ def _start_with_cache(engine: EngineCore, settings: Settings) -> Scrubber:
     support.require_settings_can_work(engine, settings, limits, plan)
     if limits:
         call_workers(engine, worker_calls.disable, limits, num_blocks, allows_reset)
+        _settle_nan_handling(scrubber, limits)
         logger.warning(
-            "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s.",
+            "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s. "
+            "NaN recovery is off too.",
             "; ".join(limits),
         )
         return scrubber
 
     call_workers(engine, worker_calls.enable, num_blocks, plan.status(engine))
     support.require_self_test_passes(engine)
+    about_nans = _settle_nan_handling(scrubber, limits)
     workers = call_workers(engine, worker_calls.status)
     if settings.strict and (limits := support.distinct_limits(workers)):
         raise StrictModeError(limits)
     scrubber.enable(any(call_workers(engine, worker_calls.needs_groups)), _freed_entries(engine))
-    _log_enabled(workers)
+    _log_enabled(workers, about_nans)
     return scrubber
 
 
@@ -115,12 +118,25 @@ def _start_without_cache(engine: EngineCore, settings: Settings) -> Scrubber:
     """There is nothing to clear or to transfer, but a NaN is still handled."""
     settings = replace(settings, strict=False, retention_seconds=None)
     plan = ConnectorPlan(None, engine.vllm_config, settings)
-    support.require_settings_can_work(engine, settings, support.worker_limits(engine), plan)
+    limits = support.worker_limits(engine)
+    support.require_settings_can_work(engine, settings, limits, plan)
     scrubber = Scrubber(engine, settings, plan)
     call_workers(engine, worker_calls.disable, [], scrubber.ledger.pool.num_gpu_blocks, True)
-    logger.info("kvscrub: this model has no cache, so there is nothing to clear.")
+    about_nans = _settle_nan_handling(scrubber, limits)
+    logger.info("kvscrub: this model has no cache, so there is nothing to clear. %s", about_nans)
     scrubber.enable(with_groups=False, freed_entries=None)
     return scrubber
+
+
+def _settle_nan_handling(scrubber: Scrubber, limits: list[str]) -> str:
+    """Turn `on_nan` off if it cannot work. Return a sentence for the start-up line."""
+    settings, plan = scrubber.settings, scrubber.transfers.plan
+    if reason := support.settle_nan_handling(scrubber.engine, settings, limits, plan):
+        scrubber.settings = replace(settings, on_nan=OnNan.OFF)
+        return f"NaN recovery is off, because {reason}."
+    if settings.on_nan is OnNan.ABORT:
+        return "A request that meets a NaN ends with an error."
+    return "NaN recovery is on."
 
 
 def _freed_entries(engine: EngineCore) -> FreedEntries | None:
@@ -163,13 +179,14 @@ def _add_pause_handlers(engine: EngineCore, pauses: Pauses) -> None:
     engine_calls.resume.add_handler(engine, pauses.resume)
 
 
-def _log_enabled(workers: list[WorkerStatus]) -> None:
+def _log_enabled(workers: list[WorkerStatus], about_nans: str) -> None:
     largest = max(workers, key=lambda worker: worker["bytes_per_block"])
     logger.info(
-        "kvscrub: back end %s, mode %s, %d bytes per block.",
+        "kvscrub: back end %s, mode %s, %d bytes per block. %s",
         largest["backend"],
         largest["mode"],
         largest["bytes_per_block"],
+        about_nans,
     )
     for untested in dict.fromkeys(line for worker in workers for line in worker["untested"]):
         logger.warning(untested)

@@ -6,6 +6,7 @@ from itertools import chain
 
 from kvscrub.adapters.discovery import vendor_for
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
+from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.connectors import dotted_name
 from kvscrub.plugin.compat.protocols import EngineCore, Executor
 from kvscrub.plugin.compat.safe_classes import limits_for_unknown_classes
@@ -16,7 +17,7 @@ from kvscrub.plugin.messages.ranks import gather, ranks_in_step
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.messages.strict import StrictModeError
-from kvscrub.plugin.settings import RETENTION, OnNan, Settings
+from kvscrub.plugin.settings import ON_NAN, RETENTION, OnNan, Settings
 
 _VLLMS_POOL = "vllm.v1.core.block_pool.BlockPool"
 
@@ -73,10 +74,7 @@ def require_settings_can_work(
     engine: EngineCore, settings: Settings, limits: list[str], plan: ConnectorPlan
 ) -> None:
     """Stop start-up if the engine could not keep the promise of a setting that the user has set."""
-    if settings.on_nan is not OnNan.OFF and (
-        reasons := limits + plan.reasons_nans_cannot_be_handled()
-    ):
-        raise _cannot_work(f"KVSCRUB_ON_NAN={settings.on_nan.value}", reasons)
+    _stop_if_on_nan_is_set(settings, limits + plan.reasons_nans_cannot_be_handled())
     if settings.retention_seconds:
         reasons = limits.copy() or plan.reasons_blocks_cannot_expire()
         if ranks_in_step(engine.vllm_config):
@@ -97,6 +95,35 @@ def require_self_test_passes(engine: EngineCore) -> None:
                 "as KVSCRUB_BACKEND=torch, or set KVSCRUB_MODE=off to run without protection."
             )
     logger.info("kvscrub passed its self-test in %.2f s.", time.perf_counter() - start)
+
+
+def settle_nan_handling(
+    engine: EngineCore, settings: Settings, limits: list[str], plan: ConnectorPlan
+) -> str | None:
+    """Return why no rank will handle a NaN, after telling the workers, or None if all will.
+
+    Call this when the workers are enabled or disabled. If the user has set a value that cannot
+    work, it stops start-up.
+    """
+    from vllm import envs
+
+    if settings.on_nan is OnNan.OFF:
+        return f"{ON_NAN} is off"
+    reasons = limits + plan.reasons_nans_cannot_be_handled()
+    if not settings.is_on_nan_set and probes.RAISES_ON_NAN.read(envs):
+        reasons.append(f"{probes.RAISES_ON_NAN.name} asks vLLM to stop at a NaN")
+    own = reasons or list(filter(None, call_workers(engine, worker_calls.check_can_handle_nans)))
+    if not (reasons := list(dict.fromkeys(chain(*gather(engine.vllm_config, "start", own))))):
+        return None
+    _stop_if_on_nan_is_set(settings, reasons)
+    reason = "; ".join(reasons)
+    call_workers(engine, worker_calls.stop_handling_nans, reason)
+    return reason
+
+
+def _stop_if_on_nan_is_set(settings: Settings, reasons: list[str]) -> None:
+    if reasons and settings.is_on_nan_set and settings.on_nan is not OnNan.OFF:
+        raise _cannot_work(f"{ON_NAN}={settings.on_nan.value}", reasons)
 
 
 def _cannot_work(setting: str, reasons: list[str]) -> InvalidValueError:

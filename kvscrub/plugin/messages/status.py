@@ -3,7 +3,6 @@
 from typing import TypedDict
 
 from kvscrub.integration.zeroer import Cleared, Counts
-from kvscrub.plugin.messages.nan import Outcome
 from kvscrub.plugin.messages.pause import Pause
 from kvscrub.plugin.settings import Mode, OnNan
 
@@ -19,15 +18,19 @@ class WorkerStatus(TypedDict):
     """A warning for vLLM, and one for the vendor's port, if its release has not been tested."""
     backend: str | None
     details: dict[str, str]
-    """The vendor's choices, and where they apply `graph_guard`, `connector`, `free_mode` and
-    `retention`."""
+    """The vendor's choices, and where they apply `graph_guard`, `connector`, `free_mode`,
+    `retention`, `nan_search`, `nan_graphs` and `nan_recovery`."""
     bytes_per_block: int
     blocks_cleared: int
     bytes_cleared: int
     cleared_by_cause: dict[str, Cleared]
     on_nan: str
+    """What is in force. If that is `off`, `details["nan_recovery"]` says why."""
     nan_requests: dict[str, int]
-    """The engine's requests that met a NaN, by outcome. All its workers give the same counts."""
+    """The engine's requests that met a NaN, by outcome. All its workers give the same counts.
+
+    It is empty if `on_nan` is `off`, because zeros would say that there was no NaN.
+    """
     pauses: list[Pause]
     """The resets that keep the engine paused. The engine fills this in for all its workers."""
     retention_seconds: float | None
@@ -51,7 +54,7 @@ def status_when_off(rank: int) -> WorkerStatus:
         bytes_cleared=0,
         cleared_by_cause=Counts().by_cause,
         on_nan=OnNan.OFF.value,
-        nan_requests={outcome.value: 0 for outcome in Outcome},
+        nan_requests={},
         pauses=[],
         retention_seconds=None,
         cached_blocks=None,

@@ -34,6 +34,16 @@ def self_test() -> str | None:
 
 
 @WorkerCall
+def check_can_handle_nans() -> str | None:
+    """Test the search for NaN on the cache. Return why the worker cannot handle a NaN, or None."""
+
+
+@WorkerCall
+def stop_handling_nans(reason: str, /) -> None:
+    """Turn the checks for NaN off before the first step, and give this reason in the status."""
+
+
+@WorkerCall
 def disable(limits: list[str], num_blocks: int, allows_reset: bool, /) -> None:
     """Leave the runner as it is, because of `limits` or because the model has no cache."""
 

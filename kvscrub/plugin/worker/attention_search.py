@@ -32,15 +32,17 @@ class AttentionSearch:
         self._device = runner.device
         self._placements: list[Placement] = []
         self._searches: list[tuple[int, FlagBlocks]] = []
-        layers, searched = attention_layers_of_target(runner), set[str]()
+        self.layers: set[str] = set()
+        """Those that it searches."""
+        layers = attention_layers_of_target(runner)
         if plan_search := backend_for(runner.device, zeroer.backend).plan_search:
             for (group, _), views in _plain_floats_of(runner, layers).items():
-                searched.update(views)
+                self.layers.update(views)
                 layout = plan_layout(views, zeroer.num_blocks)
                 self._placements.append(Placement(layout))
                 with allow_late_compilation():
                     self._searches.append((group, plan_search(layout)))
-        self.coverage = f"{len(searched)} of {len(layers)} attention layers"
+        self.coverage = f"{len(self.layers)} of {len(layers)} attention layers"
 
     @property
     def groups(self) -> list[int]:

@@ -17,6 +17,8 @@ def patch_worker(module: ModuleType) -> None:
     worker_calls.vendor.add_handler(wrapper_class, startup.vendor)
     worker_calls.enable.add_handler(wrapper_class, startup.enable)
     worker_calls.self_test.add_handler(wrapper_class, self_test.self_test)
+    worker_calls.check_can_handle_nans.add_handler(wrapper_class, self_test.check_can_handle_nans)
+    worker_calls.stop_handling_nans.add_handler(wrapper_class, startup.stop_handling_nans)
     worker_calls.disable.add_handler(wrapper_class, startup.disable)
     worker_calls.needs_groups.add_handler(wrapper_class, startup.needs_groups)
     worker_calls.accept_freed_entries.add_handler(wrapper_class, startup.accept_freed_entries)

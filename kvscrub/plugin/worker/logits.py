@@ -16,6 +16,8 @@ from kvscrub.plugin.compat import probes, sampling
 from kvscrub.plugin.compat.lm_head import find_plain_lm_head
 from kvscrub.plugin.compat.protocols import ModelRunnerOutput
 from kvscrub.plugin.compat.runner import is_v2
+from kvscrub.plugin.log import logger
+from kvscrub.plugin.worker.logits_self_test import find_wrong_replay
 
 
 class _PendingOutput(Protocol):
@@ -34,9 +36,12 @@ class LogitsCheck:
         from vllm.v1.outputs import ModelRunnerOutput as FinishedOutput
 
         require(runner, "execute_model_state")
+        for owner, method in sampling.logits_methods(runner):
+            require(owner, method)
         self._runner, self._members, self._guard = runner, vars(runner), guard
         self.head = find_plain_lm_head(runner)
         self.graphs: LogitsGraphs | None = None
+        self._graph_fault: str | None = None
         self._finished_output: type[ModelRunnerOutput] = FinishedOutput
         self._is_v2, self._has_pcp = is_v2(runner), probes.PCP_MANAGER.read(runner) is not None
         self._awaits_logits, self._flags = False, memoryview(b"")
@@ -45,36 +50,60 @@ class LogitsCheck:
     @property
     def details(self) -> dict[str, str]:
         """For status."""
+        if self._graph_fault:
+            return {"nan_graphs": f"not in use, because {self._graph_fault}"}
         if self.graphs is None or self.head is None:
             return {}
         if not self.head.is_unchanged():
             return {"nan_graphs": "not in use, because the LM head or its processor has changed"}
         return {"nan_graphs": f"in use for up to {self.graphs.most_rows} rows"}
 
-    def capture(self) -> int:
-        """Capture the graphs once, if vLLM has graphs too. Return the bytes that this took."""
+    def capture(self, reserved_bytes: int) -> int:
+        """Capture and test the graphs once, if vLLM has graphs too. Return the bytes that it took.
+
+        vLLM will need `reserved_bytes` of the memory that is free now.
+        """
         config = require(self._runner, "compilation_config")
-        is_wanted = self.graphs is None and config.cudagraph_mode.name != "NONE"
-        if not is_wanted or self.head is None or not self.head.is_unchanged():
+        is_wanted = not (self.graphs or self._graph_fault) and config.cudagraph_mode.name != "NONE"
+        if not is_wanted or (head := self.head) is None or not head.is_unchanged():
             return 0
-        with torch.inference_mode():
-            hidden_states = self.head.new_hidden_states(config.max_cudagraph_capture_size)
-            self.graphs = self._guard.capture(self.head.compute_logits, hidden_states)
-        return self.graphs.num_bytes if self.graphs else 0
+        try:
+            with torch.inference_mode():
+                hidden_states = head.new_hidden_states(config.max_cudagraph_capture_size)
+                graphs = self._guard.capture(head.compute_logits, hidden_states, reserved_bytes)
+                fault = graphs and find_wrong_replay(graphs, head.compute_logits, hidden_states)
+        except Exception as error:
+            graphs, fault = None, f"their capture raised {error!r}"
+        if fault:
+            # The graphs only save time, so they are no reason to stop an engine.
+            self._graph_fault = fault
+            logger.warning("kvscrub checks for NaN without its CUDA graphs, because %s.", fault)
+            return 0
+        self.graphs = graphs
+        return graphs.num_bytes if graphs else 0
+
+    def close(self) -> None:
+        """Free the graphs. From now on, `compute_logits` only passes its call on."""
+        self.head = self.graphs = None
+        self._awaits_logits = False
 
     def begin_step(self) -> bool:
         """Call this before `sample_tokens`. Returns False if that has nothing to sample."""
         if (executed := self._members["execute_model_state"]) is None:
             return False
         self._offsets = None
-        if self._is_v2:
-            if executed.input_batch.num_draft_tokens or self._has_pcp:
-                self._offsets = sampling.v2_row_offsets(self._runner, executed.input_batch)
-            self._awaits_logits = True
-        else:
-            if (drafts := executed.spec_decode_metadata) is not None:
-                self._offsets = sampling.v1_row_offsets(drafts.num_draft_tokens)
-            self._flags = self._guard.replace_and_flag_nans(executed.logits)
+        try:
+            if self._is_v2:
+                if executed.input_batch.num_draft_tokens or self._has_pcp:
+                    self._offsets = sampling.v2_row_offsets(self._runner, executed.input_batch)
+                self._awaits_logits = True
+            else:
+                if (drafts := executed.spec_decode_metadata) is not None:
+                    self._offsets = sampling.v1_row_offsets(drafts.num_draft_tokens)
+                self._flags = self._guard.replace_and_flag_nans(executed.logits)
+        except AttributeError as error:
+            # Not `require`, which would add calls to every step.
+            raise MissingHookError(f"{type(error.obj).__name__}.{error.name}") from error
         return True
 
     def compute_logits(

@@ -46,22 +46,25 @@ def find_nans(wrapper: WorkerWrapperBase, blocks_by_group: Mapping[int, list[int
 
 
 def searched_groups(wrapper: WorkerWrapperBase) -> list[int]:
-    search = _attention_search(wrapper)
+    search = attention_search(wrapper)
     return search.groups if search else []
 
 
 def search_attention(
     wrapper: WorkerWrapperBase, blocks_by_group: Mapping[int, IdArray], is_queued: bool
 ) -> list[int]:
-    if (search := _attention_search(wrapper)) is None:
+    if (search := attention_search(wrapper)) is None:
         return []
     wait_for_blocks = search.start(blocks_by_group)
     return answer_later(wait_for_blocks) if is_queued else wait_for_blocks()
 
 
-def _attention_search(wrapper: WorkerWrapperBase) -> AttentionSearch | None:
+def attention_search(wrapper: WorkerWrapperBase) -> AttentionSearch | None:
     """Return a search of the cache's present tensors, or None if they cannot be read now."""
     state = STATE.get(wrapper)
+    # A block that a step did not clear has old bytes, which can look like NaN.
+    if state.nans_unhandled_because or state.step_limit:
+        return None
     if not state.zeroer or not state.zeroer.bytes_per_block or not is_cache_available(wrapper):
         return None
     if state.attention_search is None or state.attention_search.has_cache_moved():

@@ -147,7 +147,8 @@ def _capture_model(
     By now vLLM has tuned its kernels, and has yet to size an extensible cache by the free memory.
     """
     num_bytes = capture_model(*args, **kwargs)
-    if (check := STATE.get(wrapper).logits_check) and (own_bytes := check.capture()):
+    for_activations = probes.PEAK_ACTIVATION_BYTES.read(wrapper.worker) or 0
+    if (check := STATE.get(wrapper).logits_check) and (own_bytes := check.capture(for_activations)):
         num_bytes += own_bytes
     cache.clear_null_block(wrapper)
     return num_bytes

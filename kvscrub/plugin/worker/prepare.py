@@ -1,5 +1,9 @@
 """Once vLLM has allocated the cache, a worker prepares to clear it, or records why it must not."""
 
+from functools import partial
+
+import torch
+
 from kvscrub.adapters.errors import UnsafeLayoutError, UnsupportedDeviceError
 from kvscrub.adapters.selection import backend_for
 from kvscrub.integration.attributes import require
@@ -13,8 +17,9 @@ from kvscrub.plugin.compat.safe_classes import limits_for_unknown_classes
 from kvscrub.plugin.compat.v1_requests import V1Rewinder
 from kvscrub.plugin.compat.views import layer_specs
 from kvscrub.plugin.compat.worker import worker_connector
-from kvscrub.plugin.settings import OnNan
 from kvscrub.plugin.worker.logits import LogitsCheck
+from kvscrub.plugin.worker.logits_self_test import find_wrong_check
+from kvscrub.plugin.worker.self_test import fault_in
 from kvscrub.plugin.worker.state import STATE, WorkerState
 from kvscrub.plugin.worker.zeroer import build_empty_zeroer, build_zeroer
 
@@ -25,8 +30,8 @@ def prepare(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
         state.limits = [limit]
         return
     _prepare_zeroer(wrapper, config)
-    if state.settings.on_nan is not OnNan.OFF:
-        _prepare_for_nans(state, runner)
+    if not (state.limits or state.nans_unhandled_because):
+        state.nans_unhandled_because = fault_in(partial(_prepare_for_nans, state, runner))
 
 
 def _prepare_zeroer(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
@@ -50,17 +55,25 @@ def _prepare_zeroer(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
         state.limits = [str(error)]
 
 
-def _prepare_for_nans(state: WorkerState, runner: ModelRunner) -> None:
+def _prepare_for_nans(state: WorkerState, runner: ModelRunner) -> str | None:
+    """Build and test the check of the logits, before vLLM's warm-up uses it, or say why not."""
     never_arise = adapter_for(runner).reason_nans_never_arise()
     if reason := never_arise or sampling.reason_logits_cannot_be_checked(runner):
-        # With this setting, the engine stops start-up for any limit.
-        state.limits.append(reason)
-        return
-    if not is_v2(runner) and not require(runner, "is_pooling_model"):
-        state.rewinder = V1Rewinder(runner)
+        return reason
+    needs_rewinder = not is_v2(runner) and not require(runner, "is_pooling_model")
+    rewinder, check = V1Rewinder(runner) if needs_rewinder else None, None
     if sampling.samples_tokens(runner):
-        backend = backend_for(runner.device, state.settings.backend)
-        state.logits_check = LogitsCheck(runner, backend.load_logits_guard()(runner.device))
+        guard = backend_for(runner.device, state.settings.backend).load_logits_guard()(
+            runner.device
+        )
+        model = require(runner, "model_config")
+        # Some models compute their logits in full precision.
+        for dtype in dict.fromkeys([model.dtype, torch.float32]):
+            if fault := find_wrong_check(guard, runner.device, dtype, model.get_vocab_size()):
+                return f"the check of the logits failed its self-test: {fault}"
+        check = LogitsCheck(runner, guard)
+    state.rewinder, state.logits_check = rewinder, check
+    return None
 
 
 def worker_limits(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> list[str]:

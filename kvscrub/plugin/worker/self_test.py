@@ -1,22 +1,29 @@
-"""Proves at start-up, on the real cache and device, that a step's clear does what it should.
+"""Proves at start-up, on the real cache and device, that a clear and a search for NaN work.
 
 It reads and writes with plain tensor operations, and none of a back end's code.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
+import numpy as np
 import torch
 
+from kvscrub.adapters.non_finite import NON_FINITE_BITS
+from kvscrub.adapters.selection import backend_for
 from kvscrub.adapters.views import ResolvedView, resolve_views
+from kvscrub.integration.attributes import MissingHookError
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.runner import GroupViews, RunnerAdapter
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.integration.zeroer import Counts, RunnerZeroer
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import adapter_for, zero_as_in_step
+from kvscrub.plugin.compat.worker import allow_late_compilation
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.patching import replaced
 from kvscrub.plugin.worker.cache import synchronized
+from kvscrub.plugin.worker.nan import attention_search
 from kvscrub.plugin.worker.state import STATE
 
 # They are adjacent, because each read or write of a 310P's cache converts the whole tensor.
@@ -47,6 +54,25 @@ def self_test(wrapper: WorkerWrapperBase) -> str | None:
             zeroer.clear_all()
         zeroer.zero_null_block()
     return None
+
+
+def check_can_handle_nans(wrapper: WorkerWrapperBase) -> str | None:
+    """The check of the logits was tested when it was built, which leaves the search of blocks."""
+    return STATE.get(wrapper).nans_unhandled_because or fault_in(partial(_test_search, wrapper))
+
+
+def fault_in(prepare_check: Callable[[], str | None]) -> str | None:
+    """Return the function's reason why a check for NaN cannot work, or the error that it raised.
+
+    The engine decides whether that stops start-up.
+    """
+    try:
+        return prepare_check()
+    except MissingHookError as error:
+        return f"this vLLM has no {error.hook}"
+    except Exception as error:
+        logger.warning("kvscrub could not prepare its check for NaN.", exc_info=True)
+        return f"preparing the check raised {error!r}"
 
 
 def _test_once(wrapper: WorkerWrapperBase, zeroer: RunnerZeroer) -> str | None:
@@ -99,13 +125,64 @@ def _find_wrong_clear(runner: ModelRunner, zeroer: RunnerZeroer) -> str | None:
                 sample.restore()
 
 
+@torch.inference_mode()
+def _test_search(wrapper: WorkerWrapperBase) -> str | None:
+    state = STATE.get(wrapper)
+    if state.zeroer is None or not state.planned_blocks:
+        return None
+    with synchronized(wrapper), allow_late_compilation():
+        # One group at a time, because groups overlay each other.
+        for index, group in enumerate(adapter_for(wrapper.worker.model_runner).value_views()):
+            if fault := _find_wrong_search(wrapper, state.zeroer, index, group):
+                return f"the search for NaN failed its self-test: {fault}"
+    return None
+
+
+def _find_wrong_search(
+    wrapper: WorkerWrapperBase, zeroer: RunnerZeroer, index: int, group: GroupViews
+) -> str | None:
+    """Put one NaN into the last block, and search it and its neighbour. Then restore both."""
+    runner, blocks = wrapper.worker.model_runner, range(zeroer.num_blocks)[-2:]
+    adapter, search = adapter_for(runner), attention_search(wrapper)
+    samples = [
+        _Sample(layer, view, blocks, adapter)
+        for layer, views in group.items()
+        for view in resolve_views(
+            [one for one in views if one.tensor.dtype in NON_FINITE_BITS], zeroer.num_blocks
+        )
+    ]
+    searched = search.layers if search else set()
+    # A recovery searches each view in the same way, so one of each dtype stands for the rest.
+    with_nan = {
+        sample.view.tensor.dtype: sample
+        for sample in sorted(samples, key=lambda sample: sample.layer in searched)
+    }
+    find_non_finite = backend_for(runner.device, zeroer.backend).find_non_finite
+    ids = np.array(blocks)
+    try:
+        for sample in samples:
+            sample.write_pattern()
+        for sample in with_nan.values():
+            sample.write_one_nan()
+            found = [find_non_finite(sample.view, ids).tolist()]
+            if search and sample.layer in searched:
+                found.append(search.start({index: ids})())
+            if any(block_ids != [blocks[-1]] for block_ids in found):
+                return f"it did not find exactly the NaN in block {blocks[-1]} of {sample.layer}"
+            sample.write_pattern()
+        return None
+    finally:
+        for sample in samples:
+            sample.restore()
+
+
 class _Sample:
     """The tested blocks of one view, and what they held when the test began."""
 
     def __init__(
         self, layer: str, view: ResolvedView, blocks: range, adapter: RunnerAdapter
     ) -> None:
-        self.layer = layer
+        self.layer, self.view = layer, view
         self._adapter, self._num_blocks, self._block_dim = adapter, len(blocks), view.block_dim
         first, count = blocks.start * view.rows_per_block, len(blocks) * view.rows_per_block
         self._rows = view.tensor.narrow(view.block_dim, first, count)
@@ -116,6 +193,11 @@ class _Sample:
 
     def write_pattern(self) -> None:
         self._adapter.write(self._rows, self._pattern.view(self._rows.dtype))
+
+    def write_one_nan(self) -> None:
+        """It replaces the last value of the last block."""
+        last = self._rows[(slice(-1, None),) * self._rows.ndim]
+        self._adapter.write(last, torch.full(last.shape, torch.nan, device="cpu").to(last.dtype))
 
     def byte_ranges(self) -> list[tuple[int, int]]:
         """Return each block's lowest and highest byte."""

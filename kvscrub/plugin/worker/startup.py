@@ -11,7 +11,7 @@ from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import install_zeroer, limit_for_unknown_runner
 from kvscrub.plugin.compat.worker import worker_connector
 from kvscrub.plugin.messages.connector import ConnectorStatus
-from kvscrub.plugin.settings import Settings
+from kvscrub.plugin.settings import ON_NAN, OnNan, Settings
 from kvscrub.plugin.workarounds import graph_guard, pooled_chunks
 from kvscrub.plugin.worker import patches
 from kvscrub.plugin.worker.cache import clear_null_block
@@ -26,7 +26,10 @@ def configure(wrapper: WorkerWrapperBase, settings: Settings, kvscrub_version: s
         raise InvalidValueError(
             f"this worker has kvscrub {own_version}, and its engine has {kvscrub_version}"
         )
-    STATE.set(wrapper, WorkerState(settings))
+    state = WorkerState(settings)
+    if settings.on_nan is OnNan.OFF:
+        state.nans_unhandled_because = f"{ON_NAN} is off"
+    STATE.set(wrapper, state)
     patches.install(wrapper)
 
 
@@ -70,6 +73,12 @@ def disable(
     state.close_zeroer()
     state.limits, state.allows_reset = limits, allows_reset
     _start(wrapper, num_blocks)
+
+
+def stop_handling_nans(wrapper: WorkerWrapperBase, reason: str) -> None:
+    state = STATE.get(wrapper)
+    state.stop_checking_for_nans(reason)
+    state.rewinder = None
 
 
 def needs_groups(wrapper: WorkerWrapperBase) -> bool:

@@ -47,6 +47,8 @@ class WorkerState:
     has_woken: bool = False
     """Whether the cache has woken since the engine last asked."""
     counts: Counts = field(default_factory=Counts)
+    nans_unhandled_because: str | None = None
+    """Why the checks for NaN are off: at first this worker's reason, then the whole engine's."""
     nan_requests: Counter[Outcome] = field(default_factory=Counter)
     attention_search: AttentionSearch | None = None
     """It has the same tensors as `zeroer`, and is dropped with it."""
@@ -77,6 +79,13 @@ class WorkerState:
         if self.step_limit:
             limits.append(self.step_limit)
         return limits + self.connector.limits if self.connector else limits
+
+    def stop_checking_for_nans(self, reason: str) -> None:
+        """The check's patches stay and do nothing, because another plugin may have wrapped them."""
+        if self.logits_check is not None:
+            self.logits_check.close()
+        self.logits_check = self.attention_search = None
+        self.nans_unhandled_because = reason
 
     def close_zeroer(self) -> None:
         if self.zeroer is not None:

@@ -5,6 +5,7 @@ from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.versions import warning_if_untested
 from kvscrub.plugin.messages.nan import Outcome
 from kvscrub.plugin.messages.status import WorkerStatus, status_when_off
+from kvscrub.plugin.settings import OnNan
 from kvscrub.plugin.worker.cache import is_cache_available
 from kvscrub.plugin.worker.state import STATE
 from kvscrub.plugin.worker.zeroer import follow_new_tensors
@@ -26,6 +27,11 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         details = details | {"nan_search": state.attention_search.coverage}
     if state.logits_check is not None:
         details = details | state.logits_check.details
+    on_nan = state.settings.on_nan
+    nan_requests = {outcome.value: state.nan_requests[outcome] for outcome in Outcome}
+    if state.nans_unhandled_because:
+        on_nan, nan_requests = OnNan.OFF, {}
+        details = details | {"nan_recovery": f"off, because {state.nans_unhandled_because}"}
     if state.untested is None:
         port = integration_for(wrapper.vllm_config.device_config.device_type)
         state.untested = list(filter(None, [warning_if_untested(), port.check_release()]))
@@ -43,8 +49,8 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         blocks_cleared=sum(count["blocks"] for count in counts.values()),
         bytes_cleared=sum(count["bytes"] for count in counts.values()),
         cleared_by_cause=counts,
-        on_nan=state.settings.on_nan.value,
-        nan_requests={outcome.value: state.nan_requests[outcome] for outcome in Outcome},
+        on_nan=on_nan.value,
+        nan_requests=nan_requests,
         pauses=[],
         retention_seconds=state.settings.retention_seconds,
         cached_blocks=0,

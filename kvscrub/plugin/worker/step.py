@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
+from kvscrub.integration.attributes import MissingHookError
 from kvscrub.integration.protocols import ModelRunner
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.protocols import SchedulerOutput
@@ -86,13 +87,28 @@ class WorkerStep:
             raise state.strict_error
         if (guard := state.graph_guard) and guard.covers_drafter and guard.step_has_prefill:
             sample = partial(guard.call_as_mixed_batch, sample)
-        is_checked = check is not None and check.begin_step()
+        try:
+            is_checked = check is not None and check.begin_step()
+        except MissingHookError as error:
+            is_checked = False
+            self._go_on_without_check(error)
         if state.rewinder:
             state.rewinder.save_generators()
         output = sample(grammar_output)
         if check and is_checked:
-            check.report(output)
+            try:
+                check.report(output)
+            except MissingHookError as error:
+                self._go_on_without_check(error)
         return output
+
+    def _go_on_without_check(self, error: MissingHookError) -> None:
+        """Only a step shows that a port or a plugin gets its logits by a way of its own."""
+        if self._state.settings.is_on_nan_set:
+            raise error
+        reason = f"this vLLM has no {error.hook}"
+        self._state.stop_checking_for_nans(reason)
+        logger.warning("kvscrub has turned NaN recovery off in this worker, because %s.", reason)
 
     def _stop_if_limited(self) -> None:
         """If the worker has a limit, raise, so that no token of this or a later step is served."""

@@ -92,7 +92,7 @@ class TestEveryKindOfCache:
                 "forget": {"blocks": 0, "bytes": 0},
                 "retention": {"blocks": 0, "bytes": 0},
             },
-            "on_nan": "off",
+            "on_nan": "recover",
             "nan_requests": {"recovered": 0, "failed": 0, "aborted": 0, "cancelled": 0},
             "pauses": [],
             "retention_seconds": None,

@@ -130,7 +130,7 @@ class GraphsOnTheCpu:
 
     most_rows, num_bytes, replays = 2, 1000, 0
 
-    def __init__(self, guard, compute_logits, hidden_states):
+    def __init__(self, guard, compute_logits, hidden_states, reserved_bytes):
         self._guard, self._compute_logits = guard, compute_logits
 
     def replay(self, hidden_states):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.engines.host import HostError
 from tests.engines.nan_engine import options_for, run_cases
-from tests.engines.nans import ABORT, RECOVER
+from tests.engines.nans import ABORT, RECOVER, UNCHECKED
 from tests.engines.releases import (
     FULL_GRAPHS,
     RELEASE,
@@ -139,6 +139,6 @@ def test_abort_ends_a_request_at_its_first_nan(cpu_host):
     run(cpu_host, "dense", RUNNERS[-1], to_run, ABORT)
 
 
-def test_without_the_setting_a_nan_reaches_the_sampler(cpu_host):
+def test_with_the_check_off_a_nan_reaches_the_sampler(cpu_host):
     with pytest.raises(HostError, match=r"All-NaN slice|outcomes: got"):
-        run(cpu_host, "dense", RUNNERS[-1], [cases.damage_in_mid_decode], environment={})
+        run(cpu_host, "dense", RUNNERS[-1], [cases.damage_in_mid_decode], environment=UNCHECKED)

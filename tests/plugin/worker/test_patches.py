@@ -8,7 +8,7 @@ import pytest
 from kvscrub.plugin.worker.patches import run_as_stock
 from tests.engines import scenarios
 from tests.engines.driver import driving
-from tests.engines.nans import RECOVER
+from tests.engines.nans import RECOVER, UNCHECKED
 from tests.engines.offloading import OFFLOADING, connector_config, offload_to_host_memory
 from tests.engines.releases import RUNNERS, selecting, skip_unless_served
 
@@ -75,13 +75,13 @@ def calls_in_a_decode_step(model, options):
         return in_the_worker(calls_during(engine.step))
 
 
-@pytest.mark.parametrize(("settings", "most_calls"), [({}, 1), (RECOVER, 6)])
+@pytest.mark.parametrize(("settings", "most_calls"), [(UNCHECKED, 1), ({}, 6)])
 @every_runner
 def test_a_step_that_lists_no_block_makes_few_calls(cpu_host, runner, settings, most_calls):
     arguments = calls_in_a_decode_step, cpu_host.model("dense"), cpu_host.engine_defaults
     calls = cpu_host.run(*arguments, environment=selecting(runner) | settings)
     # With V1, recovery also needs the wrapper of the request update.
-    assert 0 < len(calls) <= most_calls + (runner == "V1" and bool(settings))
+    assert 0 < len(calls) <= most_calls + (runner == "V1" and not settings)
 
 
 def wrap_during_warm_up(model, options):

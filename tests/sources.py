@@ -129,7 +129,7 @@ def _names_bound_by(statement):
         case ast.AnnAssign(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]):
             return [name]
         # `vllm.envs` declares its variables only for a type checker.
-        case ast.If(test=ast.Name(id="TYPE_CHECKING"), body=body):
+        case ast.If(test=ast.Name(id="TYPE_CHECKING"), body=body, col_offset=0):
             return [node.target.id for node in body if isinstance(node, ast.AnnAssign)]
         case ast.ImportFrom(names=aliases):
             return [alias.asname or alias.name for alias in aliases]

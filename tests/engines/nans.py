@@ -13,6 +13,8 @@ from transformers import PreTrainedTokenizerFast
 
 BAD_TOKEN, BAD_CHARACTER = 5, "!"
 RECOVER, ABORT, UNCHECKED = ({"KVSCRUB_ON_NAN": value} for value in ("recover", "abort", "off"))
+BY_DEFAULT = {"KVSCRUB_ON_NAN": ""}
+"""The same as no setting, but it tells a `Host` that the call is meant to meet a NaN."""
 WITHOUT_SEARCH = {"KVSCRUB_BACKEND": "torch"}
 """That back end does not search a prefill's blocks, so only the logits can show a NaN."""
 

@@ -6,7 +6,7 @@ that the code would launch the same kernels on the same weight in every step.
 
 import inspect
 import operator
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -49,6 +49,8 @@ class PlainLmHead:
     ) -> None:
         self.compute_logits = compute_logits
         self._model, self._inner_models = model, inner_models
+        owners = require(compute_logits, "__self__"), *inner_models
+        self._classes: list[Any] = list(filter(probes.COMPUTE_LOGITS.exists_on, map(type, owners)))
         self._objects, self._addresses = self._read_objects(), self._read_addresses()
 
     def new_hidden_states(self, rows: int) -> torch.Tensor:
@@ -71,6 +73,7 @@ class PlainLmHead:
             *vars(processor).values(),
             *_forward_hooks(processor),
             *[vars(inner).get("compute_logits") for inner in self._inner_models],
+            *[cls.compute_logits for cls in self._classes],
         ]
 
     def _read_addresses(self) -> list[int]:

@@ -157,6 +157,10 @@ COMPUTE_LOGITS: Probe[object] = Probe(
     "compute_logits",
     Definition("vllm.model_executor.models.interfaces_base:VllmModelForTextGeneration"),
 )
+COMPUTE_DRAFT_LOGITS: Probe[object] = Probe(
+    "compute_draft_logits",
+    Definition("vllm.model_executor.models.qwen3_dspark:Qwen3DSparkForCausalLM", since="0.25"),
+)
 HEAD_DTYPE: Probe[torch.dtype] = Probe(
     "head_dtype",
     Definition("vllm.model_executor.layers.logits_processor:LogitsProcessor", since="0.26"),

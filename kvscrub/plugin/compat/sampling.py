@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from importlib import import_module
+from types import ModuleType
 from typing import Protocol, TypeAlias
 
 import torch
@@ -46,11 +48,30 @@ def samples_tokens(runner: ModelRunner) -> bool:
     return has_logits and not require(runner, "is_pooling_model")
 
 
-def draft_model(runner: ModelRunner) -> object | None:
-    """Return the drafter's model, if it has one that computes logits."""
+def draft_logits_methods(runner: ModelRunner) -> Iterator[tuple[object, str]]:
+    """Yield the owner and the name of each method that computes a drafter's logits."""
     drafter = probes.V2_DRAFTER.read(runner) or probes.V1_DRAFTER.read(runner)
     model = probes.DRAFT_MODEL.read(drafter)
-    return model if probes.COMPUTE_LOGITS.exists_on(model) else None
+    if probes.COMPUTE_LOGITS.exists_on(model):
+        yield model, probes.COMPUTE_LOGITS.name
+    # In 0.25 and 0.26, verification reads a draft's logits even if the draft is withdrawn.
+    if probes.COMPUTE_DRAFT_LOGITS.exists_on(model) and verifier_of_sampled_drafts(runner):
+        yield model, probes.COMPUTE_DRAFT_LOGITS.name
+
+
+def verifier_of_sampled_drafts(runner: ModelRunner) -> ModuleType | None:
+    """Return the module that calls V2's `rejection_sample`, or None unless drafts are sampled."""
+    config = require(runner, "vllm_config.speculative_config")
+    if not (is_v2(runner) and config) or require(config, "draft_sample_method") == "greedy":
+        return None
+    module = import_module("vllm.v1.worker.gpu.spec_decode.rejection_sampler")
+    require(module, "rejection_sample")
+    return module
+
+
+def cached_draft_logits(cache: object) -> torch.Tensor:
+    """Return `[request, draft, token]` logits. Newer releases keep the tensor in an object."""
+    return cache if isinstance(cache, torch.Tensor) else require(cache, "values")
 
 
 def logits_methods(runner: ModelRunner) -> Iterator[tuple[object, str]]:

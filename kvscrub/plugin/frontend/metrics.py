@@ -51,6 +51,7 @@ class Exporter:
         if any(engine not in by_engine for engine, _ in self._known_workers):
             self._forget_workers()
         for engine, workers in by_engine.items():
+            # An engine that does not check for NaN has no counts, and so gets no series.
             for outcome, total in workers[0]["nan_requests"].items():
                 self._advance(metrics.nan_requests.labels(outcome), engine, total)
             for worker in workers:

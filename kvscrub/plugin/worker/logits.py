@@ -39,11 +39,14 @@ class LogitsCheck:
         for owner, method in sampling.logits_methods(runner):
             require(owner, method)
         self._runner, self._members, self._guard = runner, vars(runner), guard
+        self.verifier = sampling.verifier_of_sampled_drafts(runner)
         self.head = find_plain_lm_head(runner)
         self.graphs: LogitsGraphs | None = None
         self._graph_fault: str | None = None
         self._finished_output: type[ModelRunnerOutput] = FinishedOutput
         self._is_v2, self._has_pcp = is_v2(runner), probes.PCP_MANAGER.read(runner) is not None
+        # The batch of vLLM's standalone CPU runner, which has no drafter, has no count of drafts.
+        self._has_drafts = require(runner, "vllm_config.speculative_config") is not None
         self._awaits_logits, self._flags = False, memoryview(b"")
         self._offsets: sampling.RowOffsets = None
 
@@ -94,7 +97,7 @@ class LogitsCheck:
         self._offsets = None
         try:
             if self._is_v2:
-                if executed.input_batch.num_draft_tokens or self._has_pcp:
+                if (self._has_drafts and executed.input_batch.num_draft_tokens) or self._has_pcp:
                     self._offsets = sampling.v2_row_offsets(self._runner, executed.input_batch)
                 self._awaits_logits = True
             else:

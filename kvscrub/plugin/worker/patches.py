@@ -12,6 +12,7 @@ from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import build_vllms_zeroer, request_update_method
 from kvscrub.plugin.patching import Patch, Patches, replaced
 from kvscrub.plugin.worker import cache
+from kvscrub.plugin.worker.drafts import verify_sound_drafts
 from kvscrub.plugin.worker.prepare import prepare
 from kvscrub.plugin.worker.state import STATE
 from kvscrub.plugin.worker.step import WorkerStep
@@ -24,9 +25,10 @@ def _table(wrapper: WorkerWrapperBase) -> Iterator[Patch]:
     # Ray copies the methods of the wrapper's class before any plugin loads, but not these.
     yield Patch(wrapper, "initialize_from_config", partial(_initialize_from_config, wrapper))
     yield Patch(wrapper, "shutdown", partial(_shutdown, wrapper))
-    if check and (drafter := sampling.draft_model(worker.model_runner)) is not None:
+    if check:
         # A NaN in the drafter's probabilities would make the rejection sampler pick any token.
-        yield Patch(drafter, "compute_logits", check.compute_draft_logits)
+        for drafter, method in sampling.draft_logits_methods(worker.model_runner):
+            yield Patch(drafter, method, check.compute_draft_logits)
     if state.runs_as_stock or not (state.has_started or check or state.rewinder):
         return
 
@@ -66,6 +68,9 @@ def _table(wrapper: WorkerWrapperBase) -> Iterator[Patch]:
         # V2 computes the logits inside `sample_tokens`, so they are checked where they are made.
         for owner, method in sampling.logits_methods(runner):
             yield Patch(owner, method, check.compute_logits)
+    if check and check.verifier:
+        # For the drafters that compute their logits in kernels of their own.
+        yield Patch(check.verifier, "rejection_sample", verify_sound_drafts)
     if (state.is_enabled or (check and check.head)) and probes.CAPTURE_MODEL.exists_on(runner):
         # Captures the check for NaN too, and clears what the capture left in the null block.
         yield Patch(runner, "capture_model", partial(_capture_model, wrapper))

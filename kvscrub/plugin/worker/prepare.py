@@ -63,10 +63,8 @@ def _prepare_for_nans(state: WorkerState, runner: ModelRunner) -> str | None:
     needs_rewinder = not is_v2(runner) and not require(runner, "is_pooling_model")
     rewinder, check = V1Rewinder(runner) if needs_rewinder else None, None
     if sampling.samples_tokens(runner):
-        guard = backend_for(runner.device, state.settings.backend).load_logits_guard()(
-            runner.device
-        )
-        model = require(runner, "model_config")
+        backend = backend_for(runner.device, state.settings.backend)
+        guard, model = backend.load_logits_guard()(runner.device), require(runner, "model_config")
         # Some models compute their logits in full precision.
         for dtype in dict.fromkeys([model.dtype, torch.float32]):
             if fault := find_wrong_check(guard, runner.device, dtype, model.get_vocab_size()):

@@ -17,13 +17,17 @@ import kvscrub
 from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat import connectors
 from kvscrub.plugin.compat.connectors import transfers_of
+from kvscrub.plugin.worker import nan
 from tests.conftest import SMALL_ENGINE
-from tests.engines import scenarios
+from tests.engines import nans, scenarios
 from tests.engines.driver import driving
 from tests.engines.host import Host, HostError, process_group
+from tests.engines.nan_engine import Engine, expect
 from tests.engines.nans import RECOVER
 from tests.engines.offloading import connector_config
 from tests.engines.renames import rename
+from tests.plugin.connectors.test_nixl import answers_with_no_connector
+from tests.plugin.nan.test_default import assert_off
 
 PACKAGES = Path(sys.prefix, "lmcache")
 """Where `./run` unpacks it."""
@@ -193,15 +197,69 @@ def test_a_step_that_clears_what_a_window_released_flushes_the_stores(host, serv
 def start_as_an_older_release(model, options):
     with (
         mock.patch.object(connectors, "leading_numbers", return_value=(0, 5, 5)),
-        scenarios.engine(model, options),
+        scenarios.engine(model, options) as llm,
     ):
-        pass
+        return kvscrub.status(llm)
 
 
 def test_nan_recovery_refuses_an_older_servers_connector(host, server_connector):
     arguments = host.model("dense"), options_with(server_connector)
     with pytest.raises(HostError, match="LMCacheMPConnector cannot be kept from loading"):
         host.run(start_as_an_older_release, *arguments, environment=RECOVER)
+    (status,) = host.run(start_as_an_older_release, *arguments)
+    assert_off(status, "LMCacheMPConnector cannot be kept from loading")
+
+
+def ask(engine, prompt):
+    names = engine.ask(prompt)
+    engine.driver.step_until(lambda: not engine.driver.held)
+    return names
+
+
+def store_with_a_nan(engine, prompt):
+    """The second block is damaged after the last layer has read it, and before it is stored."""
+    driver = engine.driver
+    name = engine.add(prompt, tokens=1)
+
+    def damage(module, inputs, output):
+        nans.damage_in(driver, engine.attention, driver.blocks_of(name, engine.attention)[1:2])
+
+    with driver.worker.model_runner.model.model.norm.register_forward_hook(damage):
+        engine.finish()
+    driver.step_until(lambda: not driver.held)
+
+
+def load_a_nan(model, options, bad, sound):
+    from lmcache.v1 import gpu_connector
+
+    with (
+        mock.patch.object(gpu_connector, "CreateGPUConnector", return_value=HostCopier()),
+        driving(model, options, watched=False) as driver,
+    ):
+        engine = Engine(driver)
+        # So that the NaN is first seen in a load, as if the store had damaged it.
+        with mock.patch.object(nan, "attention_search", return_value=None), engine.expecting():
+            store_with_a_nan(engine, bad)
+        ask(engine, sound)
+        with engine.expecting(recovered=1):
+            names = ask(engine, bad)
+        with engine.expecting():
+            names += ask(engine, bad) + ask(engine, sound)
+        expect(list(map(engine.cached_tokens, names[1:])), [0, 2 * CHUNK], "the loaded tokens")
+        expect(kvscrub.audit(driver.llm)["non_finite"], [], "the audit")
+        return [driver.answer(name) for name in names]
+
+
+@pytest.mark.parametrize("is_in_process", [True, False])
+def test_a_stored_nan_is_loaded_once_and_recomputed(host, server_connector, is_in_process):
+    prompts = [scenarios.random_prompt(seed, len(PROMPT)) for seed in (2, 3)]
+    connector = connector_config("LMCacheConnectorV1") if is_in_process else server_connector
+    arguments = host.model("dense"), options_with(connector), *prompts
+    answers = host.run(load_a_nan, *arguments, environment=nans.BY_DEFAULT)
+    assert "which the KV connector loaded. Outcome: recovered." in host.last_log
+    bad, sound = host.run(answers_with_no_connector, host.model("dense"), SMALL_ENGINE, prompts)
+    for answer, (tokens, log_probabilities) in zip(answers, [bad, bad, sound], strict=True):
+        assert answer == (tokens, pytest.approx(log_probabilities, abs=1e-4))
 
 
 def transfers_after_a_rename():

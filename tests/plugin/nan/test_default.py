@@ -7,6 +7,7 @@ import kvscrub
 from kvscrub.adapters.logits import LogitsGuard
 from kvscrub.cuda import non_finite
 from kvscrub.cuda.logits import CudaLogitsGuard
+from kvscrub.plugin.engine.recovery.report import FAILURES_TO_SUSPECT_MODEL
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.worker.logits_self_test import find_wrong_check
@@ -14,7 +15,7 @@ from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.host import HostError
 from tests.engines.nan_engine import expect, options_for, run_cases
-from tests.engines.nans import ABORT, RECOVER, UNCHECKED
+from tests.engines.nans import ABORT, BAD_TOKEN, BY_DEFAULT, RECOVER, UNCHECKED
 from tests.engines.processes import FORKED
 from tests.engines.releases import RELEASE, RUNNERS, needs_0_35, selecting
 from tests.plugin.nan import cases
@@ -33,9 +34,32 @@ def assert_off(status, reason):
 @pytest.mark.hooks
 def test_a_damaged_prefix_is_recomputed(cpu_host):
     arguments = cpu_host.model("dense"), options_for(cpu_host, "dense"), [cases.damaged_prefix]
-    status = cpu_host.run(run_cases, *arguments)
+    status = cpu_host.run(run_cases, *arguments, environment=BY_DEFAULT)
     assert (status["on_nan"], "nan_recovery" in status["details"]) == ("recover", False)
     assert "bytes per block. NaN recovery is on." in cpu_host.last_log
+
+
+def fail_on_bad_prompts_between_sound_ones(engine):
+    for _ in range(FAILURES_TO_SUSPECT_MODEL):
+        engine.ask([BAD_TOKEN, 11], tokens=1)
+        engine.ask(PROMPT, tokens=1)
+
+
+def fail_on_a_nan_in_the_weights(engine):
+    engine.driver.worker.model_runner.model.model.norm.weight.data[0] = torch.nan
+    with engine.expecting(failed=2 * FAILURES_TO_SUSPECT_MODEL):
+        for token in range(2 * FAILURES_TO_SUSPECT_MODEL):
+            engine.ask([10 + token], tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("case", "lines"),
+    [(fail_on_bad_prompts_between_sound_ones, 0), (fail_on_a_nan_in_the_weights, 1)],
+)
+def test_one_line_says_what_to_suspect_if_every_request_fails(cpu_host, case, lines):
+    arguments = cpu_host.model("dense"), options_for(cpu_host, "dense"), [case]
+    cpu_host.run(run_cases, *arguments, environment=BY_DEFAULT)
+    assert cpu_host.last_log.count("suspect the model and not the cache") == lines
 
 
 def with_a_check_that_flags_nothing(patches):

@@ -102,6 +102,23 @@ def hit_on_blocks_computed_from_a_damaged_prefix(engine):
     engine.expect_same(engine.ask(longer, [*longer, 11], tokens=2), clean)
 
 
+def abort_before_the_nan_is_known(engine):
+    """The aborted request's blocks are finite but wrong, and follow a prefix that is repaired."""
+    driver, longer = engine.driver, engine.prefix + scenarios.random_prompt(3, engine.block_size)
+    cold = engine.ask(longer)
+    kvscrub.reset(driver.llm)
+    engine.ask(engine.prefix, tokens=1)
+    nans.damage_in(driver, engine.attention, nans.cached_blocks(driver, engine.attention)[:1])
+    name = engine.add(longer)
+    driver.step()
+    assert driver.core.batch_queue, "its prefill must be in flight"
+    driver.abort(name)
+    engine.finish()
+    with engine.expecting(recovered=1):
+        engine.ask(engine.prefix, tokens=1)
+    engine.expect_same(engine.ask(longer), cold)
+
+
 def damage_in_the_drafters_prefix(engine):
     drafter = max(engine.driver.layers)
     clean = engine.ask(engine.prefix)
@@ -123,6 +140,7 @@ def test_a_dense_model(cpu_host, runner):
         decode_steps_search_nothing,
         nan_that_an_earlier_request_left,
         output_that_has_no_step,
+        abort_before_the_nan_is_known,
     ]
     status = run(cpu_host, "dense", runner, to_run)
     assert status["details"]["nan_search"] == "2 of 2 attention layers"

@@ -18,7 +18,7 @@ from tests.conftest import SMALL_GPU_ENGINE
 from tests.engines.driver import driving
 from tests.engines.host import Host
 from tests.engines.nan_engine import Engine, expect, options_for, run_cases
-from tests.engines.nans import RECOVER
+from tests.engines.nans import RECOVER, UNCHECKED
 from tests.engines.releases import FULL_GRAPHS, needs_0_35, selecting
 from tests.plugin.nan import cases
 from tests.plugin.nan.cases import BYSTANDER
@@ -65,6 +65,7 @@ def other_changes(model):
         "a tensor of scales": partial(patched, processor, "scale", bias.data),
         "quantization": partial(patched, head, "quant_method", object()),
         "a wrapper": partial(replaced, model, "compute_logits", partial(model.compute_logits)),
+        "a class's method": partial(patched, type(model), "compute_logits", rolled_logits),
     }
 
 
@@ -116,7 +117,10 @@ def what_can_be_captured(model, options):
 @pytest.mark.hooks
 def test_only_a_plain_lm_head_is_captured_and_a_later_change_is_noticed(cpu_host):
     arguments = cpu_host.model("dense"), options_for(cpu_host, "dense")
-    accepted = cpu_host.run(what_can_be_captured, *arguments, environment=selecting("V2"))
+    # With the check on, its own patch would already be on `compute_logits`.
+    accepted = cpu_host.run(
+        what_can_be_captured, *arguments, environment=UNCHECKED | selecting("V2")
+    )
     assert accepted == {"a scale", "a tensor of scales", "a weight", "a bias"}
 
 
@@ -141,17 +145,22 @@ class GraphsOnTheCpu:
         return logits, self._guard.replace_and_flag_nans(logits)
 
 
-def capture_on_the_cpu(engine):
+@contextmanager
+def vllms_graphs_on(runner):
     from vllm.config import CUDAGraphMode
 
+    with (
+        patched(runner.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL),
+        patched(runner.compilation_config, "max_cudagraph_capture_size", 2),
+    ):
+        yield
+
+
+def capture_on_the_cpu(engine):
     runner = engine.driver.worker.model_runner
-    config = runner.compilation_config
     with patched(CudaLogitsGuard, "capture", lambda *arguments: GraphsOnTheCpu(*arguments)):
         expect(runner.capture_model(), 0, "the bytes while vLLM's graphs are off")
-        with (
-            patched(config, "cudagraph_mode", CUDAGraphMode.FULL),
-            patched(config, "max_cudagraph_capture_size", 2),
-        ):
+        with vllms_graphs_on(runner):
             expect([runner.capture_model() for _ in range(2)], [1000, 0], "the bytes")
 
 
@@ -177,6 +186,37 @@ def test_the_worker_replays_what_it_has_captured(cpu_host):
     assert status["details"]["nan_graphs"] == "in use for up to 2 rows"
 
 
+def graphs_that_miss_a_nan(guard, compute_logits, *rest):
+    def replay(hidden_states):
+        return compute_logits(hidden_states), bytes(len(hidden_states))
+
+    return SimpleNamespace(most_rows=2, num_bytes=1000, replay=replay)
+
+
+def graphs_that_do_not_fit(*arguments):
+    raise torch.OutOfMemoryError
+
+
+def capture_in_vain(model, options, capture):
+    with driving(model, options, watched=False) as driver:
+        runner = driver.worker.model_runner
+        with patched(CudaLogitsGuard, "capture", capture), vllms_graphs_on(runner):
+            expect(runner.capture_model(), 0, "the bytes")
+        cases.damage_in_mid_decode(Engine(driver))
+        return driver.status
+
+
+@needs_0_35
+@pytest.mark.parametrize(
+    ("capture", "reason"),
+    [(graphs_that_miss_a_nan, "they did not flag"), (graphs_that_do_not_fit, "OutOfMemoryError")],
+)
+def test_the_check_goes_on_without_graphs_that_fail(cpu_host, capture, reason):
+    arguments = cpu_host.model("dense"), options_for(cpu_host, "dense"), capture
+    status = cpu_host.run(capture_in_vain, *arguments, environment=ON_V2)
+    assert reason in status["details"]["nan_graphs"]
+
+
 def what_outlives_shutdown(model, options):
     with driving(model, options, watched=False) as driver:
         capture_on_the_cpu(Engine(driver))
@@ -197,19 +237,32 @@ def test_shutdown_frees_the_graphs_and_the_lm_head(cpu_host):
     assert cpu_host.run(what_outlives_shutdown, *arguments, environment=ON_V2) == []
 
 
-def start_on_the_standalone_cpu_runner(model, options):
+@torch.inference_mode()
+def check_on_the_standalone_cpu_runner(model, options):
+    """Its steps need operators that a CUDA wheel lacks, so this gives the check its own batch."""
     from vllm.platforms import current_platform
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.worker.cpu.standalone_model_runner import ExecuteModelState, InputBatch
 
     choice = type(current_platform), "uses_standalone_cpu_model_runner", staticmethod(lambda: True)
     with patched(*choice), driving(model, options, watched=False) as driver:
-        return type(driver.worker.model_runner).__name__, driver.status["on_nan"]
+        runner = driver.worker.model_runner
+        check = STATE.get(driver.core.model_executor.driver_worker).logits_check
+        batch = InputBatch.make_dummy(2, 2, runner.input_buffers)
+        hidden_states = torch.tensor([[1.0] * 64, [torch.nan] * 64])
+        runner.execute_model_state = ExecuteModelState(batch, hidden_states, set(), None)
+        output = ModelRunnerOutput(req_ids=["sound", "bad"])
+        check.begin_step()
+        runner.model.compute_logits(hidden_states)
+        check.report(output)
+        return type(runner).__name__, output.num_nans_in_logits
 
 
 @needs_0_35
-def test_a_runner_that_cannot_capture_starts(cpu_host):
+def test_a_runner_that_cannot_capture_is_checked(cpu_host):
     arguments = cpu_host.model("dense"), options_for(cpu_host, "dense")
-    started = cpu_host.run(start_on_the_standalone_cpu_runner, *arguments, environment=ON_V2)
-    assert started == ("StandaloneCPUModelRunner", "recover")
+    checked = cpu_host.run(check_on_the_standalone_cpu_runner, *arguments)
+    assert checked == ("StandaloneCPUModelRunner", {"bad": 1})
 
 
 @contextmanager

@@ -12,7 +12,12 @@ import numpy as np
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.zeroer import NULL_BLOCK
-from kvscrub.plugin.compat.engine import block_sizes, can_queue_calls, make_room_for_step_and_call
+from kvscrub.plugin.compat.engine import (
+    block_sizes,
+    blocks_sent_for,
+    can_queue_calls,
+    make_room_for_step_and_call,
+)
 from kvscrub.plugin.compat.protocols import EngineCore
 from kvscrub.plugin.engine.steps import PrefillSearch, Step, Steps
 from kvscrub.plugin.messages import worker_calls
@@ -61,6 +66,18 @@ class PrefillSearches:
         if not (bad_blocks := union_over_ranks(self._engine.vllm_config, own)):
             return set()
         return set(self._readers_of(set(bad_blocks), search))
+
+    def blocks_written(self, step: Step, request_ids: set[str]) -> set[int]:
+        """Return the blocks that the step's prefills wrote for these requests, ended or not."""
+        if (search := step.search) is None:
+            return set()
+        sizes, written = block_sizes(self._engine.scheduler.kv_cache_manager), set[int]()
+        for name in request_ids.intersection(search.tables):
+            tables = list(zip(search.tables[name], sizes, strict=True))
+            read = (table[: search.first_tokens[name] // size] for table, size in tables)
+            sent = blocks_sent_for({name}, [step.output])
+            written |= sent.union(*search.tables[name]).difference(*read)
+        return written - {NULL_BLOCK}
 
     def _readers_of(self, bad_blocks: set[int], search: PrefillSearch) -> Iterator[str]:
         """Yield the requests that read a bad block, or one that the step computed from it."""

@@ -1,5 +1,6 @@
 """Logs and counts each request that met a NaN, once its outcome is known."""
 
+import math
 import time
 from collections import deque
 
@@ -11,6 +12,7 @@ from kvscrub.plugin.messages.nan import Outcome
 from kvscrub.plugin.messages.rpc import call_workers
 
 MOST_LINES, PER_SECONDS = 20, 60
+FAILURES_TO_SUSPECT_MODEL = 3
 _MOST_ID_CHARACTERS = 200
 
 
@@ -61,3 +63,27 @@ class Reporter:
         if self._uncounted:
             outcomes, self._uncounted = self._uncounted, []
             call_workers(workers, worker_calls.count_nan_requests, outcomes)
+
+
+class FailureStreak:
+    """Says what to suspect when requests keep failing on a NaN, and none gets an answer."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        """The requests that have failed since the last sound output. The caller resets it."""
+        self._time_of_line = -math.inf
+
+    def extend(self, num_failures: int) -> None:
+        self.length += num_failures
+        now = time.monotonic()
+        if self.length < FAILURES_TO_SUSPECT_MODEL or now - self._time_of_line < PER_SECONDS:
+            return
+        self._time_of_line = now
+        logger.error(
+            "kvscrub: the last %d requests all failed on a NaN, and no other got a token in "
+            "between. Unless they share a prompt or a LoRA adapter, suspect the model and not the "
+            "cache: a bad checkpoint or weight update, weights that were not reloaded after sleep, "
+            "an overflow in this dtype or quantization, or a faulty device. To benchmark with "
+            "dummy weights that compute NaN, set KVSCRUB_ON_NAN=off.",
+            self.length,
+        )

@@ -21,7 +21,7 @@ from kvscrub.plugin.compat.protocols import (
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.recovery.blocks import Scan, running_holders
 from kvscrub.plugin.engine.recovery.prefills import PrefillSearches
-from kvscrub.plugin.engine.recovery.report import Reporter, describe_origin
+from kvscrub.plugin.engine.recovery.report import FailureStreak, Reporter, describe_origin
 from kvscrub.plugin.engine.steps import Step, Steps
 from kvscrub.plugin.engine.transfers.rules import LOADED_TOKENS, TransferRules
 from kvscrub.plugin.messages import worker_calls
@@ -77,7 +77,7 @@ class NanRecovery:
         self.searches = PrefillSearches(engine, steps, transfers.plan.skips_some_clears)
         self.preempter = preemption.Preempter(engine.scheduler)
         self._may_resume_as_cached = preemption.may_resume_as_cached(engine.scheduler)
-        self._reporter = Reporter()
+        self._reporter, self._failures = Reporter(), FailureStreak()
 
     def note_scheduled(self, step: Step) -> None:
         if self.preempter.unannounced:
@@ -92,9 +92,13 @@ class NanRecovery:
     def remove_nans(self, step: Step, output: ModelRunnerOutput) -> list[str]:
         """Remove the tokens with or after a NaN. Return the requests whose NaN is new."""
         if not (step.search or step.dropped or output.num_nans_in_logits or output.pooler_output):
+            if self._failures.length and _has_answers(output):
+                self._failures.length = 0
             return []
         flagged = (self.searches.finish(step) | _requests_with_nan(output)) - step.dropped
         preemption.drop_outputs(output, flagged | step.dropped)
+        if self._failures.length and _has_answers(output):
+            self._failures.length = 0
         # In the output's order, which is the same on every rank.
         return [name for name in output.req_ids if name in flagged]
 
@@ -103,7 +107,12 @@ class NanRecovery:
         self._close_ended_events()
         self._unblock_stalled(step, outputs)
         known = filter(None, map(self._scheduler.requests.get, with_nan))
-        if unfinished := [request for request in known if not request.is_finished()]:
+        unfinished = [request for request in known if not request.is_finished()]
+        # Attention may have hidden the NaN of a request that its client has aborted since. Then the
+        # blocks that it computed are finite and wrong, and no later hit would find them.
+        if aborted := set(with_nan).difference(request.request_id for request in unfinished):
+            self._ledger.erase(self.searches.blocks_written(step, aborted), "nan")
+        if unfinished:
             steps = [one.output for one in (step, *self._steps.in_flight)]
             self._handle_nans(unfinished, steps, outputs)
         self._reporter.send_counts(self._engine)
@@ -118,6 +127,8 @@ class NanRecovery:
         bad_ids = self._evict_and_preempt(with_nan, scan, steps_to_undo, are_holders=False)
 
         self._end_with_error(failures, outputs)
+        if failures:
+            self._failures.extend(len(failures))
         scan.remember_hashes()
         for request in filterfalse(failures.__contains__, with_nan):
             if request.num_computed_tokens:
@@ -255,6 +266,11 @@ class NanRecovery:
         del self.open_events[event.request.request_id]
         event.until_closed.close()
         self._reporter.report(event.request.request_id, event.origin, outcome)
+
+
+def _has_answers(output: ModelRunnerOutput) -> bool:
+    pooled = output.pooler_output or ()
+    return any(output.sampled_token_ids or ()) or any(one is not None for one in pooled)
 
 
 def _requests_with_nan(output: ModelRunnerOutput) -> set[str]:

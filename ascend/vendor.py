@@ -65,7 +65,10 @@ def _turn_jit_compile_off() -> None:
 
 
 _backend: Callable[..., Backend] = partial(
-    Backend, find_non_finite=_find_non_finite, configure_as_in_server=_turn_jit_compile_off
+    Backend,
+    find_non_finite=_find_non_finite,
+    reason_nans_never_arise=reason_nans_never_arise,
+    configure_as_in_server=_turn_jit_compile_off,
 )
 
 

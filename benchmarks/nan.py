@@ -9,7 +9,6 @@ import statistics
 import sys
 import tempfile
 import timeit
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,6 +22,7 @@ from kvscrub.bench.requests import greedy, random_prompts, seconds_to_answer
 from kvscrub.harness.engine_process import running_engine
 from kvscrub.harness.isolation import local_environment
 from kvscrub.harness.job import Job
+from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.patching import replaced
@@ -45,11 +45,9 @@ def running_as(llm: Any, variant: str) -> Iterator[None]:
     """Steps may be in flight at either end. The zeroing of new blocks stays on in every variant."""
     core = core_of(llm)
     runner = core.model_executor.driver_worker.worker.model_runner
-    model, step_filter = runner.model, core.scheduler.schedule.__self__
-    step_filter._in_flight = deque(step for _, step, _ in reversed(core.batch_queue or ()))
+    model = runner.model
     originals = [
-        (core.scheduler, "schedule", step_filter._schedule),
-        (core.scheduler, "update_from_output", step_filter._update),
+        (SCRUBBER.get(core), "recovery", None),
         (runner, "sample_tokens", MethodType(type(runner).sample_tokens, runner)),
         (model, "compute_logits", MethodType(type(model).compute_logits, model)),
     ]

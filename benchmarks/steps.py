@@ -33,8 +33,11 @@ from kvscrub.harness.job import Job
 BLOCK_TOKENS, STEPS_PER_PASS, SECONDS_PER_ROW = 16, 96, 5
 SETTINGS = {
     "default": {},
-    "`KVSCRUB_ON_NAN=recover`": {"KVSCRUB_ON_NAN": "recover"},
-    "`KVSCRUB_RETENTION=1h`": {"KVSCRUB_RETENTION": "1h"},
+    "`KVSCRUB_ON_NAN=off`": {"KVSCRUB_ON_NAN": "off"},
+    "`KVSCRUB_ON_NAN=off KVSCRUB_RETENTION=1h`": {
+        "KVSCRUB_ON_NAN": "off",
+        "KVSCRUB_RETENTION": "1h",
+    },
 }
 SHARED_TOKENS, SHARING_REQUESTS = 8192, 4096
 EXPIRING_BLOCKS, RETENTION_SECONDS, BLOCKS_PER_PROMPT = 500_000, 60, 500

@@ -54,6 +54,8 @@ INFO = _MACHINE | {
     "plugin_not_loaded_because": str | None,
     "backend": str | None,
     "reason": str,
+    "on_nan": str,
+    "nan_recovery_off_because": str | None,
     "strict": bool,
     "misspelt_names": list,
     "problems": list,
@@ -91,7 +93,8 @@ _CHECK_COLUMN = {
     "features": {key: {"outcome": str, "detail": str} for key in _FEATURES},
     "not_measured": dict,
     "noise": float,
-    "workers": [WORKER_STATUS],
+    # Where nothing checks for NaN, there are no counts.
+    "workers": [WORKER_STATUS | {"nan_requests": dict}],
 }
 CHECK = {
     "clean": bool,

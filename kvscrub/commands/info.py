@@ -21,7 +21,14 @@ from kvscrub.commands.tables import labelled
 from kvscrub.commands.vllm_plugins import VllmPlugins, describe_vllm_plugins
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.versions import warning_for_version
-from kvscrub.plugin.settings import Mode, Settings, describe_misspelt_names, read_mode_and_strict
+from kvscrub.plugin.settings import (
+    ON_NAN,
+    Mode,
+    OnNan,
+    Settings,
+    describe_misspelt_names,
+    read_mode_and_strict,
+)
 
 
 class VendorInfo(TypedDict):
@@ -44,6 +51,9 @@ class Info(Machine):
     vendor_faults: list[str]
     backend: str | None
     reason: str
+    on_nan: str
+    nan_recovery_off_because: str | None
+    """As far as the settings and the device show. A model or a connector can add a reason."""
     strict: bool
     misspelt_names: list[str]
     problems: list[str]
@@ -63,12 +73,14 @@ def _gather() -> Info:
     device = default_device()
     vendor = backend = None
     misspelt, faults = [], []
+    on_nan, off_because = OnNan.OFF, None
     try:
-        named = Settings.from_environment().backend
+        settings = Settings.from_environment()
         misspelt, vendor = describe_misspelt_names(), vendor_for(device.type)
-        backend, reason = _try_backend(device, named, vendor)
+        backend, reason = _try_backend(device, settings.backend, vendor)
+        on_nan, off_because = settings.on_nan, _why_nans_are_unhandled(settings, device, backend)
     except VendorError as error:
-        faults, reason = error.faults, error.REMEDY
+        faults, reason, off_because = error.faults, error.REMEDY, "a vendor is broken"
     not_loaded = why_plugin_is_not_loaded()
     problems = {
         "vLLM does not load the plugin": not_loaded,
@@ -96,6 +108,8 @@ def _gather() -> Info:
         vendor_faults=faults,
         backend=backend,
         reason=reason,
+        on_nan=(OnNan.OFF if off_because else on_nan).value,
+        nan_recovery_off_because=off_because,
         strict=strict,
         misspelt_names=misspelt,
         problems=[problem for problem, applies in problems.items() if applies],
@@ -131,11 +145,27 @@ def _try_backend(
     return choice.backend, choice.reason
 
 
+def _why_nans_are_unhandled(
+    settings: Settings, device: torch.device, backend: str | None
+) -> str | None:
+    if settings.mode is Mode.OFF:
+        return "the mode is off"
+    if settings.on_nan is OnNan.OFF:
+        return f"{ON_NAN} is off"
+    if backend is None:
+        return "no back end can serve this machine"
+    reason = backend_for(device, backend).reason_nans_never_arise()
+    if reason and settings.is_on_nan_set:
+        return f"{reason}; {ON_NAN}={settings.on_nan.value} will stop start-up"
+    return reason
+
+
 def _render(info: Info) -> str:
     not_loaded = info["plugin_not_loaded_because"]
     strict = "on" if info["strict"] else "off"
     if info["strict"] and info["problems"]:
         strict += f", and fails: {'; '.join(info['problems'])}"
+    off_because = info["nan_recovery_off_because"]
     rows = [
         ("Platform", f"{info['platform']}, {info['device']}"),
         ("Versions", list_versions(info)),
@@ -146,6 +176,7 @@ def _render(info: Info) -> str:
         *(("Vendor", _describe_vendor(each, info["vendor"])) for each in info["vendors"]),
         *(("Broken", fault) for fault in info["vendor_faults"]),
         ("Back end", f"{info['backend'] or 'none'}: {info['reason']}"),
+        ("On NaN", f"off, because {off_because}" if off_because else info["on_nan"]),
         *(("Misspelt", description) for description in info["misspelt_names"]),
         ("Strict", strict),
     ]

@@ -85,3 +85,20 @@ def test_it_says_whether_the_release_is_tested(monkeypatch, tmp_path, info, vers
     assert (status, len(report["untested"])) == (0, is_untested)
     line = f"Untested  kvscrub is tested with vLLM 0.23 to 0.36, and this is {version}."
     assert (line in text) == is_untested
+
+
+@pytest.mark.parametrize(
+    ("variables", "on_nan", "row"),
+    [
+        ({}, "recover", "recover"),
+        ({"KVSCRUB_ON_NAN": "abort"}, "abort", "abort"),
+        ({"KVSCRUB_ON_NAN": "off"}, "off", "off, because KVSCRUB_ON_NAN is off"),
+        ({"KVSCRUB_MODE": "off"}, "off", "off, because the mode is off"),
+    ],
+)
+def test_it_says_what_happens_to_a_nan(monkeypatch, info, variables, on_nan, row):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    _, text, report = info()
+    assert report["on_nan"] == on_nan
+    assert f"On NaN    {row}\n" in text

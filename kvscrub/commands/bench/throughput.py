@@ -17,9 +17,9 @@ from kvscrub.commands.supervisor import run_side_by_side
 from kvscrub.integration.selection import integration_for
 
 _SECONDS_PER_LOAD = 16
-_SETTINGS_THAT_COST = {
+_SETTINGS_TO_COMPARE = {
     "KVSCRUB_MODE": "free",
-    "KVSCRUB_ON_NAN": "recover",
+    "KVSCRUB_ON_NAN": "off",
     # Short enough for blocks to expire during the passes.
     "KVSCRUB_RETENTION": "1s",
     "KVSCRUB_STRICT": "on",
@@ -46,8 +46,8 @@ def run_throughput(
 def _settings_to_time(each_setting: bool) -> list[dict[str, str]]:
     """Return the variables of each engine: the user's own, or the defaults and then each one."""
     if each_setting:
-        return [{}, *({name: value} for name, value in _SETTINGS_THAT_COST.items())]
-    typed = {name: os.environ.get(name, "").strip() for name in _SETTINGS_THAT_COST}
+        return [{}, *({name: value} for name, value in _SETTINGS_TO_COMPARE.items())]
+    typed = {name: os.environ.get(name, "").strip() for name in _SETTINGS_TO_COMPARE}
     return [{name: value for name, value in typed.items() if value}]
 
 
@@ -61,7 +61,7 @@ def _measure(
         engine = launcher.describe_engine(
             "kvscrub", "kvscrub.commands.bench.program", str(launcher.scratch), kind, str(seconds)
         )
-        environment = engine.environment | dict.fromkeys(_SETTINGS_THAT_COST, "") | settings
+        environment = engine.environment | dict.fromkeys(_SETTINGS_TO_COMPARE, "") | settings
         results = run_side_by_side([replace(engine, environment=environment)], started_at)
         run: Run = results[engine.name]
         return run

@@ -55,7 +55,7 @@ class FeatureTrials:
         if has_crashed:
             self._obstacle = CRASHED
         on_nan = OnNan(self._settings["on_nan"])
-        off_because = "KVSCRUB_ON_NAN is off" if on_nan is OnNan.OFF else None
+        off_because = self._settings["details"].get("nan_recovery")
         recovery = RecoveryTrials(self._engine, self._prompts, on_nan, noise)
         self._try("recovery", recovery.try_visible_nan, off_because)
         self._try("hidden_nan", recovery.try_hidden_nan, off_because)

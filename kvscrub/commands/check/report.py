@@ -27,7 +27,7 @@ _FEATURE_LABELS: dict[Feature, str] = {
     "audit": "the audit finds planted data and NaN",
     "free_mode": "KVSCRUB_MODE=free zeroes freed blocks",
     "retention": "KVSCRUB_RETENTION erases expired blocks",
-    "recovery": "KVSCRUB_ON_NAN leaves later answers clean",
+    "recovery": "NaN recovery leaves later answers clean",
     "hidden_nan": "also after a NaN that attention hides",
     "failed_request": "a request that ends on a NaN harms no other",
 }
@@ -63,7 +63,7 @@ def render(
         "  with the unused blocks poisoned",
         "  after a request that turned to NaN",
         "Answer from a cached prefix that holds NaN",
-        "  which KVSCRUB_ON_NAN=recover repairs",
+        "  which NaN recovery repairs",
         "Non-zero bytes that remain after a request ends",
         "  in free blocks, which KVSCRUB_MODE=free clears",
         "  in blocks that the prefix cache keeps",
@@ -77,6 +77,7 @@ def render(
         *(f"Untested: {warning}" for warning in untested_releases(kvscrub)),
         *_about_ignored(ignored_flags),
         *_about_not_measured(stock, kvscrub),
+        *_about_nan_recovery(kvscrub),
         f"Stock: {_damage(stock)}.",
         f"kvscrub: {_verdict(kvscrub)}.",
     ]
@@ -104,6 +105,11 @@ def _about_not_measured(stock: Findings, kvscrub: Findings) -> Iterator[str]:
             rows_by_reason.setdefault(reason, {})[_ROW_NAMES[key]] = None
     for reason, rows in rows_by_reason.items():
         yield f"Not measured, because {reason}: {', '.join(rows)}."
+
+
+def _about_nan_recovery(findings: Findings) -> Iterator[str]:
+    if off_because := findings["workers"][0]["details"].get("nan_recovery"):
+        yield f"NaN recovery is {off_because}."
 
 
 def _cells(findings: Findings) -> list[str]:

@@ -13,6 +13,8 @@ Worker = dict[str, Any]
 
 _PROTECTED, _UNTESTED = "kvscrub_protected", "kvscrub_untested_release"
 _UNTESTED_WARNING = "kvscrub is not tested with this release of vLLM, or of the vendor's port."
+_NAN_REQUESTS = "kvscrub_nan_requests_total"
+_NO_NAN_COUNTERS = "off; the server's log or its status route says why"
 _COUNTERS = {f"kvscrub_{key}_total": key for key in ("blocks_cleared", "bytes_cleared")}
 _TYPES: dict[str, type | UnionType] = {
     "rank": int,
@@ -99,4 +101,7 @@ def _workers_in(metrics: str) -> list[Worker]:
                 worker["untested"] = [_UNTESTED_WARNING] if value else worker.get("untested", [])
             else:
                 worker[_COUNTERS[name]] = worker.get(_COUNTERS[name], 0) + int(value)
+    if not any(line.startswith(_NAN_REQUESTS) for line in rest):
+        for worker in workers.values():
+            worker["details"] = {"nan_recovery": _NO_NAN_COUNTERS}
     return [workers[key] for key in sorted(workers)]

@@ -17,7 +17,8 @@ from tests.engines import models, offloading, scenarios
 
 BENCH = [sys.executable, "-m", "kvscrub", "bench", "--end-to-end", "--json"]
 LOAD = program.Load(requests=1, prompt_tokens=17, answer_tokens=2)
-EVERY_SETTING = throughput._SETTINGS_THAT_COST
+EVERY_SETTING = throughput._SETTINGS_TO_COMPARE
+EVERY_FEATURE = EVERY_SETTING | {"KVSCRUB_ON_NAN": "recover"}
 
 
 @pytest.mark.slow
@@ -43,11 +44,11 @@ def test_on_a_gpu_with_every_setting(tmp_path):
         "--max-num-seqs=64",
     ]
     run = subprocess.run(
-        [*BENCH, *flags], env=os.environ | EVERY_SETTING, stdout=subprocess.PIPE, check=True
+        [*BENCH, *flags], env=os.environ | EVERY_FEATURE, stdout=subprocess.PIPE, check=True
     )
     result = json.loads(run.stdout)
     public_keys.assert_has_keys(result, public_keys.BENCH_END_TO_END)
-    assert [row["settings"] for row in result["models"]] == [EVERY_SETTING]
+    assert [row["settings"] for row in result["models"]] == [EVERY_FEATURE]
 
 
 def calls_in_each_side(model, options):
@@ -100,7 +101,7 @@ def test_a_stock_pass_runs_vllms_own_code_and_none_of_kvscrubs(cpu_host, model, 
     if connector:
         options["kv_transfer_config"] = offloading.connector_config(connector)
     arguments = cpu_host.model(model), options
-    first, ours, last = cpu_host.run(calls_in_each_side, *arguments, environment=EVERY_SETTING)
+    first, ours, last = cpu_host.run(calls_in_each_side, *arguments, environment=EVERY_FEATURE)
 
     assert modules_of_kvscrub(first) == modules_of_kvscrub(last) == set()
     features = {"engine.ledger", "engine.retention", "engine.recovery.requests", "worker.step"}

@@ -42,7 +42,7 @@ def test_from_a_wheel_with_no_model_and_no_accelerator(
     command = [wheel_environment / "bin/kvscrub", "check", "--json"]
     users_environment.pop("PYTHONPATH", None)
     # The engine without kvscrub must start all the same.
-    users_environment |= {"KVSCRUB_STRICT": "on", "KVSCRUB_ON_NAN": "recover"}
+    users_environment |= {"KVSCRUB_STRICT": "on"}
     with process_group(command, env=users_environment, cwd=tmp_path, **PIPES) as check:
         engines = follow_progress(check, until="answering after earlier traffic")
         assert listening_addresses(engines) == {"127.0.0.1"}

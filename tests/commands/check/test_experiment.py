@@ -51,6 +51,7 @@ def test_one_stale_byte_is_found(cpu_host):
         cpu_host.model("dense"),
         cpu_host.engine_defaults,
         leave_one_byte_of_each_block,
+        environment=nans.BY_DEFAULT,
     )
     assert findings["workers"][0]["protected"]
     assert findings["poison"] == {
@@ -74,7 +75,8 @@ def zero_no_freed_block(worker):
 )
 def test_what_remains_after_a_request_ends(cpu_host, mode, fault, outcome):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults, fault, ["free_mode"]
-    findings = cpu_host.run(short_experiment, *arguments, environment={"KVSCRUB_MODE": mode})
+    settings = nans.BY_DEFAULT | {"KVSCRUB_MODE": mode}
+    findings = cpu_host.run(short_experiment, *arguments, environment=settings)
     free, cached = findings["left_in_free_blocks"], findings["left_in_cached_blocks"]
 
     # The request fills one block, and starts another.
@@ -85,9 +87,9 @@ def test_what_remains_after_a_request_ends(cpu_host, mode, fault, outcome):
     assert is_clean(findings) == (outcome != "failed")
 
 
-def test_every_feature_that_is_on_by_default_or_by_the_nan_setting(cpu_host):
+def test_every_feature_that_is_on_by_default(cpu_host):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults, id, get_args(Feature)
-    findings = cpu_host.run(short_experiment, *arguments, environment=nans.RECOVER)
+    findings = cpu_host.run(short_experiment, *arguments, environment=nans.BY_DEFAULT)
     outcomes = {name: trial["outcome"] for name, trial in findings["features"].items()}
     off = {"free_mode": "off", "retention": "off"}
     assert outcomes == dict.fromkeys(get_args(Feature), "passed") | off, findings["features"]
@@ -111,7 +113,7 @@ def short_pooling_experiment(model, options):
 def test_an_embedding_is_an_answer(cpu_host, mode, changed):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults
     findings = cpu_host.run(
-        short_pooling_experiment, *arguments, environment={"KVSCRUB_MODE": mode}
+        short_pooling_experiment, *arguments, environment=nans.BY_DEFAULT | {"KVSCRUB_MODE": mode}
     )
     assert findings["poison"]["changed_answers"] == changed
     assert findings["nan_request"]["changed_answers"] == changed
@@ -197,7 +199,7 @@ def die_of_a_nan_from_the_model(worker, in_next_request):
 def test_only_a_crash_in_the_nan_request_itself_is_excused(cpu_host, in_next_request):
     prepare = partial(die_of_a_nan_from_the_model, in_next_request=in_next_request)
     model, options = cpu_host.model("dense"), cpu_host.engine_defaults
-    findings = cpu_host.run(short_experiment, model, options, prepare)
+    findings = cpu_host.run(short_experiment, model, options, prepare, environment=nans.UNCHECKED)
     crash = findings["crash_after_nan" if in_next_request else "crash_under_nan"]
     assert crash == "FloatingPointError: NaN"
     assert is_clean(findings) == (not in_next_request)
@@ -208,6 +210,7 @@ def test_only_a_crash_in_the_nan_request_itself_is_excused(cpu_host, in_next_req
 def test_the_gdn_carry_over_shows_as_changed_answers(cpu_host, mode, changed):
     options = cpu_host.engine_defaults | {"dtype": "float16"}
     model = cpu_host.model("gdn_hybrid")
-    findings = cpu_host.run(short_experiment, model, options, environment={"KVSCRUB_MODE": mode})
+    settings = nans.UNCHECKED | {"KVSCRUB_MODE": mode}
+    findings = cpu_host.run(short_experiment, model, options, environment=settings)
     assert findings["earlier_traffic"]["changed_answers"] == changed
     assert findings["poison"]["changed_answers"] == changed

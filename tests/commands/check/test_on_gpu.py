@@ -26,7 +26,7 @@ def stock_column_of_clean_check(*arguments, **settings):
     assert result["kvscrub"]["workers"][0]["backend"] == "cuda"
     assert result["kvscrub"]["nan_request"]["changed_answers"] == 0
     passed = ["forget", "reset", "audit"]
-    if "KVSCRUB_ON_NAN" in settings:
+    if "KVSCRUB_ON_NAN" not in settings:
         assert result["kvscrub"]["nan_in_prefix"] == "right"
         passed += ["recovery", "hidden_nan", "failed_request"]
     if "KVSCRUB_RETENTION" in settings:
@@ -42,7 +42,6 @@ def test_a_mamba2_hybrid_with_the_default_cache_and_cuda_graphs():
     stock = stock_column_of_clean_check(
         "--attention-backend=TRITON_ATTN",
         FULL_DECODE_GRAPHS,
-        KVSCRUB_ON_NAN="recover",
     )
     assert stock["earlier_traffic"]["stale_bytes"] > 0
     assert stock["left_in_cached_blocks"]["nonzero_bytes"] > 0
@@ -54,6 +53,7 @@ def test_a_one_token_prompt_on_a_full_decode_graph():
         "--attention-backend=TRITON_ATTN",
         FULL_DECODE_GRAPHS,
         "--kv-cache-memory-bytes=268435456",
+        KVSCRUB_ON_NAN="off",
     )
     assert stock["earlier_traffic"]["changed_answers"] == 2
 
@@ -80,7 +80,7 @@ def test_llama_with_flex_attention(tmp_path):
 def test_a_nan_request_with_vllms_default_attention(tmp_path, model, flags, is_harmed):
     folder = models.folder_of(model, str(tmp_path))
     stock = stock_column_of_clean_check(
-        folder, "--dtype=bfloat16", FULL_DECODE_GRAPHS, *SMALL, *flags, KVSCRUB_ON_NAN="recover"
+        folder, "--dtype=bfloat16", FULL_DECODE_GRAPHS, *SMALL, *flags
     )
     assert stock["nan_request"]["stale_bytes"] > 0
     assert bool(stock["nan_request"]["changed_answers"]) == is_harmed

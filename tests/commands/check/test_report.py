@@ -9,7 +9,7 @@ from kvscrub.commands.check.report import render
 def findings(protected=True, limits=(), crash=None, untested=(), nan=(), **traffic):
     outcome = {"stale_bytes": 0, "received_bytes": 8192, "changed_answers": 0, "answers": 6}
     worker = {"protected": protected, "limits": list(limits), "backend": "cuda"}
-    worker["untested"] = list(untested)
+    worker["untested"], worker["details"] = list(untested), {}
     worker["on_nan"] = dict(nan).get("on_nan", "off")
     return {
         "left_in_free_blocks": {"nonzero_bytes": 7, "used_bytes": 4096},
@@ -46,15 +46,21 @@ def test_the_rows_for_a_nan():
     stock = findings(nan={"nan_request": NAN_SPREADS})
     rows = rows_of(stock, findings(nan={"on_nan": "recover", "nan_in_prefix": "right"}))
     assert "after a request that turned to NaN 3 of 6 0 of 6" in rows
-    assert "which KVSCRUB_ON_NAN=recover repairs NaN right" in rows
+    assert "which NaN recovery repairs NaN right" in rows
     assert rows[-1] == "kvscrub: clean, with the cuda back end."
+
+
+def test_it_says_why_recovery_is_off():
+    column = findings()
+    column["workers"][0]["details"]["nan_recovery"] = "off, because the NPU saturates"
+    assert "NaN recovery is off, because the NPU saturates." in rows_of(findings(), column)
 
 
 def test_a_crash_from_a_requests_own_nan_is_shown_but_zeroing_promises_nothing_there():
     not_measured = findings(nan={"nan_request": None, "nan_in_prefix": None})
     rows = rows_of(not_measured, findings(nan=NAN_CRASHES))
     assert "after a request that turned to NaN not measured engine crashed" in rows
-    assert "which KVSCRUB_ON_NAN=recover repairs not measured engine crashed" in rows
+    assert "which NaN recovery repairs not measured engine crashed" in rows
     assert "clean, with the cuda back end. Then a request's own NaN brought" in " ".join(rows)
     assert is_clean(findings(nan=NAN_CRASHES))
 

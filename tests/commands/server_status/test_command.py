@@ -265,3 +265,9 @@ def test_it_needs_neither_torch_nor_vllm(server):
     program = "import sys; sys.modules.update(torch=None, vllm=None); import kvscrub.__main__"
     printed = subprocess.check_output([sys.executable, "-c", program, "status", server.address])
     assert printed.endswith(b"Result    every worker is protected\n")
+
+
+@pytest.mark.parametrize(("counters", "is_off"), [(COUNTERS, False), ("", True)])
+def test_metrics_with_no_nan_counter_show_that_recovery_is_off(server, status, counters, is_off):
+    server.answers = {METRICS: gauges(1) + counters}
+    assert ("nan_recovery: off" in status()[1]) == is_off

@@ -112,6 +112,10 @@ class Engine:
         return status
 
     @property
+    def zeroer_details(self):
+        return {key: text for key, text in self.status["details"].items() if "nan_" not in key}
+
+    @property
     def zeroer(self):
         return vars(self.runner).get("kv_block_zeroer") or vars(self.runner).get("_kv_block_zeroer")
 

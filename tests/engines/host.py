@@ -34,7 +34,8 @@ def process_group(command, **options):
 
 
 class Host:
-    def __init__(self, process, log, engine_defaults):
+    def __init__(self, process, log, engine_defaults, environment):
+        self._environment = environment
         self._process, self._log = process, log
         self.models = str(log.parent)
         self.engine_defaults = engine_defaults
@@ -52,7 +53,7 @@ class Host:
                 [sys.executable, "-m", __name__], env=environment, cwd=ROOT, stderr=errors, **pipes
             ) as process,
         ):
-            yield cls(process, log, engine_defaults)
+            yield cls(process, log, engine_defaults, environment)
 
     def model(self, name):
         """The folder of one of `models.CONFIGS`."""
@@ -73,6 +74,9 @@ class Host:
         self.last_log = self._log.read_bytes()[logged_before:].decode(errors="replace")
         if failure:
             raise HostError(f"{self.last_log[-LOG_BYTES_SHOWN:]}\n{failure}")
+        # Recovery is on by default, and would hide from a test that poison has reached a request.
+        if "KVSCRUB_ON_NAN" not in self._environment | (environment or {}):
+            assert "kvscrub: NaN in request" not in self.last_log, self.last_log[-LOG_BYTES_SHOWN:]
         return result
 
 

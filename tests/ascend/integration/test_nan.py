@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import kvscrub
+from kvscrub.commands.cli import main
 from tests.ascend.engine import ATTENTION, IS_V1, dense
 from tests.engines.releases import RELEASE
 
@@ -89,7 +90,22 @@ def test_a_chip_that_only_saturates_stops_start_up(start, device, saturating, se
 
 
 @pytest.mark.npu_model("310P", "A2")
-def test_it_does_so_for_a_model_with_no_cache_too(start, saturating):
+def test_with_no_setting_such_a_chip_serves_without_recovery(start, saturating):
+    engine = start(dense(), {"STRICT": "on"})
+    assert engine.serve([300]).handed_out
+    status = engine.status
+    assert (status["protected"], status["on_nan"], status["nan_requests"]) == (True, "off", {})
+    assert status["details"]["nan_recovery"].startswith("off, because the NPU saturates")
+
+
+@pytest.mark.npu_model("310P", "A2")
+def test_info_says_so(saturating, capsys):
+    main(["info"])
+    assert "off, because the NPU saturates" in capsys.readouterr().out
+
+
+@pytest.mark.npu_model("310P", "A2")
+def test_a_setting_stops_start_up_for_a_model_with_no_cache_too(start, saturating):
     encoder = dense(is_causal=False)
     with pytest.raises(kvscrub.KVScrubError, match=r"abort cannot work .* saturates"):
         start(encoder, {"ON_NAN": "abort"}, runner="pooling")
@@ -119,7 +135,7 @@ def test_a_damaged_prefix_is_recomputed(start, after_allocation, warnings, monke
     sampling = Sampling()
     after_allocation(sampling.prepare)
     monkeypatch.setattr(WithoutLayers, "sample_tokens", lambda *args: sampling.sample_tokens(*args))
-    engine = sampling.engine = start(dense(), {"ON_NAN": "recover"}, enable_prefix_caching=True)
+    engine = sampling.engine = start(dense(), enable_prefix_caching=True)
     kvscrub.reset(engine.llm)
     _, second, _ = engine.serve([300]).handed_out
     assert set(sampling.sampled_rows) == {VOCABULARY}

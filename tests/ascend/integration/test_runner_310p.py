@@ -34,7 +34,7 @@ def test_a_block_is_cleared_only_in_the_group_that_received_it(start):
     engine = start(hybrid())
     report = engine.serve()
     assert report.stale | report.cleared_for_others == set()
-    assert engine.status["details"] == ALL_BY_ADDRESS | {"zeros_from": "device"}
+    assert engine.zeroer_details == ALL_BY_ADDRESS | {"zeros_from": "device"}
     # Recurrent state takes `zero_`, and vllm-ascend's worker has turned `jit_compile` off.
     calls = {call for step in report.steps for call in step.calls}
     assert "tensor write" in calls
@@ -87,7 +87,7 @@ def test_two_draft_tokens_are_always_cleared_for(start, no_acl, setting):
     engine = start(hybrid(), {"ASCEND_ATTENTION": setting}, **mtp(2))
     assert engine.serve().stale == set()
     assert engine.status["protected"]
-    assert engine.status["details"] == {"attention": "needed", "attention_write": "slices"}
+    assert engine.zeroer_details == {"attention": "needed", "attention_write": "slices"}
 
 
 def test_auto_knows_at_start_up_that_both_writes_fail(start, device, warnings):
@@ -108,13 +108,13 @@ def test_auto_finishes_the_step_in_which_both_writes_fail_and_then_says_so(start
     device.faults["memcpy_async"] = Fault(after=1)
     assert engine.serve([40]).stale == set()
     assert engine.status["protected"]
-    assert engine.status["details"] == ALL_BY_ADDRESS | {"zeros_from": "host"}
+    assert engine.zeroer_details == ALL_BY_ADDRESS | {"zeros_from": "host"}
 
     break_both_writes(device, after=1)
     assert engine.serve([40]).stale == set()
     assert not engine.status["protected"]
     assert "failed with error 507899" in engine.status["limits"][0]
-    assert engine.status["details"] == {"attention": "needed", "attention_write": "slices"}
+    assert engine.zeroer_details == {"attention": "needed", "attention_write": "slices"}
 
     afterwards = engine.serve()
     assert afterwards.stale == {ATTENTION}
@@ -129,7 +129,7 @@ def test_all_goes_on_with_slices_when_both_writes_fail(start, device, warnings):
 
     assert (report.stale, report.damaged) == (set(), set())
     assert engine.status["protected"]
-    assert engine.status["details"] == {"attention": "all", "attention_write": "slices"}
+    assert engine.zeroer_details == {"attention": "all", "attention_write": "slices"}
     assert ["very slow" in warning for warning in warnings] == [False, True]
 
 
@@ -182,7 +182,7 @@ def test_the_self_test_chooses_the_memset_and_repairs_the_cache(
     device.faults["memcpy_async"] = Fault(faulty_copy)
     engine = start(dense(), {"MODE": mode, "STRICT": "on"})
 
-    assert engine.status["details"] == ALL_BY_ADDRESS | {"zeros_from": "host"}
+    assert engine.zeroer_details == ALL_BY_ADDRESS | {"zeros_from": "host"}
     (warning,) = warnings
     assert cause in warning
     clean = slice(None) if mode == "free" else 0

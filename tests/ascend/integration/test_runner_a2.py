@@ -49,7 +49,7 @@ def test_a_kernel_that_would_reach_into_other_blocks_is_not_used(start, after_al
     engine = start(dense())
     report = engine.serve()
     assert (report.stale, report.damaged) == (set(), set())
-    assert engine.status["details"] == {"attention_write": "slices"}
+    assert engine.zeroer_details == {"attention_write": "slices"}
     (warning,) = warnings
     assert "2 of 2 attention layers with slice writes" in warning
 
@@ -96,7 +96,7 @@ def test_a_kernel_that_does_not_compile_gives_way_to_direct_writes(
         after_allocation(lambda runner: patches.setattr(launch, fail))
         engine = start(dense())
     assert engine.serve([300]).stale == set()
-    assert engine.status["details"] == {"attention_write": "slices"}
+    assert engine.zeroer_details == {"attention_write": "slices"}
     (warning,) = warnings
     assert "no compiler" in warning
 
@@ -108,7 +108,7 @@ def test_without_triton_direct_writes_cover_everything(
     engine = start(hybrid())
     report = engine.serve()
     assert (report.stale, report.damaged) == (set(), set())
-    assert engine.status["details"] == {"attention_write": "slices"}
+    assert engine.zeroer_details == {"attention_write": "slices"}
     (warning,) = warnings
     assert "Triton is not available" in warning
 

@@ -10,6 +10,7 @@ import kvscrub
 from kvscrub.plugin.compat.connector_patches import methods_patched_by
 from tests.engines import scenarios
 from tests.engines.driver import driving
+from tests.engines.nans import UNCHECKED
 from tests.engines.offloading import THIRD_PARTY, connector_config
 from tests.engines.releases import RUNNERS, needs_0_35, selecting
 
@@ -114,7 +115,7 @@ def methods_found_after_each_kind_of_patch(model, options):
 def test_any_patch_that_runs_in_a_step_is_found_and_no_other(cpu_host):
     connector = {"kv_transfer_config": connector_config("LoadsInStep", THIRD_PARTY)}
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults | connector
-    found = cpu_host.run(methods_found_after_each_kind_of_patch, *arguments)
+    found = cpu_host.run(methods_found_after_each_kind_of_patch, *arguments, environment=UNCHECKED)
     assert found == [*[["CPUModelRunner.sample_tokens"]] * 3, []]
 
 

@@ -61,7 +61,7 @@ def warnings_in(host):
 def test_a_subclass_that_leaves_the_transfers_alone_is_known(cpu_host, beside):
     status, not_reset = beside(third_party("OffloadingWithStats"))
     assert (status["protected"], status["limits"], not_reset) == (True, [], [])
-    assert status["details"] == {"connector": "OffloadingWithStats"}
+    assert status["details"]["connector"] == "OffloadingWithStats"
     assert not warnings_in(cpu_host)
 
 
@@ -216,7 +216,7 @@ def test_the_example_connector_is_protected_and_outlives_a_reset(cpu_host, tmp_p
     (stored, loaded), answers, report, status = cpu_host.run(
         store_reset_and_load, cpu_host.model("dense"), options, environment={"KVSCRUB_MODE": mode}
     )
-    assert (status["protected"], status["details"]) == (True, {"connector": "ExampleConnector"})
+    assert (status["protected"], status["details"]["connector"]) == (True, "ExampleConnector")
     on_disk = [load_file(path)["kv_cache"] for path in sorted(tmp_path.rglob("*.safetensors"))]
     for written, read, saved in zip(stored, loaded, on_disk, strict=True):
         assert read.equal(written)

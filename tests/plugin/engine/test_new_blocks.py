@@ -82,7 +82,7 @@ class TestEveryKindOfCache:
             "backend": "cuda",
             "bytes_per_block": size,
             "blocks_cleared": cleared,
-            "details": {},
+            "details": {"nan_search": ANY},
             "bytes_cleared": cleared * size,
             "cleared_by_cause": {
                 "allocate": {"blocks": cleared, "bytes": cleared * size},

@@ -79,9 +79,10 @@ def nans_in_logits(model, options):
         return [request.num_nans_in_logits for request in driver.scheduler.running]
 
 
-def test_nans_in_logits_are_still_counted(cpu_host, runner):
+def test_with_recovery_off_vllm_still_counts_nans_in_logits(cpu_host, runner):
+    settings = {"VLLM_COMPUTE_NANS_IN_LOGITS": "1", "KVSCRUB_ON_NAN": "off"}
     counts = same_in_every_mode(
-        cpu_host, runner, nans_in_logits, cpu_host.engine_defaults, VLLM_COMPUTE_NANS_IN_LOGITS="1"
+        cpu_host, runner, nans_in_logits, cpu_host.engine_defaults, **settings
     )
     assert counts == [0, 1024]
 

@@ -94,6 +94,7 @@ def test_a_request_is_recomputed_with_its_adapter(host, tmp_path):
 def answers_with_nan_in_the_drafters_cache(model, options):
     """The drafter gets its logits as DSpark's kernels do, with no call of `compute_logits`."""
     import triton.language as tl
+    from vllm.v1.worker.gpu.sample import gumbel
     from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
     with pytest.MonkeyPatch.context() as patches, driving(model, options, watched=False) as driver:
@@ -104,10 +105,12 @@ def answers_with_nan_in_the_drafters_cache(model, options):
             patches.setattr(np, "nanargmax", np.argmax)
             functions = SimpleNamespace(log1p=lambda value: tl.log(1 + value))
             patches.setattr(rejection_sampler_utils, "tldevice", functions)
+            patches.setattr(gumbel, "tldevice", functions, raising=False)
         layer = max(driver.layers)
+        # With such logits and this temperature, sampling gives the greedy token.
+        driver.worker.model_runner.model.model.norm.weight.data *= 100
         (greedy,) = engine.ask(BYSTANDER, tokens=6)
-        # At this temperature, the target's distribution has only the greedy token.
-        name = engine.add(BYSTANDER, tokens=6, temperature=0.01, min_p=0.9999, seed=1)
+        name = engine.add(BYSTANDER, tokens=6, temperature=0.01, seed=1)
         driver.step_until(lambda: driver.tokens(name))
         nans.damage_in(driver, layer, driver.blocks_of(name, layer))
         engine.finish()

@@ -136,6 +136,10 @@ V1_KERNEL_BLOCK_SIZES: Probe[Sequence[int]] = Probe(
 BROADCAST_PP_OUTPUT: Probe[bool] = Probe(
     "broadcast_pp_output", Definition(_V1_RUNNER, until="0.33")
 )
+RAISES_ON_NAN: Probe[bool] = Probe(
+    "VLLM_RAISE_ON_LOGIT_NANS", Definition("vllm.envs", since="0.28")
+)
+PEAK_ACTIVATION_BYTES: Probe[int] = Probe("peak_activation_memory", Definition(_WORKER))
 BATCH_SHARDER: Probe[object] = Probe("batch_sharder", Definition(_V2_RUNNER, since="0.29"))
 FUSED_LM_HEAD: Probe[object] = Probe(
     "_mono_head",
@@ -156,6 +160,10 @@ DRAFT_MODEL: Probe[object] = Probe(
 COMPUTE_LOGITS: Probe[object] = Probe(
     "compute_logits",
     Definition("vllm.model_executor.models.interfaces_base:VllmModelForTextGeneration"),
+)
+COMPUTE_DRAFT_LOGITS: Probe[object] = Probe(
+    "compute_draft_logits",
+    Definition("vllm.model_executor.models.qwen3_dspark:Qwen3DSparkForCausalLM", since="0.25"),
 )
 HEAD_DTYPE: Probe[torch.dtype] = Probe(
     "head_dtype",

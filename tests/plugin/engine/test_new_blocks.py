@@ -82,7 +82,7 @@ class TestEveryKindOfCache:
             "backend": "cuda",
             "bytes_per_block": size,
             "blocks_cleared": cleared,
-            "details": {},
+            "details": {"nan_search": ANY},
             "bytes_cleared": cleared * size,
             "cleared_by_cause": {
                 "allocate": {"blocks": cleared, "bytes": cleared * size},
@@ -92,7 +92,7 @@ class TestEveryKindOfCache:
                 "forget": {"blocks": 0, "bytes": 0},
                 "retention": {"blocks": 0, "bytes": 0},
             },
-            "on_nan": "off",
+            "on_nan": "recover",
             "nan_requests": {"recovered": 0, "failed": 0, "aborted": 0, "cancelled": 0},
             "pauses": [],
             "retention_seconds": None,

@@ -18,7 +18,6 @@ from kvscrub.plugin.compat.ray_actors import copy_to_ray_actors
 from kvscrub.plugin.messages.strict import StrictModeError
 from kvscrub.plugin.settings import (
     Mode,
-    OnNan,
     Settings,
     describe_misspelt_names,
     names_for_engines,
@@ -30,12 +29,6 @@ def register() -> None:
     settings = Settings.from_environment()
     if settings.strict:
         _require_strict_settings(settings)
-    # vLLM only logs an entry point that fails to import, but it stops if the call fails. So
-    # import here, where an error stops start-up.
-    if settings.mode is not Mode.OFF or settings.on_nan is not OnNan.OFF:
-        from kvscrub.plugin.frontend.nan import show_errors_to_callers
-
-        show_errors_to_callers()
     if settings.mode is Mode.OFF:
         # An engine in a Ray actor must be off too, and `off` must work with any release of vLLM.
         with suppress(ImportError, MissingHookError):
@@ -44,7 +37,10 @@ def register() -> None:
     if registration.is_registered():
         return
     copy_to_ray_actors(names_for_engines(with_vendors=True))
+    # vLLM only logs an entry point that fails to import, but it stops if the call fails. So
+    # import here, where an error stops start-up.
     from kvscrub.plugin.engine.startup import patch_engine
+    from kvscrub.plugin.frontend.errors.outputs import show_errors_to_callers
     from kvscrub.plugin.frontend.polling import patch_async_llm
     from kvscrub.plugin.patching import when_imported
     from kvscrub.plugin.workarounds.aborts import patch_output_processor
@@ -56,6 +52,7 @@ def register() -> None:
     when_imported("vllm.v1.core.kv_cache_utils", patch_planner)
     when_imported("vllm.v1.engine.async_llm", patch_async_llm)
     when_imported("vllm.v1.engine.output_processor", patch_output_processor)
+    show_errors_to_callers()
     registration.mark_registered()
 
 

@@ -20,7 +20,7 @@ from kvscrub.plugin.compat.engine import (
 )
 from kvscrub.plugin.compat.probes import POOLING_ERROR
 from kvscrub.plugin.compat.runner import adapter_for
-from kvscrub.plugin.frontend.nan import NanOutputError
+from kvscrub.plugin.frontend.errors.outputs import NanOutputError
 from kvscrub.plugin.patching import replaced, wrap
 
 _WORKING_BLOCKS = 4096

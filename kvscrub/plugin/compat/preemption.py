@@ -73,16 +73,6 @@ def admissions_in(step: SchedulerOutput, scheduler: Scheduler) -> list[Admission
     return admissions
 
 
-def hits_in(step: SchedulerOutput) -> list[tuple[str, int]]:
-    """For each request that the step admits or resumes, give its cached or loaded tokens."""
-    hits = [(new.req_id, new.num_computed_tokens) for new in step.scheduled_new_reqs]
-    cached = step.scheduled_cached_reqs
-    if resumed := probes.RESUMED_REQUESTS.read(cached):
-        of_cached = zip(cached.req_ids, cached.num_computed_tokens, strict=True)
-        hits += [hit for hit in of_cached if hit[0] in resumed]
-    return hits
-
-
 def without_prefix_hits(request: Request) -> AbstractContextManager[None]:
     if probes.PREFIX_HIT_LIMIT.exists_on(request):
         return replaced(request, probes.PREFIX_HIT_LIMIT.name, 0)

@@ -77,7 +77,9 @@ class Scrubber:
         if settings.retention_seconds:
             self.retention = Retention(engine, settings.retention_seconds, ledger, self.steps)
         if settings.on_nan is not OnNan.OFF:
-            self.recovery = NanRecovery(engine, settings.on_nan, ledger, self.steps, self.transfers)
+            self.recovery = NanRecovery(
+                engine, settings.on_nan, ledger, self.steps, self.transfers, self._preempter
+            )
 
     # One step.
 
@@ -116,6 +118,8 @@ class Scrubber:
             ledger.flushed.clear()
         if self._freed_entries:
             self._freed_entries.add_to_step(output)
+        if self._preempter.unannounced:
+            self._preempter.announce(output)
         step = steps.begin(output)
         if recovery:
             recovery.note_scheduled(step)
@@ -130,8 +134,6 @@ class Scrubber:
             self._list_new_blocks(scheduler_output)
         self.steps.next.admissions = admissions_in(scheduler_output, self._scheduler)
         self._preempter.announce(scheduler_output)
-        if self.recovery:
-            self.recovery.preempter.announce(scheduler_output)
         return self.transfers.build_metadata(
             original, scheduler_output, self.steps.next.flushed, self._with_groups
         )
@@ -150,9 +152,9 @@ class Scrubber:
             to_recompute = discard_work_on_failed_loads(
                 self._scheduler, of_connector.invalid_block_ids, step, self.steps, self.transfers
             )
-        with_nan = recovery.remove_nans(step, model_runner_output) if recovery else []
         if step.dropped:
             drop_outputs(model_runner_output, step.dropped)
+        with_nan = recovery.remove_nans(step, model_runner_output) if recovery else []
 
         outputs = original(scheduler_output, model_runner_output)
 

@@ -7,7 +7,6 @@ NaN came back, and in the end no block is held. `--steps` makes the runs longer.
 import pytest
 
 from kvscrub.plugin.engine.recovery import requests
-from kvscrub.plugin.workarounds import draft_groups
 from tests.engines import connector_machine, nan_machine
 from tests.engines.driver import driving
 from tests.engines.host import HostError
@@ -21,7 +20,6 @@ SETTINGS = RECOVER | {"KVSCRUB_BACKEND": "torch"}
 
 def run_machine(model, options, steps, plant=None):
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(draft_groups, "_prefix", lambda layer: layer.startswith("model.layers.2."))
         if plant:
             plant(patches)
         with driving(model, options, watched=False) as driver:

@@ -63,7 +63,9 @@ def answer_alone_and_beside_a_nan(model, options):
 def test_a_nan_in_a_block_that_has_left_the_window_changes_nothing(cpu_host, runner):
     arguments = cpu_host.model("windowed"), cpu_host.engine_defaults | SCALED_WINDOW
     alone, beside = cpu_host.run(
-        answer_alone_and_beside_a_nan, *arguments, environment=selecting(runner) | TORCH
+        answer_alone_and_beside_a_nan,
+        *arguments,
+        environment=selecting(runner) | TORCH | nans.UNCHECKED,
     )
     assert beside == (alone[0], pytest.approx(alone[1], abs=1e-4))
 

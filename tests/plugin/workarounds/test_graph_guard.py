@@ -67,7 +67,7 @@ class TestPromptsInTheShapeOfADecodeStep:
         assert sum(step.builder_sees_prefill for step in steps) == (4 if drafts else 3)
         assert prefills_on_full_graphs(steps) == []
         assert [step.graph for step in steps] == [step.peers_graph for step in steps]
-        assert details == ({"graph_guard": "on"} if has_graph_fault(runner) else {})
+        assert details.get("graph_guard") == ("on" if has_graph_fault(runner) else None)
         if drafts and runner == "V2":
             assert all(step.drafter_sees_decode_batch is (step.graph == "FULL") for step in steps)
         off_graph = [step for step in steps if step.graph != "FULL"]

@@ -139,7 +139,9 @@ def test_one_token_prompts_and_the_requests_beside_them(side_by_side, runner):
 
     assert (stock["beside"] != eager["beside"]) == has_graph_fault(runner)
     assert kvscrub["beside"] == eager["beside"]
-    assert kvscrub["replays"] == stock["replays"] >= 49
+    # With V2, the check for NaN can replay a graph of its own in each of the 50 steps.
+    assert stock["replays"] >= 49
+    assert kvscrub["replays"] - stock["replays"] in (0, 50)
 
 
 def test_speculation(side_by_side):

@@ -70,37 +70,35 @@ class NanRecovery:
         ledger: Ledger,
         steps: Steps,
         transfers: TransferRules,
+        preempter: preemption.Preempter,
     ) -> None:
         self._engine, self._scheduler, self._on_nan = engine, engine.scheduler, on_nan
         self._ledger, self._steps, self._transfers = ledger, steps, transfers
         self.open_events: dict[str, _Event] = {}
         self.searches = PrefillSearches(engine, steps, transfers.plan.skips_some_clears)
-        self.preempter = preemption.Preempter(engine.scheduler)
+        self._preempter = preempter
         self._may_resume_as_cached = preemption.may_resume_as_cached(engine.scheduler)
         self._reporter, self._failures = Reporter(), FailureStreak()
 
     def note_scheduled(self, step: Step) -> None:
-        if self.preempter.unannounced:
-            self.preempter.announce(step.output)
         if step.output.scheduled_new_reqs or self._may_resume_as_cached:
-            for request_id, hit_tokens in preemption.hits_in(step.output):
-                _HIT_TOKENS.set(self._scheduler.requests[request_id], hit_tokens)
-                self.searches.prefilling.add(request_id)
+            for request, hit_tokens, _ in preemption.admissions_in(step.output, self._scheduler):
+                _HIT_TOKENS.set(request, hit_tokens)
+                self.searches.prefilling.add(request.request_id)
         if self.searches.prefilling:
             self.searches.plan(step)
 
     def remove_nans(self, step: Step, output: ModelRunnerOutput) -> list[str]:
-        """Remove the tokens with or after a NaN. Return the requests whose NaN is new."""
-        if not (step.search or step.dropped or output.num_nans_in_logits or output.pooler_output):
-            if self._failures.length and _has_answers(output):
-                self._failures.length = 0
-            return []
-        flagged = (self.searches.finish(step) | _requests_with_nan(output)) - step.dropped
-        preemption.drop_outputs(output, flagged | step.dropped)
+        """Remove the tokens with a NaN, and return their requests."""
+        with_nan = []
+        if step.search or output.num_nans_in_logits or output.pooler_output:
+            flagged = (self.searches.finish(step) | _requests_with_nan(output)) - step.dropped
+            preemption.drop_outputs(output, flagged)
+            # In the output's order, which is the same on every rank.
+            with_nan = [name for name in output.req_ids if name in flagged]
         if self._failures.length and _has_answers(output):
             self._failures.length = 0
-        # In the output's order, which is the same on every rank.
-        return [name for name in output.req_ids if name in flagged]
+        return with_nan
 
     def restart_or_end(self, with_nan: list[str], step: Step, outputs: OutputsByClient) -> None:
         """Call this after the scheduler's update, if there is a new NaN or an open event."""
@@ -181,16 +179,12 @@ class NanRecovery:
             if not event.suspects:
                 self._transfers.refuse_loads(request, from_token)
 
-        request_ids = frozenset(request.request_id for request in requests)
+        request_ids = [request.request_id for request in requests]
         for step in self._steps.in_flight:
-            newly_dropped = (
-                request_ids.intersection(step.output.num_scheduled_tokens) - step.dropped
-            )
-            step.dropped |= newly_dropped
-            steps_to_undo.update(newly_dropped)
+            steps_to_undo.update(step.drop_outputs(request_ids))
         to_erase.discard(NULL_BLOCK)
         self._ledger.erase(to_erase, "nan")
-        self.preempter.preempt(requests)
+        self._preempter.preempt(requests)
         # vLLM hashes the last recurrent state of a decode only when it frees the request's blocks.
         self._ledger.erase(to_erase, "nan")
         return bad_ids - {NULL_BLOCK}

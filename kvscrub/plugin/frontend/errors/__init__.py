@@ -2,6 +2,7 @@
 
 | Module           | The caller                                                               |
 |------------------|--------------------------------------------------------------------------|
+| `outputs`        | Every caller. It also installs the other modules' patches                |
 | `clients`        | Any route whose protocol has no finish reason for an error or an abort   |
 | `responses`      | A streamed or background request to the Responses API                    |
 | `finish_reasons` | Completions, chat and token generation, before vLLM 0.33                 |

@@ -1,6 +1,5 @@
 """Makes sure that a caller sees the error of a request that a NaN or an abort has ended."""
 
-import functools
 from collections.abc import Callable
 from types import ModuleType
 
@@ -31,7 +30,6 @@ _ERRORS: dict[object, type[NanOutputError | AbortedRequestError]] = {
 """By a request's `stop_reason`."""
 
 
-@functools.cache
 def show_errors_to_callers() -> None:
     when_imported("vllm.v1.engine.output_processor", _patch_output_processor)
     patch_class(entry_points.ENGINE_GENERATE_ERROR, _show_cause)

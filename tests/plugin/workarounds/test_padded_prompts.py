@@ -48,6 +48,8 @@ def test_one_token_of_a_prompt_joins_a_running_batch(host, name, runner):
     options["enable_prefix_caching"] = True
     options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 2}
     if name == "gdn_hybrid":
+        if host.has_gpu:
+            pytest.skip("with heads that compile, one block is longer than this model's context")
         options["dtype"] = "float16"
     answers, cold, padded = host.run(
         join_a_running_batch, host.model(name), options, environment=selecting(runner)

@@ -1,6 +1,7 @@
 """`kvscrub info`: what kvscrub would do on this machine."""
 
 import json
+import os
 from collections.abc import Iterator
 from typing import TypedDict
 
@@ -20,6 +21,7 @@ from kvscrub.commands.installation import (
 from kvscrub.commands.tables import labelled
 from kvscrub.commands.vllm_plugins import VllmPlugins, describe_vllm_plugins
 from kvscrub.integration.selection import integration_for
+from kvscrub.plugin.compat.probes import RAISES_ON_NAN
 from kvscrub.plugin.compat.versions import warning_for_version
 from kvscrub.plugin.settings import (
     ON_NAN,
@@ -152,6 +154,10 @@ def _why_nans_are_unhandled(
         return "the mode is off"
     if settings.on_nan is OnNan.OFF:
         return f"{ON_NAN} is off"
+    if why_plugin_is_not_loaded():
+        return "vLLM does not load the plugin"
+    if not settings.is_on_nan_set and os.environ.get(RAISES_ON_NAN.name, "0").strip() != "0":
+        return f"{RAISES_ON_NAN.name} asks vLLM to stop at a NaN"
     if backend is None:
         return "no back end can serve this machine"
     reason = backend_for(device, backend).reason_nans_never_arise()

@@ -94,6 +94,12 @@ def test_it_says_whether_the_release_is_tested(monkeypatch, tmp_path, info, vers
         ({"KVSCRUB_ON_NAN": "abort"}, "abort", "abort"),
         ({"KVSCRUB_ON_NAN": "off"}, "off", "off, because KVSCRUB_ON_NAN is off"),
         ({"KVSCRUB_MODE": "off"}, "off", "off, because the mode is off"),
+        ({"VLLM_PLUGINS": "another"}, "off", "off, because vLLM does not load the plugin"),
+        (
+            {"VLLM_RAISE_ON_LOGIT_NANS": "1"},
+            "off",
+            "off, because VLLM_RAISE_ON_LOGIT_NANS asks vLLM to stop at a NaN",
+        ),
     ],
 )
 def test_it_says_what_happens_to_a_nan(monkeypatch, info, variables, on_nan, row):

@@ -54,7 +54,7 @@ def draft_logits_methods(runner: ModelRunner) -> Iterator[tuple[object, str]]:
     model = probes.DRAFT_MODEL.read(drafter)
     if probes.COMPUTE_LOGITS.exists_on(model):
         yield model, probes.COMPUTE_LOGITS.name
-    # In 0.25 and 0.26, verification reads a draft's logits even if the draft is withdrawn.
+    # Before 0.28, verification reads a draft's logits even if the draft is withdrawn.
     if probes.COMPUTE_DRAFT_LOGITS.exists_on(model) and verifier_of_sampled_drafts(runner):
         yield model, probes.COMPUTE_DRAFT_LOGITS.name
 

@@ -150,7 +150,7 @@ class Scrubber:
         of_connector, to_recompute = model_runner_output.kv_connector_output, None
         if of_connector and of_connector.invalid_block_ids:
             to_recompute = discard_work_on_failed_loads(
-                self._scheduler, of_connector.invalid_block_ids, step, self.steps, self.transfers
+                self.engine, of_connector.invalid_block_ids, step, self.steps, self.transfers
             )
         if step.dropped:
             drop_outputs(model_runner_output, step.dropped)

@@ -45,15 +45,14 @@ class Exporter:
         self._metrics = _register_metrics()
         self._totals: Totals[object] = Totals()
         self._known_workers: set[tuple[int, int]] = set()
+        self._has_nan_series = False
 
     def export(self, by_engine: Mapping[int, list[WorkerStatus]]) -> None:
         metrics = self._metrics
         if any(engine not in by_engine for engine, _ in self._known_workers):
             self._forget_workers()
+        self._export_nan_requests(by_engine)
         for engine, workers in by_engine.items():
-            # An engine that does not check for NaN has no counts, and so gets no series.
-            for outcome, total in workers[0]["nan_requests"].items():
-                self._advance(metrics.nan_requests.labels(outcome), engine, total)
             for worker in workers:
                 labels = engine, worker["rank"]
                 self._known_workers.add(labels)
@@ -67,6 +66,20 @@ class Exporter:
         """For when the engines give no status."""
         for labels in self._known_workers:
             self._metrics.protected.labels(*labels).set(0)
+
+    def _export_nan_requests(self, by_engine: Mapping[int, list[WorkerStatus]]) -> None:
+        """A worker that does not check for NaN has no counts. One can stop checking at any step."""
+        counts = {
+            engine: workers[0]["nan_requests"]
+            for engine, workers in by_engine.items()
+            if all(worker["nan_requests"] for worker in workers)
+        }
+        if self._has_nan_series and not counts:
+            self._metrics.nan_requests.clear()
+        self._has_nan_series = bool(counts)
+        for engine, by_outcome in counts.items():
+            for outcome, total in by_outcome.items():
+                self._advance(self._metrics.nan_requests.labels(outcome), engine, total)
 
     def _forget_workers(self) -> None:
         """Drop the series of an engine that was scaled away. The next export restores the rest."""

@@ -13,7 +13,8 @@ import torch
 from kvscrub.plugin.compat import sampling
 
 _NO_DRAFT = -1
-"""In place of this, vLLM samples from the target's logits alone."""
+"""From 0.28, vLLM then samples from the target's logits alone. Earlier drafters all compute their
+logits in a method that kvscrub wraps, so none of their drafts is withdrawn."""
 
 
 def verify_sound_drafts(

@@ -19,7 +19,7 @@ from kvscrub.plugin.compat.views import layer_specs
 from kvscrub.plugin.compat.worker import worker_connector
 from kvscrub.plugin.worker.logits import LogitsCheck
 from kvscrub.plugin.worker.logits_self_test import find_wrong_check
-from kvscrub.plugin.worker.self_test import fault_in
+from kvscrub.plugin.worker.self_test import reason_or_error_of
 from kvscrub.plugin.worker.state import STATE, WorkerState
 from kvscrub.plugin.worker.zeroer import build_empty_zeroer, build_zeroer
 
@@ -31,7 +31,7 @@ def prepare(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
         return
     _prepare_zeroer(wrapper, config)
     if not (state.limits or state.nans_unhandled_because):
-        state.nans_unhandled_because = fault_in(partial(_prepare_for_nans, state, runner))
+        state.nans_unhandled_because = reason_or_error_of(partial(_prepare_for_nans, state, runner))
 
 
 def _prepare_zeroer(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:

@@ -58,10 +58,12 @@ def self_test(wrapper: WorkerWrapperBase) -> str | None:
 
 def check_can_handle_nans(wrapper: WorkerWrapperBase) -> str | None:
     """The check of the logits was tested when it was built, which leaves the search of blocks."""
-    return STATE.get(wrapper).nans_unhandled_because or fault_in(partial(_test_search, wrapper))
+    return STATE.get(wrapper).nans_unhandled_because or reason_or_error_of(
+        partial(_test_search, wrapper)
+    )
 
 
-def fault_in(prepare_check: Callable[[], str | None]) -> str | None:
+def reason_or_error_of(prepare_check: Callable[[], str | None]) -> str | None:
     """Return the function's reason why a check for NaN cannot work, or the error that it raised.
 
     The engine decides whether that stops start-up.

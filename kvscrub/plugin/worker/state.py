@@ -81,7 +81,7 @@ class WorkerState:
         return limits + self.connector.limits if self.connector else limits
 
     def stop_checking_for_nans(self, reason: str) -> None:
-        """The check's patches stay and do nothing, because another plugin may have wrapped them."""
+        """The check's patches stay, because another plugin may have wrapped them."""
         if self.logits_check is not None:
             self.logits_check.close()
         self.logits_check = self.attention_search = None

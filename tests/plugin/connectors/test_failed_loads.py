@@ -121,3 +121,30 @@ def test_its_blocks_are_not_loaded_from_another_connector(cpu_host):
     model = cpu_host.model("dense")
     answers, cold = cpu_host.run(fail_beside_a_second_store, model, options, environment=VOUCHED)
     assert answers == like(cold, cpu_host)
+
+
+def sample_with_a_seed(model, options):
+    from tests.engines.third_party import NeverFlushes, Shared
+
+    shared, prompt = Shared(is_async=False, blocks_filled=0), PROMPTS["none"]
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(NeverFlushes, "shared", shared, raising=False)
+        with driving(model, options, watched=False) as driver:
+            for name in ("cold", "failed"):
+                driver.add(name, prompt, TOKENS, temperature=1, seed=1)
+                driver.finish()
+                for _, store in shared.stores:
+                    store.synchronize()
+            return driver.tokens("failed"), driver.tokens("cold")
+
+
+@pytest.mark.skipif("V1" not in RUNNERS, reason="V2's seeds depend only on a token's position")
+def test_the_dropped_tokens_do_not_advance_a_seeded_generator(cpu_host):
+    transfer = connector_config("LoadsInStep", THIRD_PARTY)
+    transfer["kv_load_failure_policy"] = "recompute"
+    options = cpu_host.engine_defaults | {"enable_prefix_caching": False}
+    arguments = cpu_host.model("dense"), options | {"kv_transfer_config": transfer}
+    failed, cold = cpu_host.run(
+        sample_with_a_seed, *arguments, environment=VOUCHED | selecting("V1")
+    )
+    assert failed == cold

@@ -27,3 +27,15 @@ def test_an_engine_that_is_scaled_away_leaves_the_metrics():
     assert series("kvscrub_protected") == {"0": 1}
     assert series("kvscrub_blocks_cleared_total") == {"0": 12}
     exporter.export({})
+
+
+def test_the_nan_counters_leave_when_any_worker_stops_checking():
+    def recovered():
+        return REGISTRY.get_sample_value("kvscrub_nan_requests_total", {"outcome": "recovered"})
+
+    checking, exporter = status_when_off(0) | {"nan_requests": {"recovered": 0}}, Exporter()
+    exporter.export({0: [checking, checking | {"rank": 1}]})
+    assert recovered() == 0
+    exporter.export({0: [checking, status_when_off(1)]})
+    assert recovered() is None
+    exporter.export({})

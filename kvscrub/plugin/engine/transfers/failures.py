@@ -6,29 +6,32 @@ their request is still running, and before 0.36 only if it fails the request. Ot
 request's position back, which the V2 runner and asynchronous scheduling do not follow.
 """
 
+from collections import Counter
 from collections.abc import Collection
 
 from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat.engine import block_sizes, blocks_sent_for, copies_of
 from kvscrub.plugin.compat.preemption import Admission
-from kvscrub.plugin.compat.protocols import Request, Scheduler
+from kvscrub.plugin.compat.protocols import EngineCore, Request
 from kvscrub.plugin.engine.steps import Step, Steps
 from kvscrub.plugin.engine.transfers.rules import TransferRules
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.rpc import call_workers
 
 
 def discard_work_on_failed_loads(
-    scheduler: Scheduler,
+    engine: EngineCore,
     invalid_ids: Collection[int],
     step: Step,
     steps: Steps,
     transfers: TransferRules,
 ) -> list[Request]:
     """Evict the blocks, and drop the outputs. Return the requests that they belong to."""
-    manager, later_steps = scheduler.kv_cache_manager, [step, *steps.in_flight]
-    sizes, outputs = block_sizes(manager), [one.output for one in later_steps]
+    manager, this_and_later = engine.scheduler.kv_cache_manager, [step, *steps.in_flight]
+    sizes, outputs = block_sizes(manager), [one.output for one in this_and_later]
     bad_ids, affected = set(invalid_ids), dict[str, Request]()
     # In this order, because a request can hit what an earlier one has computed.
-    for one in later_steps:
+    for one in this_and_later:
         bad_ids |= copies_of(bad_ids, one.output)
         for admission in one.admissions:
             if (first_bad := _first_bad_token(admission, sizes, bad_ids)) is None:
@@ -41,8 +44,10 @@ def discard_work_on_failed_loads(
             transfers.refuse_loads(request, first_bad)
     if affected:
         manager.block_pool.evict_blocks(bad_ids)
-        for one in later_steps:
-            one.drop_outputs(affected)
+        steps_to_undo = Counter(
+            name for one in this_and_later for name in one.drop_outputs(affected)
+        )
+        call_workers(engine, worker_calls.undo_steps, dict(steps_to_undo))
     return list(affected.values())
 
 

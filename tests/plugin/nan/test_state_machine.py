@@ -6,6 +6,7 @@ NaN came back, and in the end no block is held. `--steps` makes the runs longer.
 
 import pytest
 
+from kvscrub.plugin.engine import scrubber
 from kvscrub.plugin.engine.recovery import requests
 from tests.engines import connector_machine, nan_machine
 from tests.engines.driver import driving
@@ -87,16 +88,7 @@ def test_the_same_beside_a_connector(cpu_host, pytestconfig, connector, name, as
 
 
 def later_outputs_delivered(patches):
-    remove_nans = requests.NanRecovery.remove_nans
-
-    def keep_the_tokens(recovery, step, output):
-        tokens = list(output.sampled_token_ids)
-        with_new_nan = remove_nans(recovery, step, output)
-        if not with_new_nan:
-            output.sampled_token_ids = tokens
-        return with_new_nan
-
-    patches.setattr(requests.NanRecovery, "remove_nans", keep_the_tokens)
+    patches.setattr(scrubber, "drop_outputs", lambda output, request_ids: None)
 
 
 def no_second_attempt(patches):

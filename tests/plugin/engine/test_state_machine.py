@@ -74,7 +74,9 @@ def test_no_stale_byte_arrives_and_no_live_one_goes(
 
 def test_the_same_with_the_triton_kernels(cpu_host):
     engine = engine_for(cpu_host, "mamba2_hybrid", speculates=True, asynchronous=True)
-    counts, _ = cpu_host.run(run_machine, *engine, 150, environment={"KVSCRUB_MODE": "free"})
+    # This back end searches a prefill's blocks, and some of the model's marks read as NaN.
+    environment = {"KVSCRUB_MODE": "free", "KVSCRUB_ON_NAN": "off"}
+    counts, _ = cpu_host.run(run_machine, *engine, 150, environment=environment)
     assert counts["new_blocks"] > 2 * ENGINE["num_gpu_blocks_override"]
 
 

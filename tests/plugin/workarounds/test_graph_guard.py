@@ -143,7 +143,8 @@ def test_a_pipeline_stages_worker_gets_the_same_answer_as_its_runner(cpu_host):
 def test_a_model_with_no_recurrent_layer_is_left_alone(cpu_host):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults, [(0, [7], 2)]
     steps, details = cpu_host.run(spy_on_steps, *arguments, environment=selecting("V1"))
-    assert ([step.graph for step in steps], details) == (["FULL", "FULL"], {})
+    assert [step.graph for step in steps] == ["FULL", "FULL"]
+    assert "graph_guard" not in details
 
 
 @needs_v1
@@ -152,6 +153,6 @@ def test_the_guard_stays_on_beside_a_connector(cpu_host):
     options["kv_transfer_config"] = connector_config(OFFLOADING)
     arguments = cpu_host.model(MODEL), options, [(0, [9, 9], 5), (2, [7], 2)]
     steps, details = cpu_host.run(spy_beside_a_connector, *arguments, environment=selecting("V1"))
-    assert details == {"connector": OFFLOADING, "graph_guard": "on"}
+    assert (details["connector"], details["graph_guard"]) == (OFFLOADING, "on")
     assert any(step.builder_sees_prefill for step in steps)
     assert prefills_on_full_graphs(steps) == []

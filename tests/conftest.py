@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -17,6 +18,12 @@ SMALL_GPU_ENGINE = SMALL_ENGINE | {
     "attention_backend": "TRITON_ATTN",
     "gpu_memory_utilization": 0.1,
 }
+
+
+def pytest_collection_finish():
+    """On a GPU, the stand-ins would make Triton compile for another device in this process."""
+    if "kvscrub.harness.interpreter.shims" in sys.modules:
+        raise pytest.UsageError("a test module imports the CPU worker, which patches torch.cuda")
 
 
 @pytest.fixture(scope="session")

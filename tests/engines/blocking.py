@@ -1,13 +1,9 @@
-"""Ways to stop an engine or a worker for a while, and to let it go on."""
+"""A worker that a test can block for a while. Import it only in an engine, as it patches torch."""
 
 import os
-import signal
-from contextlib import contextmanager
 
 from kvscrub.harness.interpreter.worker import InterpreterWorker
 from kvscrub.plugin.patching import wrap
-
-WORKER = f"{__name__}.BlockingWorker"
 
 
 class BlockingWorker(InterpreterWorker):
@@ -32,12 +28,3 @@ class BlockingWorker(InterpreterWorker):
             return original(*args, **kwargs)
 
         wrap(self, method, block_then_call)
-
-
-@contextmanager
-def frozen(process_id):
-    os.kill(process_id, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(process_id, signal.SIGCONT)

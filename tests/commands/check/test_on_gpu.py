@@ -66,6 +66,8 @@ def test_llama_with_flex_attention(tmp_path):
         "--enforce-eager",
         *SMALL,
         KVSCRUB_RETENTION="5s",
+        # This attention spreads a NaN over the batch, so `failed_request` would fail.
+        KVSCRUB_ON_NAN="off",
     )
     assert stock["poison"]["changed_answers"] > 0
     assert stock["nan_request"]["changed_answers"] > 0

@@ -11,9 +11,8 @@ from httpx import ASGITransport, AsyncClient
 from prometheus_client import REGISTRY
 
 import kvscrub
-from tests.engines import blocking, inspector, scenarios
-from tests.engines.blocking import frozen
-from tests.engines.processes import FORKED
+from tests.engines import inspector, scenarios
+from tests.engines.processes import FORKED, frozen
 from tests.engines.releases import RELEASE
 from tests.engines.server import PATIENCE_SECONDS, serving
 
@@ -26,7 +25,7 @@ ENVIRONMENT = FORKED | {"KVSCRUB_BACKEND": "torch"}
 def options(cpu_host):
     return cpu_host.engine_defaults | {
         "distributed_executor_backend": "mp",
-        "worker_cls": blocking.WORKER,
+        "worker_cls": "tests.engines.blocking.BlockingWorker",
         "worker_extension_cls": inspector.NAME,
     }
 

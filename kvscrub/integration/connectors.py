@@ -55,6 +55,10 @@ class Transfers:
     """Set if it frees blocks after a timeout, and a late peer can still read them unawares."""
     always_loads_state: bool = False
     """Whether a hybrid model's request gets its recurrent state from it, whatever its local hit."""
+    returns_exact_bytes: bool = False
+    """Whether a load gives back, bit for bit, a copy that this engine has stored."""
+    loads_over_hits: bool = True
+    """Whether a load may also write to the blocks that its request has from the prefix cache."""
     forbids_nan_handling: str | None = None
     """Why `KVSCRUB_ON_NAN` cannot work with it, worded to follow the connector's name."""
     forbids_clearing: str | None = None

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import Literal, TypeAlias
 
-Cause: TypeAlias = Literal["allocate", "free", "reset", "nan", "forget", "retention"]
+Cause: TypeAlias = Literal["allocate", "free", "reset", "nan", "corrupt", "forget", "retention"]
 """Why a block is cleared."""
 
 

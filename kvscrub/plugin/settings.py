@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from math import inf
 from typing import TypeVar
 
 from kvscrub.adapters.errors import InvalidValueError
@@ -17,11 +18,24 @@ ADMIN_KEY = "KVSCRUB_ADMIN_KEY"
 ON_NAN = "KVSCRUB_ON_NAN"
 ORDERED_CONNECTORS = "KVSCRUB_ORDERED_CONNECTORS"
 RETENTION = "KVSCRUB_RETENTION"
+SCRUB_PERIOD = "KVSCRUB_SCRUB_PERIOD"
 STRICT = "KVSCRUB_STRICT"
+VERIFY = "KVSCRUB_VERIFY"
 _BACKEND = "KVSCRUB_BACKEND"
 _DRAFT_GROUPS = "KVSCRUB_DRAFT_GROUPS"
 _MODE = "KVSCRUB_MODE"
-_NAMES = (ADMIN_KEY, _BACKEND, _DRAFT_GROUPS, _MODE, ON_NAN, ORDERED_CONNECTORS, RETENTION, STRICT)
+_NAMES = (
+    ADMIN_KEY,
+    _BACKEND,
+    _DRAFT_GROUPS,
+    _MODE,
+    ON_NAN,
+    ORDERED_CONNECTORS,
+    RETENTION,
+    SCRUB_PERIOD,
+    STRICT,
+    VERIFY,
+)
 
 _MOST_SECONDS = 365 * 24 * 3600
 _ON, _OFF = ("on", "1", "true", "yes"), ("off", "0", "false", "no")
@@ -64,6 +78,11 @@ class Settings:
     """Whether the user chose `on_nan`. If not, it turns itself off where it cannot work."""
     strict: bool = False
     retention_seconds: float | None = None
+    verify: bool | None = None
+    """None turns checksums on wherever they can work."""
+    scrub_seconds: float | None = None
+    """The time for one pass of the background check. It is infinite if that is off, and None if
+    the check's share of the device's time decides."""
 
     @property
     def clears_freed_blocks(self) -> bool:
@@ -73,7 +92,7 @@ class Settings:
     def from_environment(cls) -> "Settings":
         mode, strict = read_mode_and_strict()
         if mode is Mode.OFF:
-            return cls(mode, on_nan=OnNan.OFF, strict=strict)
+            return cls(mode, on_nan=OnNan.OFF, strict=strict, verify=False)
         # Import late, so that `off` works even where the back ends cannot be imported.
         from kvscrub.adapters.selection import backend_names
 
@@ -87,12 +106,14 @@ class Settings:
             is_on_nan_set=bool(os.environ.get(ON_NAN, "").strip()),
             strict=strict,
             retention_seconds=_read_seconds(RETENTION),
+            verify=_read_switch(VERIFY),
+            scrub_seconds=_read_seconds(SCRUB_PERIOD, can_be_off=True),
         )
 
 
 def read_mode_and_strict() -> tuple[Mode, bool]:
     """The two settings that can be read while a vendor is broken."""
-    return _read_choice(_MODE, Mode.ALLOCATE), _read(STRICT, _ON + _OFF) in _ON
+    return _read_choice(_MODE, Mode.ALLOCATE), bool(_read_switch(STRICT))
 
 
 def read_admin_key() -> bytes:
@@ -142,15 +163,22 @@ def _read_class_names(variable: str) -> tuple[str, ...]:
     return names
 
 
-def _read_seconds(variable: str) -> float | None:
+def _read_switch(variable: str) -> bool | None:
+    value = _read(variable, _ON + _OFF)
+    return None if value is None else value in _ON
+
+
+def _read_seconds(variable: str, can_be_off: bool = False) -> float | None:
     typed = os.environ.get(variable, "")
     if not typed.strip():
         return None
+    if can_be_off and typed.strip().lower() in _OFF:
+        return inf
     seconds = parse_seconds(typed)
     if seconds is None or not 0 < seconds <= _MOST_SECONDS:
         raise InvalidValueError(
             f"{variable}={typed!r} is not valid; use a time above zero and up to 365 days, such as "
-            "300, 90s, 5m, 1.5h or 7d, or leave it unset"
+            f"300, 90s, 5m, 1.5h or 7d, {'or off, ' if can_be_off else ''}or leave it unset"
         )
     return seconds
 

@@ -19,7 +19,7 @@ class WorkerStatus(TypedDict):
     backend: str | None
     details: dict[str, str]
     """The vendor's choices, and where they apply `graph_guard`, `connector`, `free_mode`,
-    `retention`, `nan_search`, `nan_graphs` and `nan_recovery`."""
+    `retention`, `nan_search`, `nan_graphs`, `nan_recovery` and `checksums`."""
     bytes_per_block: int
     blocks_cleared: int
     bytes_cleared: int
@@ -31,6 +31,17 @@ class WorkerStatus(TypedDict):
 
     It is empty if `on_nan` is `off`, because zeros would say that there was no NaN.
     """
+    verify: str
+    """`on`, `background` or `off`. `details["checksums"]` says what is covered, or why nothing is.
+
+    The engine fills in this and the next three for all its workers.
+    """
+    verified_blocks: dict[str, int]
+    """The comparisons of a block with its checksum, by occasion. Empty if `verify` is `off`."""
+    corrupt_blocks: dict[str, int]
+    """The blocks that failed such a comparison, by occasion. Empty if `verify` is `off`."""
+    unverified_loads: int
+    """The KV connector's loads with a block that could not be compared with a stored checksum."""
     pauses: list[Pause]
     """The resets that keep the engine paused. The engine fills this in for all its workers."""
     retention_seconds: float | None
@@ -55,6 +66,10 @@ def status_when_off(rank: int) -> WorkerStatus:
         cleared_by_cause=Counts().by_cause,
         on_nan=OnNan.OFF.value,
         nan_requests={},
+        verify="off",
+        verified_blocks={},
+        corrupt_blocks={},
+        unverified_loads=0,
         pauses=[],
         retention_seconds=None,
         cached_blocks=None,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.messages.audit import CacheScan
+from kvscrub.plugin.messages.checksums import Coverage, Readings
 from kvscrub.plugin.messages.connector import ConnectorStatus
 from kvscrub.plugin.messages.nan import NanScan, Outcome
 from kvscrub.plugin.messages.rpc import WorkerCall
@@ -109,6 +110,19 @@ def find_nans(blocks_by_group: Mapping[int, list[int]], /) -> NanScan:
 @WorkerCall
 def searched_groups() -> list[int]:
     """Prepare `search_attention`, and return the cache groups that it can search."""
+
+
+@WorkerCall
+def prepare_reads() -> Coverage:
+    """Prepare `read_blocks`, test it on the cache, and measure its speed."""
+
+
+@WorkerCall
+def read_blocks(blocks_by_group: Mapping[int, IdArray], is_queued: bool, /) -> Readings | None:
+    """Take each block's checksum, and search it for NaN. Returns None if that is impossible now.
+
+    `is_queued` says that the call has `non_block`, so the worker need not wait for the device.
+    """
 
 
 @WorkerCall

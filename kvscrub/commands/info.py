@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from math import inf
 from typing import TypedDict
 
 import torch
@@ -25,6 +26,8 @@ from kvscrub.plugin.compat.probes import RAISES_ON_NAN
 from kvscrub.plugin.compat.versions import warning_for_version
 from kvscrub.plugin.settings import (
     ON_NAN,
+    SCRUB_PERIOD,
+    VERIFY,
     Mode,
     OnNan,
     Settings,
@@ -56,6 +59,10 @@ class Info(Machine):
     on_nan: str
     nan_recovery_off_because: str | None
     """As far as the settings and the device show. A model or a connector can add a reason."""
+    verify: str
+    """`on`, `background` or `off`, as far as the settings and the device show."""
+    checksums: str
+    """What that means here, or why it is off."""
     strict: bool
     misspelt_names: list[str]
     problems: list[str]
@@ -76,11 +83,13 @@ def _gather() -> Info:
     vendor = backend = None
     misspelt, faults = [], []
     on_nan, off_because = OnNan.OFF, None
+    verify, checksums = "off", "a vendor is broken"
     try:
         settings = Settings.from_environment()
         misspelt, vendor = describe_misspelt_names(), vendor_for(device.type)
         backend, reason = _try_backend(device, settings.backend, vendor)
         on_nan, off_because = settings.on_nan, _why_nans_are_unhandled(settings, device, backend)
+        verify, checksums = _plan_checksums(settings, device, backend)
     except VendorError as error:
         faults, reason, off_because = error.faults, error.REMEDY, "a vendor is broken"
     not_loaded = why_plugin_is_not_loaded()
@@ -112,6 +121,8 @@ def _gather() -> Info:
         reason=reason,
         on_nan=(OnNan.OFF if off_because else on_nan).value,
         nan_recovery_off_because=off_because,
+        verify=verify,
+        checksums=checksums,
         strict=strict,
         misspelt_names=misspelt,
         problems=[problem for problem, applies in problems.items() if applies],
@@ -166,6 +177,32 @@ def _why_nans_are_unhandled(
     return reason
 
 
+def _plan_checksums(
+    settings: Settings, device: torch.device, backend: str | None
+) -> tuple[str, str]:
+    """Return what status would have for `verify`, and an explanation."""
+    if settings.mode is Mode.OFF:
+        return "off", "the mode is off"
+    if settings.verify is False:
+        return "off", f"{VERIFY} is off"
+    if why_plugin_is_not_loaded():
+        return "off", "vLLM does not load the plugin"
+    if backend is None:
+        return "off", "no back end can serve this machine"
+    period = settings.scrub_seconds
+    background = "in the background" + (f" every {period:,g} s" if period else "")
+    if settings.verify or backend in ("cuda", "rocm"):
+        rest = f"but not in the background, because {SCRUB_PERIOD} is off"
+        return (
+            "on",
+            f"at hits, loads and finishes, {rest if period == inf else f'and {background}'}",
+        )
+    too_slow = f"the {backend} back end checks hits, loads and finishes only with {VERIFY}=on"
+    if period == inf:
+        return "off", f"{SCRUB_PERIOD} is off, and {too_slow}"
+    return "background", f"{background}; {too_slow}"
+
+
 def _render(info: Info) -> str:
     not_loaded = info["plugin_not_loaded_because"]
     strict = "on" if info["strict"] else "off"
@@ -183,6 +220,7 @@ def _render(info: Info) -> str:
         *(("Broken", fault) for fault in info["vendor_faults"]),
         ("Back end", f"{info['backend'] or 'none'}: {info['reason']}"),
         ("On NaN", f"off, because {off_because}" if off_because else info["on_nan"]),
+        ("Verify", f"{info['verify']}: {info['checksums']}"),
         *(("Misspelt", description) for description in info["misspelt_names"]),
         ("Strict", strict),
     ]

@@ -20,7 +20,7 @@ from kvscrub.plugin.compat.engine import (
 )
 from kvscrub.plugin.compat.probes import POOLING_ERROR
 from kvscrub.plugin.compat.runner import adapter_for
-from kvscrub.plugin.frontend.errors.outputs import NanOutputError
+from kvscrub.plugin.frontend.errors.outputs import EndedRequestError
 from kvscrub.plugin.patching import replaced, wrap
 
 _WORKING_BLOCKS = 4096
@@ -253,7 +253,7 @@ def _pool(llm: Any, request: dict[str, Any]) -> tuple[Answer, int]:
         return ENDED_WITH_ERROR, 0
     try:
         return tuple(enumerate(output.outputs.data.flatten().tolist())), output.num_cached_tokens
-    except NanOutputError:
+    except EndedRequestError:
         return ENDED_WITH_ERROR, 0
 
 

@@ -13,8 +13,12 @@ Worker = dict[str, Any]
 
 _PROTECTED, _UNTESTED = "kvscrub_protected", "kvscrub_untested_release"
 _UNTESTED_WARNING = "kvscrub is not tested with this release of vLLM, or of the vendor's port."
-_NAN_REQUESTS = "kvscrub_nan_requests_total"
-_NO_NAN_COUNTERS = "off; the server's log or its status route says why"
+_OFF_WITHOUT = {
+    "nan_recovery": "kvscrub_nan_requests_total",
+    "checksums": "kvscrub_blocks_verified_total",
+}
+"""For each of these details, the metric that is absent while its feature is off."""
+_OFF = "off; the server's log or its status route says why"
 _COUNTERS = {f"kvscrub_{key}_total": key for key in ("blocks_cleared", "bytes_cleared")}
 _TYPES: dict[str, type | UnionType] = {
     "rank": int,
@@ -27,6 +31,9 @@ _TYPES: dict[str, type | UnionType] = {
     "details": dict,
     "limits": list,
     "nan_requests": dict,
+    "verified_blocks": dict,
+    "corrupt_blocks": dict,
+    "unverified_loads": int,
     "pauses": list,
     "untested": list,
 }
@@ -101,7 +108,8 @@ def _workers_in(metrics: str) -> list[Worker]:
                 worker["untested"] = [_UNTESTED_WARNING] if value else worker.get("untested", [])
             else:
                 worker[_COUNTERS[name]] = worker.get(_COUNTERS[name], 0) + int(value)
-    if not any(line.startswith(_NAN_REQUESTS) for line in rest):
-        for worker in workers.values():
-            worker["details"] = {"nan_recovery": _NO_NAN_COUNTERS}
+    for detail, metric in _OFF_WITHOUT.items():
+        if not any(line.startswith(metric) for line in rest):
+            for worker in workers.values():
+                worker.setdefault("details", {})[detail] = _OFF
     return [workers[key] for key in sorted(workers)]

@@ -10,11 +10,17 @@ _STATES = {True: "protected", False: "NOT protected", None: "protection not repo
 _FACTS = {
     "mode": "mode {}",
     "backend": "back end {}",
+    "verify": "verify {}",
     "blocks_cleared": "{:,} blocks cleared",
     "bytes_cleared": "{:,} bytes cleared",
     "cached_blocks": "{:,} blocks cached",
     "oldest_cached_seconds": "the oldest unused for {:,.0f} s",
     "retention_seconds": "retention {:,g} s",
+}
+_COUNTS = {
+    "nan_requests": "requests that met a NaN",
+    "verified_blocks": "blocks verified",
+    "corrupt_blocks": "CORRUPT blocks found",
 }
 
 
@@ -55,8 +61,11 @@ def _worker_rows(worker: Worker) -> Iterator[tuple[str, str]]:
         yield "", f"  {name}: {detail}"
     for pause in worker.get("pauses", []):
         yield "", f"  paused by {pause['holder']} for {round(pause['seconds'], 1)} s"
-    if nans := [f"{n} {outcome}" for outcome, n in worker.get("nan_requests", {}).items() if n]:
-        yield "", f"  requests that met a NaN: {', '.join(nans)}"
+    for key, label in _COUNTS.items():
+        if counts := [f"{count} {kind}" for kind, count in worker.get(key, {}).items() if count]:
+            yield "", f"  {label}: {', '.join(counts)}"
+    if loads := worker.get("unverified_loads"):
+        yield "", f"  loads that could not be verified: {loads}"
 
 
 def _result(report: Report) -> str:

@@ -16,6 +16,8 @@ class _Metrics(NamedTuple):
     blocks: Counter
     bytes: Counter
     nan_requests: Counter
+    verified_blocks: Counter
+    corrupt_blocks: Counter
 
 
 @functools.cache
@@ -37,6 +39,16 @@ def _register_metrics() -> _Metrics:
         Counter("kvscrub_blocks_cleared", "Cache blocks that kvscrub has cleared.", of_clear),
         Counter("kvscrub_bytes_cleared", "Cache bytes that kvscrub has cleared.", of_clear),
         Counter("kvscrub_nan_requests", "Requests that met a NaN, by outcome.", ["outcome"]),
+        Counter("kvscrub_blocks_verified", "Comparisons of a block with its checksum.", ["when"]),
+        Counter("kvscrub_corrupt_blocks", "Blocks that did not match their checksums.", ["when"]),
+    )
+
+
+@functools.cache
+def _register_unverified_loads() -> Counter:
+    """A counter with no label shows as 0 once it exists, so this waits until checksums are on."""
+    return Counter(
+        "kvscrub_unverified_loads", "KV connector loads that had no checksum to be compared with."
     )
 
 
@@ -52,6 +64,7 @@ class Exporter:
         if any(engine not in by_engine for engine, _ in self._known_workers):
             self._forget_workers()
         self._export_nan_requests(by_engine)
+        self._export_checksums(by_engine)
         for engine, workers in by_engine.items():
             for worker in workers:
                 labels = engine, worker["rank"]
@@ -80,6 +93,18 @@ class Exporter:
         for engine, by_outcome in counts.items():
             for outcome, total in by_outcome.items():
                 self._advance(self._metrics.nan_requests.labels(outcome), engine, total)
+
+    def _export_checksums(self, by_engine: Mapping[int, list[WorkerStatus]]) -> None:
+        """All the workers of an engine give its counts."""
+        metrics = self._metrics
+        for engine, (worker, *_) in by_engine.items():
+            if worker["verify"] == "off":
+                continue
+            for when, total in worker["verified_blocks"].items():
+                self._advance(metrics.verified_blocks.labels(when), engine, total)
+            for when, total in worker["corrupt_blocks"].items():
+                self._advance(metrics.corrupt_blocks.labels(when), engine, total)
+            self._advance(_register_unverified_loads(), engine, worker["unverified_loads"])
 
     def _forget_workers(self) -> None:
         """Drop the series of an engine that was scaled away. The next export restores the rest."""

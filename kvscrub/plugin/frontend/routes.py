@@ -120,7 +120,7 @@ async def get_status(request: Request) -> JSONResponse:
 
 @_admin_router.get("/audit")
 async def get_audit(request: Request) -> JSONResponse:
-    """The free blocks that hold data, and the live ones with a NaN or an infinity."""
+    """The free blocks that hold data, and the live ones that are corrupt or hold a NaN."""
     await read_body(request)  # It takes no options, but has the same limits as the other routes.
     return JSONResponse(await _conflict_if_refused(audit_async(_engine(request))))
 

@@ -10,6 +10,7 @@ from typing import NoReturn, Protocol, TypeAlias
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.entry_points import generation_error
+from kvscrub.plugin.messages.checksums import CORRUPTION_ERROR
 from kvscrub.plugin.messages.nan import NAN_ERROR
 from kvscrub.plugin.workarounds.aborts import ABORT_ERROR
 
@@ -40,8 +41,8 @@ Handler: TypeAlias = Callable[[Completion], None]
 def raise_error(completion: Completion) -> NoReturn:
     if completion.finish_reason == "abort":
         raise generation_error()(ABORT_ERROR)
-    if completion.stop_reason == NAN_ERROR:
-        raise generation_error()(NAN_ERROR)
+    if completion.stop_reason in (NAN_ERROR, CORRUPTION_ERROR):
+        raise generation_error()(completion.stop_reason)
     raise generation_error()()
 
 

@@ -1,4 +1,4 @@
-"""Makes sure that a caller sees the error of a request that a NaN or an abort has ended."""
+"""Makes sure that a caller sees the error of a request ended by a NaN, corruption or an abort."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -10,21 +10,33 @@ from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import entry_points
 from kvscrub.plugin.compat.entry_points import patch_class
 from kvscrub.plugin.frontend.errors import beam_search, clients, finish_reasons, pooling, responses
+from kvscrub.plugin.messages.checksums import CORRUPTION_ERROR
 from kvscrub.plugin.messages.nan import NAN_ERROR
 from kvscrub.plugin.patching import when_imported
 from kvscrub.plugin.workarounds.aborts import ABORT_ERROR
 
 
-class NanOutputError(KVScrubError, RuntimeError):
+class EndedRequestError(KVScrubError, RuntimeError):
+    """Stands for the output of a request that has no finish reason to show its failure."""
+
+    code: str
+
+
+class NanOutputError(EndedRequestError):
     code = "nan"
 
 
-class AbortedRequestError(KVScrubError, RuntimeError):
+class CorruptCacheError(EndedRequestError):
+    code = "corrupt"
+
+
+class AbortedRequestError(EndedRequestError):
     code = "aborted"
 
 
-_ERRORS: dict[object, type[NanOutputError | AbortedRequestError]] = {
+_ERRORS: dict[object, type[EndedRequestError]] = {
     NAN_ERROR: NanOutputError,
+    CORRUPTION_ERROR: CorruptCacheError,
     ABORT_ERROR: AbortedRequestError,
 }
 """By a request's `stop_reason`."""
@@ -74,7 +86,7 @@ def _patch_output_processor(module: ModuleType) -> None:
 
 
 def _with_error(
-    state: object, output: object, error: NanOutputError | AbortedRequestError, is_pooling: bool
+    state: object, output: object, error: EndedRequestError, is_pooling: bool
 ) -> object:
     """Return what to give a request's caller in place of its last output."""
     is_async = require(state, "queue") is not None
@@ -91,7 +103,7 @@ def _show_cause(error_class: type) -> None:
     """An `AsyncLLM` wraps the error in one with no message, which a server sends to its client."""
 
     def describe(original: Callable[[Exception], str], error: Exception) -> str:
-        is_ours = isinstance(error.__cause__, NanOutputError | AbortedRequestError)
+        is_ours = isinstance(error.__cause__, EndedRequestError)
         return str(error.__cause__) if is_ours else original(error)
 
     clients.wrap_method(error_class, "__str__", describe)

@@ -184,7 +184,7 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder:
         job = Job(engine_flags=flags + engine_flags, interpreted=False, scratch=folder)
-        describe = partial(describe_model, "dense", Path(folder))
+        describe = partial(describe_model, "1b", Path(folder))
         with running_engine(job, describe, partial(print, file=sys.stderr)) as llm:
             yield_to_transfer_threads(llm.llm_engine.engine_core.engine_core)
             rows = list(measure(llm, arguments.seconds))

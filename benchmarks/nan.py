@@ -140,7 +140,7 @@ def main() -> None:
     from kvscrub.bench.models import describe_model
 
     def describe(job: Job) -> dict[str, Any]:
-        options = describe_model("dense", Path(job["scratch"]), job)
+        options = describe_model("1b", Path(job["scratch"]), job)
         return options | {"hf_overrides": options["hf_overrides"] | {"vocab_size": VOCABULARY}}
 
     flags = [

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.engine.patches import PATCHES
+from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.worker.patches import run_as_stock
 
 
@@ -25,9 +26,18 @@ def step_until_idle(llm: Any) -> None:
 @contextmanager
 def as_stock_vllm(llm: Any) -> Iterator[None]:
     """No step may be in flight at either end. The front end's patches stay."""
-    patches = PATCHES.get(core_of(llm))
+    core = core_of(llm)
+    patches = PATCHES.get(core)
+    _forget_checksums(core)
     patches.uninstall()
     llm.collective_rpc(run_as_stock, args=(True,))
     yield
     llm.collective_rpc(run_as_stock, args=(False,))
     patches.install()
+    _forget_checksums(core)
+
+
+def _forget_checksums(core: Any) -> None:
+    """Stock vLLM reuses blocks unseen, after which their checksums would be false alarms."""
+    if checker := SCRUBBER.get(core).checker:
+        checker.forget_all()

@@ -18,7 +18,13 @@ _EXIT_FAILED = 2
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
 _BENCH_PARTS = ("blocks", "states", "set-up")
 _REPORT_PARTS = ("conformance", "check", "bench")
-_END_TO_END_FLAGS = {"--rounds": "rounds", "--seconds": "seconds", "--each-setting": "each_setting"}
+_SHAPES = ("8b", "1b", "hybrid")
+_END_TO_END_FLAGS = {
+    "--shapes": "shapes",
+    "--rounds": "rounds",
+    "--seconds": "seconds",
+    "--each-setting": "each_setting",
+}
 _MOST_ROUNDS = 100
 _MOST_SECONDS = 3600
 _MOST_MINUTES = 24 * 60
@@ -78,8 +84,14 @@ def _run(options: argparse.Namespace, engine_arguments: list[str]) -> int:
     if options.end_to_end:
         from kvscrub.commands.bench.throughput import run_throughput
 
+        shapes = options.shapes or _SHAPES[:1]
         return run_throughput(
-            engine_arguments, options.rounds, options.seconds, options.each_setting, options.json
+            engine_arguments,
+            shapes,
+            options.rounds,
+            options.seconds,
+            options.each_setting,
+            options.json,
         )
     from kvscrub.commands.bench.command import run_bench
 
@@ -139,7 +151,7 @@ def _parser() -> argparse.ArgumentParser:
         "bench",
         usage="kvscrub bench [--json] [--only PARTS] [--memory-gib GIB]\n"
         "       kvscrub bench --end-to-end [--json] [--each-setting] [--seconds N] [--rounds N]\n"
-        "                     [MODEL] [flags of vllm serve]",
+        "                     [--shapes SHAPES | MODEL] [flags of vllm serve]",
         help="time kvscrub beside vLLM's own zeroer, or an engine without and with it",
         description="Checks the bytes of each of kvscrub's calls, then times it beside its peers "
         "on this machine's device.",
@@ -203,8 +215,16 @@ def _add_bench_options(bench: argparse.ArgumentParser) -> None:
     bench.add_argument(
         "--end-to-end",
         action="store_true",
-        help="measure a real engine's tokens per second instead; without MODEL, those of a dense "
-        "and a hybrid model with random weights",
+        help="measure a real engine's tokens per second instead; without MODEL, those of a model "
+        "with random weights",
+    )
+    bench.add_argument(
+        "--shapes",
+        action="extend",
+        type=partial(_parts, _SHAPES),
+        metavar="SHAPES",
+        help=f"the random models to time: some of {', '.join(_SHAPES)}, with commas between "
+        "(default: 8b, which has 16 GB of weights)",
     )
     bench.add_argument(
         "--rounds",
@@ -221,8 +241,8 @@ def _add_bench_options(bench: argparse.ArgumentParser) -> None:
     bench.add_argument(
         "--each-setting",
         action="store_true",
-        help="time the defaults, free mode, NaN recovery, retention and strict mode in turn, "
-        "and not the settings in the environment",
+        help="time the defaults, and then a change of each setting in turn, and not the settings "
+        "in the environment",
     )
 
 

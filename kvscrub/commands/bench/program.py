@@ -1,9 +1,10 @@
 """What each engine of `kvscrub bench --end-to-end` runs.
 
-Its arguments are a folder that all the engines share, a kind of model, and the seconds for a load.
+Its arguments are a folder that all the engines share, a model's shape, and the seconds for a load.
 """
 
 import sys
+from collections import Counter
 from contextlib import nullcontext
 from functools import partial
 from operator import itemgetter
@@ -11,9 +12,9 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
-from kvscrub.bench.hooks import as_stock_vllm, step_until_idle
+from kvscrub.bench.hooks import as_stock_vllm, core_of, step_until_idle
 from kvscrub.bench.pairs import run_rounds
-from kvscrub.bench.requests import random_prompts, seconds_to_answer
+from kvscrub.bench.requests import Prompts, greedy, random_prompts, seconds_to_answer
 from kvscrub.commands.launcher import SIDES
 from kvscrub.harness.engine_process import Report, running_engine, serve
 from kvscrub.harness.job import Job
@@ -38,22 +39,26 @@ class Run(TypedDict):
     """By the name of the load."""
 
 
+HITS = "hits"
+"""The load whose prompts are in the prefix cache, all but their last token."""
 LOADS = {
     "one user": Load(requests=1, prompt_tokens=64, answer_tokens=48),
     "decode": Load(requests=128, prompt_tokens=64, answer_tokens=48),
     "prefill": Load(requests=8, prompt_tokens=2040, answer_tokens=1),
+    HITS: Load(requests=8, prompt_tokens=4001, answer_tokens=16),
 }
 INTERPRETED_LOADS = {
     "one user": Load(requests=1, prompt_tokens=4, answer_tokens=2),
     "decode": Load(requests=2, prompt_tokens=4, answer_tokens=2),
     "prefill": Load(requests=1, prompt_tokens=8, answer_tokens=1),
+    HITS: Load(requests=1, prompt_tokens=17, answer_tokens=2),
 }
 
 
-def run(folder: Path, kind: str, seconds: float, job: Job, report: Report) -> Run:
+def run(folder: Path, shape: str, seconds: float, job: Job, report: Report) -> Run:
     from kvscrub.bench.models import describe_model
 
-    with running_engine(job, partial(describe_model, kind, folder), report) as llm:
+    with running_engine(job, partial(describe_model, shape, folder), report) as llm:
         # A pipeline stage can have no cache.
         worker = max(status(llm), key=itemgetter("bytes_per_block"))
         if not worker["bytes_per_block"]:
@@ -61,41 +66,72 @@ def run(folder: Path, kind: str, seconds: float, job: Job, report: Report) -> Ru
             raise InvalidValueError(f"kvscrub has no cost to measure here, because {reason}")
         pairs = {}
         for name, load in (INTERPRETED_LOADS if job["interpreted"] else LOADS).items():
+            load, cached = _fit_to_model(llm, load), None
+            if name == HITS and not (cached := cache_prompts(llm, load)):
+                report(f"leaving out the load named {name}, because its prompts do not hit")
+                continue
             report(f"timing the load named {name}")
-            pairs[name] = _time_pairs(llm, load, seconds)
+            passes = {side: partial(time_pass, llm, load, side, cached) for side in SIDES}
+            pairs[name] = Pairs(load=load, tokens_per_s=run_rounds(passes, seconds))
         return Run(model=llm.llm_engine.model_config.model, pairs=pairs)
 
 
-def _time_pairs(llm: Any, wanted: Load, seconds: float) -> Pairs:
-    longest = llm.llm_engine.model_config.max_model_len - wanted["answer_tokens"]
-    load = wanted | {"prompt_tokens": min(wanted["prompt_tokens"], longest)}
-    passes = {side: partial(time_pass, llm, load, side) for side in SIDES}
-    return Pairs(load=load, tokens_per_s=run_rounds(passes, seconds))
+def _fit_to_model(llm: Any, load: Load) -> Load:
+    longest = llm.llm_engine.model_config.max_model_len - load["answer_tokens"]
+    return load | {"prompt_tokens": min(load["prompt_tokens"], longest)}
 
 
-def time_pass(llm: Any, load: Load, side: str) -> float:
-    """Return one pass's tokens per second. kvscrub must clear blocks on its own side only."""
-    cleared_before = _blocks_cleared(llm)
-    with as_stock_vllm(llm) if side == "stock" else nullcontext():
-        speed = _tokens_per_second(llm, load)
-        step_until_idle(llm)
-    cleared = _blocks_cleared(llm) - cleared_before
-    if bool(cleared) != (side == "kvscrub"):
-        raise KVScrubError(f"kvscrub cleared {cleared} blocks in a pass of the {side} side")
-    return speed
-
-
-def _tokens_per_second(llm: Any, load: Load) -> float:
-    """Count the answers' tokens, or the prompts' if an answer is one token."""
-    # New prompts for every pass, so that none hits the prefix cache.
+def cache_prompts(llm: Any, load: Load) -> Prompts | None:
+    """Return prompts that the prefix cache has, or None if it does not keep them all."""
     prompts = random_prompts(llm, load["requests"], load["prompt_tokens"])
-    seconds = seconds_to_answer(llm, prompts, load["answer_tokens"])
+    llm.generate(prompts, greedy(1), use_tqdm=False)
+    outputs = llm.generate(prompts, greedy(1), use_tqdm=False)
+    step_until_idle(llm)
+    return prompts if all(output.num_cached_tokens for output in outputs) else None
+
+
+def time_pass(llm: Any, load: Load, side: str, cached: Prompts | None = None) -> float:
+    """Return the answers' tokens per second, or the prompts' if an answer is one token."""
+    before = _count_work(llm)
+    with as_stock_vllm(llm) if side == "stock" else nullcontext():
+        if cached:
+            # The switch between the sides has dropped the checksums, and this takes them again.
+            llm.generate(cached, greedy(1), use_tqdm=False)
+            step_until_idle(llm)
+        prompts = cached or random_prompts(llm, load["requests"], load["prompt_tokens"])
+        seconds = seconds_to_answer(llm, prompts, load["answer_tokens"])
+        step_until_idle(llm)
+    _check_work(llm, load, side, _count_work(llm) - before, has_hits=bool(cached))
     counted = load["answer_tokens"] if load["answer_tokens"] > 1 else load["prompt_tokens"]
     return load["requests"] * counted / seconds
 
 
-def _blocks_cleared(llm: Any) -> int:
-    return sum(worker["blocks_cleared"] for worker in status(llm))
+def _count_work(llm: Any) -> Counter[str]:
+    """Count the blocks that are cleared, corrupt, and verified on each occasion."""
+    workers = status(llm)
+    return Counter(
+        workers[0]["verified_blocks"],
+        cleared=sum(worker["blocks_cleared"] for worker in workers),
+        corrupt=sum(workers[0]["corrupt_blocks"].values()),
+    )
+
+
+def _check_work(llm: Any, load: Load, side: str, work: Counter[str], has_hits: bool) -> None:
+    """kvscrub must do all of its work in its own passes, and none in the others."""
+    if side == "stock":
+        is_as_expected = not work
+    else:
+        expected = {"cleared"}
+        if status(llm)[0]["verify"] == "on":
+            # A block is verified only if it was full, and so had a checksum, in an earlier step.
+            fills_block = load["prompt_tokens"] >= core_of(llm).scheduler.block_size
+            expected |= {"finish"} if fills_block and load["answer_tokens"] > 2 else set()
+            expected |= {"hit"} if has_hits else set()
+        is_as_expected = expected <= work.keys() and not work["corrupt"]
+    if not is_as_expected:
+        raise KVScrubError(
+            f"kvscrub counted these blocks in a pass of the {side} side: {dict(work)}"
+        )
 
 
 if __name__ == "__main__":

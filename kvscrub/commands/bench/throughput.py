@@ -3,10 +3,11 @@
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kvscrub.adapters.errors import InvalidValueError
 from kvscrub.bench.pairs import share_of
 from kvscrub.commands.bench.program import Run
 from kvscrub.commands.bench.report import Throughput, Throughputs, render_throughputs
@@ -23,16 +24,25 @@ _SETTINGS_TO_COMPARE = {
     # Short enough for blocks to expire during the passes.
     "KVSCRUB_RETENTION": "1s",
     "KVSCRUB_STRICT": "on",
+    "KVSCRUB_VERIFY": "off",
+    "KVSCRUB_SCRUB_PERIOD": "off",
 }
 
 
 def run_throughput(
-    arguments: list[str], rounds: int | None, seconds: int | None, each_setting: bool, as_json: bool
+    arguments: list[str],
+    shapes: Sequence[str],
+    rounds: int | None,
+    seconds: int | None,
+    each_setting: bool,
+    as_json: bool,
 ) -> int:
     with launching_engines("bench", arguments) as launcher:
         # Interpreted passes say nothing of a real cost, so by default run the fewest.
         seconds = seconds or (0 if launcher.is_interpreted else _SECONDS_PER_LOAD)
-        results = list(_measure(launcher, _settings_to_time(each_setting), rounds or 1, seconds))
+        _refuse_unsupported(launcher, shapes)
+        all_settings = _settings_to_time(each_setting)
+        results = list(_measure(launcher, shapes, all_settings, rounds or 1, seconds))
 
     machine = describe_machine()
     if as_json:
@@ -52,35 +62,40 @@ def _settings_to_time(each_setting: bool) -> list[dict[str, str]]:
 
 
 def _measure(
-    launcher: EngineLauncher, all_settings: list[dict[str, str]], rounds: int, seconds: int
+    launcher: EngineLauncher,
+    shapes: Sequence[str],
+    all_settings: list[dict[str, str]],
+    rounds: int,
+    seconds: int,
 ) -> Iterator[Throughputs]:
     """Start one engine at a time, so that each is alone on the device."""
     started_at = time.monotonic()
 
-    def run_engine(kind: str, settings: dict[str, str]) -> Run:
+    def run_engine(shape: str, settings: dict[str, str]) -> Run:
         engine = launcher.describe_engine(
-            "kvscrub", "kvscrub.commands.bench.program", str(launcher.scratch), kind, str(seconds)
+            "kvscrub", "kvscrub.commands.bench.program", str(launcher.scratch), shape, str(seconds)
         )
         environment = engine.environment | dict.fromkeys(_SETTINGS_TO_COMPARE, "") | settings
         results = run_side_by_side([replace(engine, environment=environment)], started_at)
         run: Run = results[engine.name]
         return run
 
-    for kind in _kinds_of_model(launcher):
+    for shape in dict.fromkeys(shapes):
         for settings in all_settings:
-            runs = [run_engine(kind, settings) for _ in range(rounds)]
+            runs = [run_engine(shape, settings) for _ in range(rounds)]
             is_random = Path(runs[0]["model"]).is_relative_to(launcher.scratch)
-            model = f"{kind}, random weights" if is_random else runs[0]["model"]
+            model = f"{shape}, random weights" if is_random else runs[0]["model"]
             loads = {name: _summarize(runs, name) for name in runs[0]["pairs"]}
             yield Throughputs(model=model, settings=settings, loads=loads)
-        # The flags named a model, so there is no other kind to run.
+        # The flags named a model, so there is no other shape to run.
         if not is_random:
             return
 
 
-def _kinds_of_model(launcher: EngineLauncher) -> list[str]:
+def _refuse_unsupported(launcher: EngineLauncher, shapes: Sequence[str]) -> None:
     has_mamba2 = integration_for(launcher.device.type).tiny_hybrid().recurrent_layer == "Mamba2"
-    return ["dense", "hybrid"] if has_mamba2 else ["dense"]
+    if "hybrid" in shapes and not has_mamba2:
+        raise InvalidValueError("the hybrid shape has Mamba2 layers, which this device cannot run")
 
 
 def _summarize(runs: list[Run], load_name: str) -> Throughput:

@@ -1,6 +1,7 @@
 """The keys that programs read in kvscrub's results. A release may add keys, and may drop none."""
 
 CLEARED = {"blocks": int, "bytes": int}
+_BY_OCCASION = dict.fromkeys(["hit", "load", "scrub", "finish"], int)
 WORKER_STATUS = {
     "rank": int,
     "mode": str,
@@ -13,10 +14,14 @@ WORKER_STATUS = {
     "blocks_cleared": int,
     "bytes_cleared": int,
     "cleared_by_cause": dict.fromkeys(
-        ["allocate", "free", "reset", "nan", "forget", "retention"], CLEARED
+        ["allocate", "free", "reset", "nan", "corrupt", "forget", "retention"], CLEARED
     ),
     "on_nan": str,
     "nan_requests": {"recovered": int, "failed": int, "aborted": int, "cancelled": int},
+    "verify": str,
+    "verified_blocks": _BY_OCCASION,
+    "corrupt_blocks": _BY_OCCASION,
+    "unverified_loads": int,
     "pauses": list,
     "retention_seconds": float | None,
     "cached_blocks": int | None,
@@ -34,6 +39,8 @@ _FINDING = {"engine": int, "rank": int, "layers": [str], "blocks": [int], "reque
 AUDIT = {
     "free_with_data": [_FINDING],
     "non_finite": [_FINDING],
+    "corrupt": list,
+    "verified_blocks": int,
     "null_block": list,
     "unread_layers": list,
     "cached_blocks": int,
@@ -41,6 +48,7 @@ AUDIT = {
     "held_blocks": int,
 }
 EMPTY_AUDIT = {key: [] for key in AUDIT} | {
+    "verified_blocks": 0,
     "cached_blocks": 0,
     "oldest_cached_seconds": None,
     "held_blocks": 0,
@@ -56,6 +64,8 @@ INFO = _MACHINE | {
     "reason": str,
     "on_nan": str,
     "nan_recovery_off_because": str | None,
+    "verify": str,
+    "checksums": str,
     "strict": bool,
     "misspelt_names": list,
     "problems": list,
@@ -87,14 +97,18 @@ _CHECK_COLUMN = {
     "poison": _OUTCOME,
     "crash_under_poison": str | None,
     "nan_request": _OUTCOME,
+    "foreign_prefix": str | None,
+    "late_write": str | None,
     "nan_in_prefix": str | None,
     "crash_under_nan": str | None,
     "crash_after_nan": str | None,
     "features": {key: {"outcome": str, "detail": str} for key in _FEATURES},
     "not_measured": dict,
     "noise": float,
-    # Where nothing checks for NaN, there are no counts.
-    "workers": [WORKER_STATUS | {"nan_requests": dict}],
+    # A check that is off has no counts.
+    "workers": [
+        WORKER_STATUS | dict.fromkeys(["nan_requests", "verified_blocks", "corrupt_blocks"], dict)
+    ],
 }
 CHECK = {
     "clean": bool,
@@ -126,7 +140,7 @@ _THROUGHPUT = {
     "share_of_stock": float,
     "share_interval": [float],
 }
-_LOADS = dict.fromkeys(["one user", "decode", "prefill"], _THROUGHPUT)
+_LOADS = dict.fromkeys(["one user", "decode", "prefill", "hits"], _THROUGHPUT)
 BENCH_END_TO_END = _MACHINE | {
     "mode": str,
     "interpreted": bool,

@@ -53,6 +53,7 @@ FLAGS = {
         "--only",
         "--memory-gib",
         "--end-to-end",
+        "--shapes",
         "--rounds",
         "--seconds",
         "--each-setting",
@@ -67,6 +68,8 @@ SETTINGS = {
     "KVSCRUB_MODE": {"allocate", "free", "off"},
     "KVSCRUB_BACKEND": {"cuda", "rocm", "ascend-310p", "ascend", "torch"},
     "KVSCRUB_RETENTION": {"300", "90s", "5m", "1.5 h"},
+    "KVSCRUB_VERIFY": {"on", "off"},
+    "KVSCRUB_SCRUB_PERIOD": {"60", "10m", "off"},
     "KVSCRUB_DRAFT_GROUPS": {"auto", "on", "off"},
     "KVSCRUB_ASCEND_ATTENTION": {"auto", "all", "needed"},
 }

@@ -26,18 +26,18 @@ def step_until_idle(llm: Any) -> None:
 @contextmanager
 def as_stock_vllm(llm: Any) -> Iterator[None]:
     """No step may be in flight at either end. The front end's patches stay."""
-    core = core_of(llm)
-    patches = PATCHES.get(core)
-    _forget_checksums(core)
+    patches = PATCHES.get(core_of(llm))
+    # Stock vLLM reuses blocks unseen, after which their checksums would be false alarms.
+    forget_checksums(llm)
     patches.uninstall()
     llm.collective_rpc(run_as_stock, args=(True,))
     yield
     llm.collective_rpc(run_as_stock, args=(False,))
     patches.install()
-    _forget_checksums(core)
+    forget_checksums(llm)
 
 
-def _forget_checksums(core: Any) -> None:
-    """Stock vLLM reuses blocks unseen, after which their checksums would be false alarms."""
-    if checker := SCRUBBER.get(core).checker:
+def forget_checksums(llm: Any) -> None:
+    core = core_of(llm)
+    if SCRUBBER.is_set(core) and (checker := SCRUBBER.get(core).checker):
         checker.forget_all()

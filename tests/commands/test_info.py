@@ -108,3 +108,28 @@ def test_it_says_what_happens_to_a_nan(monkeypatch, info, variables, on_nan, row
     _, text, report = info()
     assert report["on_nan"] == on_nan
     assert f"On NaN    {row}\n" in text
+
+
+@pytest.mark.parametrize(
+    ("variables", "verify", "explanation"),
+    [
+        ({}, "background", "in the background; the torch back end checks hits"),
+        ({"KVSCRUB_SCRUB_PERIOD": "5m"}, "background", "in the background every 300 s;"),
+        ({"KVSCRUB_SCRUB_PERIOD": "off"}, "off", "KVSCRUB_SCRUB_PERIOD is off, and the torch"),
+        ({"KVSCRUB_VERIFY": "on"}, "on", "at hits, loads and finishes, and in the background"),
+        (
+            {"KVSCRUB_VERIFY": "on", "KVSCRUB_SCRUB_PERIOD": "off"},
+            "on",
+            "at hits, loads and finishes, but not",
+        ),
+        ({"KVSCRUB_VERIFY": "off"}, "off", "KVSCRUB_VERIFY is off"),
+        ({"KVSCRUB_MODE": "off"}, "off", "the mode is off"),
+        ({"VLLM_PLUGINS": "another"}, "off", "vLLM does not load the plugin"),
+    ],
+)
+def test_it_says_when_blocks_are_verified(monkeypatch, info, variables, verify, explanation):
+    for name, value in {"KVSCRUB_BACKEND": "torch", **variables}.items():
+        monkeypatch.setenv(name, value)
+    _, text, report = info()
+    assert report["verify"] == verify
+    assert f"Verify    {verify}: {explanation}" in text

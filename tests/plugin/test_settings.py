@@ -1,4 +1,5 @@
 import os
+from math import inf
 
 import pytest
 
@@ -32,9 +33,18 @@ def read(monkeypatch):
         ({"ON_NAN": " Recover\n"}, Settings(Mode.ALLOCATE, None, AUTO, is_on_nan_set=True)),
         ({"ON_NAN": " "}, Settings(Mode.ALLOCATE, None, AUTO, on_nan=OnNan.RECOVER)),
         ({"STRICT": " Yes\r"}, Settings(Mode.ALLOCATE, None, AUTO, strict=True)),
-        ({"STRICT": "1", "MODE": "off"}, Settings(Mode.OFF, on_nan=OnNan.OFF, strict=True)),
+        (
+            {"STRICT": "1", "MODE": "off"},
+            Settings(Mode.OFF, on_nan=OnNan.OFF, strict=True, verify=False),
+        ),
+        ({"VERIFY": " ", "SCRUB_PERIOD": ""}, Settings(Mode.ALLOCATE, None, AUTO)),
+        ({"VERIFY": " On\r"}, Settings(Mode.ALLOCATE, None, AUTO, verify=True)),
+        ({"VERIFY": "FALSE"}, Settings(Mode.ALLOCATE, None, AUTO, verify=False)),
         ({"STRICT": "False"}, Settings(Mode.ALLOCATE, None, AUTO)),
-        ({"MODE": "OFF", "BACKEND": "misspelt"}, Settings(Mode.OFF, None, on_nan=OnNan.OFF)),
+        (
+            {"MODE": "OFF", "BACKEND": "misspelt"},
+            Settings(Mode.OFF, None, on_nan=OnNan.OFF, verify=False),
+        ),
     ],
 )
 def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
@@ -47,6 +57,7 @@ def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
         ({"MODE": "0"}, "KVSCRUB_MODE='0' is not valid; use one of allocate, free, off"),
         ({"ON_NAN": "on"}, "KVSCRUB_ON_NAN='on' is not valid; use one of off, recover, abort"),
         ({"STRICT": "always"}, "KVSCRUB_STRICT='always' is not valid; use one of on, 1, true, yes"),
+        ({"VERIFY": "background"}, "KVSCRUB_VERIFY='background' is not valid; use one of on, 1"),
         ({"DRAFT_GROUPS": "1"}, "KVSCRUB_DRAFT_GROUPS='1' is not valid; use one of auto, on, off"),
         (
             {"BACKEND": "triton"},
@@ -93,6 +104,20 @@ def test_any_other_retention_is_refused(read, typed):
 
 
 @pytest.mark.parametrize(
+    ("typed", "seconds"),
+    {"60": 60, " 10 Min\r\n": 600, "1h30m": 5400, "off": inf, " OFF\n": inf, "0": inf}.items(),
+)
+def test_a_scrub_period_is_a_time_or_off(read, typed, seconds):
+    assert read(SCRUB_PERIOD=typed).scrub_seconds == seconds
+
+
+@pytest.mark.parametrize("typed", ["on", "0s", "-1", "1,5h", "inf", "never", "366d"])
+def test_any_other_scrub_period_is_refused(read, typed):
+    with pytest.raises(KVScrubError, match=rf"SCRUB_PERIOD='{typed}' is not valid.* 7d, or off"):
+        read(SCRUB_PERIOD=typed)
+
+
+@pytest.mark.parametrize(
     ("typed", "names"),
     [("", ()), (" , ", ()), ("a.B", ("a.B",)), (" a.b.Cd ,\n e.F,\r", ("a.b.Cd", "e.F"))],
 )
@@ -115,6 +140,8 @@ def test_anything_else_among_the_connectors_is_refused_with_an_example(read, typ
         ("kvscrub_strict", "KVSCRUB_STRICT"),
         ("KV_SCRUB_ON_NAN", "KVSCRUB_ON_NAN"),
         ("KVSCRUB_ADMINKEY", "KVSCRUB_ADMIN_KEY"),
+        ("KVSCRUB_PERIOD", "KVSCRUB_SCRUB_PERIOD"),
+        ("KVSCRUB_VERIFIY", "KVSCRUB_VERIFY"),
         ("KVSCRUB_MODE ", "KVSCRUB_MODE"),
         ("KVSCRUB_ATTENTION", ATTENTION),
     ],

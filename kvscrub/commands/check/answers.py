@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from kvscrub.adapters.errors import InvalidValueError
 
 Answer = tuple[tuple[int, float], ...]
 """Each greedy token with its log-probability, or each index of a pooled output with its value."""
+Verdict = Literal["right", "wrong", "NaN", "error"]
+"""What a request gets whose blocks were damaged."""
 Prompt = TypeVar("Prompt", bound=Hashable)
 
 ANSWER_TOKENS = 3
@@ -60,6 +62,20 @@ class AnswerComparer(Generic[Prompt]):
                 break
             self.take_reference(prompt)
         return True
+
+    def judge(self, prompt: Prompt, answer_on_damaged_cache: Callable[[], Answer]) -> Verdict:
+        answers: list[Answer] = []
+
+        def answer() -> Answer:
+            answers.append(answer_on_damaged_cache())
+            return answers[-1]
+
+        self.take_reference(prompt)
+        if not self.is_changed(prompt, answer):
+            return "right"
+        if is_finite(answers[0]):
+            return "wrong"
+        return "error" if answers[0] is ENDED_WITH_ERROR else "NaN"
 
 
 def distance(first: Answer, second: Answer) -> float:

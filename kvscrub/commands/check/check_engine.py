@@ -2,13 +2,15 @@
 
 import itertools
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from vllm import SamplingParams
 from vllm.platforms import current_platform
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
+from kvscrub.bench.hooks import forget_checksums
 from kvscrub.commands.check import worker_cache, worker_model
 from kvscrub.commands.check.answers import ANSWER_TOKENS, ENDED_WITH_ERROR, Answer, is_finite
 from kvscrub.commands.check.findings import Residue
@@ -73,6 +75,7 @@ class CheckEngine:
         self._set_aside: list[Any] = []
         self._new_ids: set[int] = set()
         self._received: dict[int, int] = {}
+        self._saved: Blocks = {}
         self._has_hit = False
         wrap(pool, "get_new_blocks", self._record_new_blocks)
         wrap(scheduler, "schedule", self._attach_received_blocks)
@@ -97,6 +100,36 @@ class CheckEngine:
     def poison_blocks(self, block_ids: Iterable[int]) -> None:
         for block_id in block_ids:
             self._fill(block_id, 1, poison=True)
+
+    def save_blocks(self, blocks: Blocks) -> None:
+        self._saved = blocks
+        self.llm.collective_rpc(worker_cache.save_blocks, args=(self._by_group(blocks),))
+
+    def write_saved_blocks(self, blocks: Blocks) -> bool:
+        """Give these blocks the bytes that were saved from them. Returns whether any had some."""
+        saved = dict(blocks.items() & self._saved.items())
+        self.llm.collective_rpc(worker_cache.write_saved_blocks, args=(self._by_group(saved),))
+        return bool(saved)
+
+    @contextmanager
+    def calling_after_tokens(self, tokens: int, call: Callable[[str], None]) -> Iterator[None]:
+        """Call once with the running request's id, between two steps, when it has these tokens."""
+        schedule, called = self.scheduler.schedule, set()
+
+        def call_then_schedule(*args: Any, **kwargs: Any) -> Any:
+            for request in self.scheduler.running:
+                if request.num_output_tokens >= tokens and request.request_id not in called:
+                    called.add(request.request_id)
+                    call(request.request_id)
+            return schedule(*args, **kwargs)
+
+        with replaced(self.scheduler, "schedule", call_then_schedule):
+            yield
+
+    def first_blocks_of(self, request_id: str) -> Blocks:
+        """Return the request's first block in each cache group that has not given it up."""
+        tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+        return {table[0]: group for group, table in enumerate(tables) if table and table[0]}
 
     def run_request(
         self,
@@ -173,10 +206,12 @@ class CheckEngine:
         self._set_aside = []
 
     def _fill(self, first: int, count: int, poison: bool) -> None:
+        """The bytes pass for what the model wrote, so that a NaN is left to NaN recovery."""
         if self.scheduler.get_kv_connector() is not None:
             # A store that is still running would save these bytes in place of its request's.
             self.step_until_idle()
         self.llm.collective_rpc(worker_cache.fill_blocks, args=(first, count, poison))
+        forget_checksums(self.llm)
 
     def _take_exposure(self) -> worker_cache.Exposure:
         return sum(self.llm.collective_rpc(worker_cache.take_exposure), worker_cache.Exposure())

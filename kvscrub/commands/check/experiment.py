@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from kvscrub.commands.check.answers import ENDED_WITH_ERROR, Answer, AnswerComparer, is_finite
+from kvscrub.commands.check.answers import Answer, AnswerComparer, Verdict
 from kvscrub.commands.check.check_engine import CheckEngine
 from kvscrub.commands.check.features import FeatureTrials
-from kvscrub.commands.check.findings import Findings, Outcome, PrefixAnswer, Residue
+from kvscrub.commands.check.findings import Findings, Outcome, Residue
+from kvscrub.commands.check.foreign_bytes import ForeignBytes
 from kvscrub.commands.check.prompts import Prompt, Prompts
 from kvscrub.commands.check.trial import (
     CRASHED,
@@ -58,6 +59,10 @@ class Experiment:
         workers = status(self._llm)
         features = FeatureTrials(self._engine, workers, self._report_progress)
         features.try_erasure(left_free)
+        self._report_progress("answering from blocks that hold another prompt's bytes")
+        foreign = ForeignBytes(self._engine, self._comparer.noise)
+        foreign_prefix = self._if_measurable("foreign_prefix", foreign.hit_cached_prefix)
+        late_write = self._if_measurable("late_write", foreign.write_late)
 
         # NaN comes last, because it can crash an engine. That is a finding, and not a failure.
         poisoned = self._unless_crashed("poison", self._measure_with_poison)
@@ -72,6 +77,8 @@ class Experiment:
             poison=poisoned,
             crash_under_poison=None if poisoned else self._crash,
             nan_request=after_nan,
+            foreign_prefix=foreign_prefix,
+            late_write=late_write,
             nan_in_prefix=nan_in_prefix,
             crash_under_nan=self._crash if self._is_running_own_nan else None,
             crash_after_nan=self._crash if poisoned and not self._is_running_own_nan else None,
@@ -81,14 +88,18 @@ class Experiment:
             workers=workers,
         )
 
-    def _unless_crashed(self, key: str, measure: Callable[[], Row]) -> Row | None:
+    def _if_measurable(self, key: str, measure: Callable[[], Row]) -> Row | None:
         """Return a row's result. If there is none, record why."""
+        try:
+            return measure()
+        except NotMeasuredError as reason:
+            self._not_measured[key] = str(reason)
+            return None
+
+    def _unless_crashed(self, key: str, measure: Callable[[], Row]) -> Row | None:
         if self._crash is None:
             try:
-                return measure()
-            except NotMeasuredError as reason:
-                self._not_measured[key] = str(reason)
-                return None
+                return self._if_measurable(key, measure)
             except Exception as error:
                 self._crash = describe_crash(error)
         self._not_measured[key] = CRASHED
@@ -155,7 +166,7 @@ class Experiment:
             )
         return outcome
 
-    def _hit_prefix_with_nan(self) -> PrefixAnswer:
+    def _hit_prefix_with_nan(self) -> Verdict:
         """Cache a prompt, poison its blocks, and send it again."""
         if self._why_no_hit:
             raise NotMeasuredError(self._why_no_hit)
@@ -163,7 +174,6 @@ class Experiment:
             raise NotMeasuredError(NO_NAN)
         self._report_progress("answering from a cached prefix that holds NaN")
         prompt = self._random_prompts.new(self._engine.shortest_prompt_that_hits)
-        answers = []
 
         def answer_from_poisoned_prefix() -> Answer:
             self._engine.zero_cache()
@@ -174,16 +184,10 @@ class Experiment:
             self._is_running_own_nan = False
             if not reply.has_hit:
                 raise NotMeasuredError(NO_HIT)
-            answers.append(reply.answer)
             return reply.answer
 
         self._engine.zero_null_block()
-        self._comparer.take_reference(prompt)
-        if not self._comparer.is_changed(prompt, answer_from_poisoned_prefix):
-            return "right"
-        if answers[-1] is ENDED_WITH_ERROR:
-            return "error"
-        return "wrong" if is_finite(answers[-1]) else "NaN"
+        return self._comparer.judge(prompt, answer_from_poisoned_prefix)
 
     def _each_prompt(self, label: str) -> Iterator[Prompt]:
         for number, prompt in enumerate(self._prompts, 1):

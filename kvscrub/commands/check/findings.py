@@ -2,6 +2,7 @@
 
 from typing import Literal, TypedDict
 
+from kvscrub.commands.check.answers import Verdict
 from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.settings import OnNan
 
@@ -22,10 +23,7 @@ class Residue(TypedDict):
     used_bytes: int
 
 
-PrefixAnswer = Literal["right", "wrong", "NaN", "error"]
-"""What a request gets that hits a cached prefix which holds NaN."""
-
-_PROMISED: dict[str, PrefixAnswer] = {OnNan.RECOVER.value: "right", OnNan.ABORT.value: "error"}
+_PROMISED: dict[str, Verdict] = {OnNan.RECOVER.value: "right", OnNan.ABORT.value: "error"}
 
 
 class Trial(TypedDict):
@@ -51,7 +49,11 @@ class Findings(TypedDict):
     crash_under_poison: str | None
     nan_request: Outcome | None
     """None after a crash, and if the check could not make this model compute a NaN."""
-    nan_in_prefix: PrefixAnswer | None
+    foreign_prefix: Verdict | None
+    """After a hit on blocks that hold another prompt's bytes. None if it was not measured."""
+    late_write: Verdict | None
+    """After such bytes landed in a running request's block. None if it was not measured."""
+    nan_in_prefix: Verdict | None
     """None after a crash, and if no request can hit a prefix that holds NaN."""
     crash_under_nan: str | None
     """From a NaN in a request's own tokens or prefix, which zeroing cannot prevent."""
@@ -91,6 +93,18 @@ def breaks_nan_handling(findings: Findings) -> bool:
     return promised is not None and not is_kept
 
 
+def breaks_checksums(findings: Findings) -> bool:
+    """Whether foreign bytes got past the checks of hits and finishes, where those are on."""
+    return findings["workers"][0]["verify"] == "on" and not (
+        findings["foreign_prefix"] in ("right", None)
+        and findings["late_write"] in ("right", "error", None)
+    )
+
+
+def has_used_foreign_bytes(findings: Findings) -> bool:
+    return "wrong" in (findings["foreign_prefix"], findings["late_write"])
+
+
 def is_clean(findings: Findings) -> bool:
     """Finding no stale byte counts only if kvscrub was enabled and requests received blocks."""
     return (
@@ -102,6 +116,7 @@ def is_clean(findings: Findings) -> bool:
         and not has_changed_answers(findings)
         and not failed_features(findings)
         and not breaks_nan_handling(findings)
+        and not breaks_checksums(findings)
     )
 
 

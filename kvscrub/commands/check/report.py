@@ -9,10 +9,12 @@ from kvscrub.commands.check.findings import (
     Outcome,
     Residue,
     all_outcomes,
+    breaks_checksums,
     breaks_nan_handling,
     failed_features,
     has_changed_answers,
     has_crashed,
+    has_used_foreign_bytes,
     is_clean,
     is_exposed,
     untested_releases,
@@ -35,6 +37,8 @@ _ROW_NAMES = {
     "earlier_traffic": "exposure after earlier traffic",
     "poison": "the poisoned cache",
     "nan_request": "the request that turned to NaN",
+    "foreign_prefix": "the cached prefix with another prompt's bytes",
+    "late_write": "the late write",
     "nan_in_prefix": "the cached prefix that holds NaN",
     "left_in_free_blocks": "the bytes in free blocks",
     "left_in_cached_blocks": "the bytes in cached blocks",
@@ -62,6 +66,9 @@ def render(
         "  after earlier traffic",
         "  with the unused blocks poisoned",
         "  after a request that turned to NaN",
+        "Answer from a block with another prompt's bytes",
+        "  in a cached prefix",
+        "  written late, while the request runs",
         "Answer from a cached prefix that holds NaN",
         "  which NaN recovery repairs",
         "Non-zero bytes that remain after a request ends",
@@ -78,7 +85,8 @@ def render(
         *_about_ignored(ignored_flags),
         *_about_not_measured(stock, kvscrub),
         *_about_nan_recovery(kvscrub),
-        f"Stock: {_damage(stock)}.",
+        *_about_checksums(kvscrub),
+        f"Stock: {_damage(stock)}{_about_foreign_bytes(stock)}.",
         f"kvscrub: {_verdict(kvscrub)}.",
     ]
     filled = (textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs)
@@ -112,6 +120,22 @@ def _about_nan_recovery(findings: Findings) -> Iterator[str]:
         yield f"NaN recovery is {off_because}."
 
 
+def _about_checksums(findings: Findings) -> Iterator[str]:
+    worker = findings["workers"][0]
+    if worker["verify"] == "background":
+        yield (
+            "Checksums are compared only in the background here, so a request can use a corrupt "
+            "block before it is found. KVSCRUB_VERIFY=on also compares them at hits and finishes."
+        )
+    elif worker["verify"] == "off" and (off_because := worker["details"].get("checksums")):
+        yield f"Checksums are {off_because}."
+
+
+def _about_foreign_bytes(findings: Findings) -> str:
+    is_wrong = has_used_foreign_bytes(findings)
+    return ". Another prompt's bytes gave a wrong answer, with no error" if is_wrong else ""
+
+
 def _cells(findings: Findings) -> list[str]:
     outcomes = all_outcomes(findings)
     missing = "engine crashed" if has_crashed(findings) else _NOT_MEASURED
@@ -121,6 +145,7 @@ def _cells(findings: Findings) -> list[str]:
     return [
         *("", *map(_bytes_cell, outcomes)),
         *("", *(_answers_cell(outcome) if outcome else missing for outcome in outcomes)),
+        *("", findings["foreign_prefix"] or _NOT_MEASURED, findings["late_write"] or _NOT_MEASURED),
         *("", findings["nan_in_prefix"] or missing),
         *("", *map(_residue_cell, residues)),
         *("", *(outcome.upper() if outcome == "failed" else outcome for outcome in trials)),
@@ -167,7 +192,8 @@ def _verdict(findings: Findings) -> str:
     worker = findings["workers"][0]
     if is_clean(findings):
         scope = " in the rows that were measured" if findings["not_measured"] else ""
-        return f"clean{scope}, with the {worker['backend']} back end{_about_nan_crash(findings)}"
+        unchecked = _about_nan_crash(findings) + _about_foreign_bytes(findings)
+        return f"clean{scope}, with the {worker['backend']} back end{unchecked}"
     if worker["limits"]:
         return f"NOT CLEAN. It does not protect this engine, because {'; '.join(worker['limits'])}"
     if not worker["protected"]:
@@ -185,5 +211,7 @@ def _causes(findings: Findings) -> Iterator[str]:
     if breaks_nan_handling(findings):
         setting = f"KVSCRUB_ON_NAN={findings['workers'][0]['on_nan']}"
         yield f"{setting} did not handle a NaN{_about_nan_crash(findings)}"
+    if breaks_checksums(findings):
+        yield "checksums did not handle a block with another prompt's bytes"
     for name, failure in failed_features(findings).items():
         yield f"the trial of {_ROW_NAMES[name]} failed: {failure}"

@@ -51,6 +51,10 @@ def why_no_prompt_hits(engine: CheckEngine, prompts: Prompts, length: int) -> st
     """Return why the prefix cache cannot serve a prompt of this length, if it cannot."""
     if not engine.config.cache_config.enable_prefix_caching:
         return "prefix caching is off"
+    return why_no_prompt_fits(prompts, length)
+
+
+def why_no_prompt_fits(prompts: Prompts, length: int) -> str | None:
     if length > prompts.longest:
         return f"it takes a prompt of {length:,} tokens, which --max-model-len does not allow"
     return None

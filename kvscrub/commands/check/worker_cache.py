@@ -72,6 +72,25 @@ def fill_blocks(worker: Any, first: int, count: int, poison: bool) -> None:
         adapter.write(blocks, bits.view(blocks.dtype).to(blocks.device))
 
 
+def save_blocks(worker: Any, ids_by_group: Sequence[list[int]]) -> None:
+    groups = adapter_for(worker.model_runner).cache_views()
+    worker.kvscrub_saved_blocks = {
+        block_id: [_blocks(view, block_id, 1).to("cpu", copy=True) for view in _views([group])]
+        for group, block_ids in zip(groups, ids_by_group, strict=False)
+        for block_id in block_ids
+    }
+
+
+@torch.inference_mode()
+def write_saved_blocks(worker: Any, ids_by_group: Sequence[list[int]]) -> None:
+    adapter = adapter_for(worker.model_runner)
+    for group, block_ids in zip(adapter.cache_views(), ids_by_group, strict=False):
+        for block_id in block_ids:
+            saved = worker.kvscrub_saved_blocks[block_id]
+            for view, values in zip(_views([group]), saved, strict=True):
+                adapter.write(_blocks(view, block_id, 1), values)
+
+
 def _count(groups: list[GroupViews], ids_by_group: Sequence[list[int]]) -> Exposure:
     total = Exposure()
     for group, block_ids in zip(groups, ids_by_group, strict=False):

@@ -19,9 +19,10 @@ _ACTION = "audit the cache"
 
 
 def audit(llm: object, *, cache_salt: Salt | None = None) -> Audit:
-    """Find the free blocks of a `vllm.LLM` that hold data, and the live ones with a NaN or an Inf.
+    """Find the free blocks of a `vllm.LLM` that hold data, and the live ones that are damaged.
 
-    It changes nothing. The engine takes no step meanwhile.
+    A block is damaged if it does not match its checksum, or holds a NaN or an infinity.
+    The audit changes nothing. The engine takes no step meanwhile.
 
     Args:
         cache_salt: Report only the blocks that a request with this salt was the last to receive.
@@ -46,15 +47,18 @@ def _merge(answers: Sequence[Audit | str], output_processor: OutputProcessor) ->
     """Join all engines' audits, with request ids as the caller gave them. Raises on a refusal."""
     audits = unless_refused(_ACTION, answers)
     non_finite = [finding for audit in audits for finding in audit["non_finite"]]
+    corrupt = [finding for audit in audits for finding in audit["corrupt"]]
     # Inside the engine, a request's id has a random suffix.
     states = output_processor.request_states
-    for finding in non_finite:
+    for finding in non_finite + corrupt:
         names = (states[i].external_req_id if i in states else i for i in finding["requests"])
         finding["requests"] = list(dict.fromkeys(names))
     ages = [age for audit in audits if (age := audit["oldest_cached_seconds"]) is not None]
     return Audit(
         free_with_data=[finding for audit in audits for finding in audit["free_with_data"]],
         non_finite=non_finite,
+        corrupt=corrupt,
+        verified_blocks=sum(audit["verified_blocks"] for audit in audits),
         null_block=[finding for audit in audits for finding in audit["null_block"]],
         unread_layers=list(dict.fromkeys(name for a in audits for name in a["unread_layers"])),
         cached_blocks=sum(audit["cached_blocks"] for audit in audits),

@@ -11,14 +11,18 @@ import torch
 
 from kvscrub.bench.pairs import share_of
 from kvscrub.commands.bench import program, throughput
-from kvscrub.commands.cli import main
+from kvscrub.commands.cli import _SHAPES, main
 from tests import public_keys
 from tests.engines import models, offloading, scenarios
 
 BENCH = [sys.executable, "-m", "kvscrub", "bench", "--end-to-end", "--json"]
 LOAD = program.Load(requests=1, prompt_tokens=17, answer_tokens=2)
 EVERY_SETTING = throughput._SETTINGS_TO_COMPARE
-EVERY_FEATURE = EVERY_SETTING | {"KVSCRUB_ON_NAN": "recover"}
+EVERY_FEATURE = EVERY_SETTING | {
+    "KVSCRUB_ON_NAN": "recover",
+    "KVSCRUB_VERIFY": "on",
+    "KVSCRUB_SCRUB_PERIOD": "1m",
+}
 
 
 @pytest.mark.slow
@@ -131,9 +135,13 @@ def run_the_made_up_model(kind, scratch, flags=()):
         return program.run(scratch, kind, 0, job, print)
 
 
-@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_the_shapes_have_the_sizes_that_they_are_named_for(cpu_host):
+    billions = {kind: cpu_host.run(count_parameters, kind) / 1e9 for kind in _SHAPES}
+    assert billions == pytest.approx({"8b": 8, "1b": 1, "hybrid": 1}, abs=0.2)
+
+
+@pytest.mark.parametrize("kind", ["8b", "hybrid"])
 def test_the_made_up_models(cpu_host, tmp_path, kind):
-    assert 0.9e9 < cpu_host.run(count_parameters, kind) < 1.2e9
     run = cpu_host.run(run_the_made_up_model, kind, tmp_path, ["--max-model-len=16"])
     pairs = run["pairs"]["short"]
     assert pairs["load"]["prompt_tokens"] == 15
@@ -142,7 +150,7 @@ def test_the_made_up_models(cpu_host, tmp_path, kind):
 
 def test_an_engine_without_kvscrub_is_not_a_measurement(cpu_host, tmp_path):
     with pytest.raises(Exception, match="kvscrub has no cost to measure here"):
-        cpu_host.run(run_the_made_up_model, "dense", tmp_path, environment={"KVSCRUB_MODE": "off"})
+        cpu_host.run(run_the_made_up_model, "1b", tmp_path, environment={"KVSCRUB_MODE": "off"})
 
 
 @pytest.fixture
@@ -168,8 +176,8 @@ def test_it_times_the_users_settings_and_pools_the_rounds(started, monkeypatch, 
     settings = {"KVSCRUB_MODE": "free", "KVSCRUB_STRICT": "on"}
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    assert main(["bench", "--end-to-end", "--rounds=2", "--seconds=5"]) == 0
-    assert started == [(kind, "5", settings) for kind in ("dense", "dense", "hybrid", "hybrid")]
+    assert main(["bench", "--end-to-end", "--rounds=2", "--seconds=5", "--shapes=1B,hybrid"]) == 0
+    assert started == [(kind, "5", settings) for kind in ("1b", "1b", "hybrid", "hybrid")]
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     heading = rows.index("hybrid, random weights: KVSCRUB_MODE=free KVSCRUB_STRICT=on")
     assert rows[heading + 1].startswith("one user, 1 x (17 + 2) tokens 200.0 ± ")
@@ -180,7 +188,9 @@ def test_each_setting_gets_an_engine_of_its_own(started, monkeypatch):
     monkeypatch.setenv("KVSCRUB_ON_NAN", "abort")
     assert main(["bench", "--end-to-end", "--each-setting"]) == 0
     alone = [{name: value} for name, value in EVERY_SETTING.items()]
-    assert [settings for *_, settings in started] == [{}, *alone] * 2
+    assert [(kind, settings) for kind, _, settings in started] == [
+        ("8b", one) for one in [{}, *alone]
+    ]
 
 
 def test_an_interval_narrows_with_more_pairs_and_ignores_an_outlier():

@@ -56,6 +56,8 @@ def test_from_a_wheel_with_no_model_and_no_accelerator(
         "allocate",
     ]
     assert [result[column]["nan_in_prefix"] for column in ("stock", "kvscrub")] == ["NaN", "right"]
+    for row, ours in [("foreign_prefix", "right"), ("late_write", "error")]:
+        assert (result["stock"][row], result["kvscrub"][row]) == ("wrong", ours)
     assert result["untested"] == result["kvscrub"]["workers"][0]["untested"]
     assert result["stock"]["not_measured"] == result["kvscrub"]["not_measured"] == {}
     assert result["kvscrub"]["left_in_cached_blocks"]["nonzero_bytes"] > 0
@@ -114,6 +116,8 @@ def test_a_pasted_line_with_a_pretrained_model_and_a_store(
     answer = json.loads(result.stdout)
     assert answer["ignored_flags"] == ["--api-key", "--kv-transfer-config", "--max-model-len"]
     assert answer["stock"]["poison"]["stale_bytes"] > 0
+    for row, ours in [("foreign_prefix", "right"), ("late_write", "error")]:
+        assert (answer["stock"][row], answer["kvscrub"][row]) == ("wrong", ours)
     assert "prompt 6 of 6" in result.stderr
     assert "s3cr3t" not in result.stdout + result.stderr
     assert not list(store.iterdir())

@@ -10,13 +10,18 @@ from kvscrub.commands.check.findings import Feature, is_clean
 from tests.engines import nans, scenarios
 from tests.engines.releases import RELEASE
 
+FOREIGN_ROWS = ("foreign_prefix", "late_write")
+
 
 def short_experiment(model, options, prepare_worker=id, features=()):
-    """Only the trials of `features` are run, since each takes as long as all the rest."""
+    """Only the trials and rows in `features` are run, since each takes as long as all the rest."""
     from kvscrub.commands.check import experiment
     from kvscrub.commands.check.features import FeatureTrials
 
-    try_feature = FeatureTrials._try
+    try_feature, try_row = FeatureTrials._try, experiment.Experiment._if_measurable
+
+    def try_row_if_chosen(self, key, measure):
+        return None if key in FOREIGN_ROWS and key not in features else try_row(self, key, measure)
 
     def try_if_chosen(trials, name, *arguments):
         if name in features:
@@ -26,6 +31,7 @@ def short_experiment(model, options, prepare_worker=id, features=()):
         patches.setattr(experiment, "_PROMPT_LENGTHS", (1,))
         patches.setattr(experiment, "_TRAFFIC_LENGTHS", (5, 2))
         patches.setattr(FeatureTrials, "_try", try_if_chosen)
+        patches.setattr(experiment.Experiment, "_if_measurable", try_row_if_chosen)
         # The check's own shim for this would outlast the test.
         patches.setattr(np, "nanargmax", np.argmax)
         llm.collective_rpc(prepare_worker)
@@ -96,6 +102,20 @@ def test_every_feature_that_is_on_by_default(cpu_host):
     assert findings["not_measured"] == {}
 
 
+@pytest.mark.parametrize(
+    ("settings", "verdicts"),
+    [
+        ({"KVSCRUB_ON_NAN": "off"}, ["right", "error"]),
+        ({"KVSCRUB_ON_NAN": "off", "KVSCRUB_VERIFY": "off"}, ["wrong", "wrong"]),
+    ],
+)
+def test_another_prompts_bytes(cpu_host, settings, verdicts):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults, id, FOREIGN_ROWS
+    findings = cpu_host.run(short_experiment, *arguments, environment=settings)
+    assert [findings[row] for row in FOREIGN_ROWS] == verdicts
+    assert is_clean(findings)
+
+
 def read_past_the_prompt(worker):
     """Like a kernel that masks by multiplying, the model now sees its block's unwritten slots."""
     *_, layer = worker.model_runner.compilation_config.static_forward_context.values()
@@ -148,14 +168,16 @@ def ignore_the_embedding(worker):
 def test_a_row_that_would_prove_nothing_says_why(cpu_host):
     options = cpu_host.engine_defaults | {"enable_prefix_caching": False}
     arguments = cpu_host.model("dense"), options, ignore_the_embedding
-    features = ["forget", "recovery", "failed_request"]
+    features = ["forget", "recovery", "failed_request", *FOREIGN_ROWS]
     findings = cpu_host.run(short_experiment, *arguments, features, environment=nans.RECOVER)
     assert findings["nan_request"] is findings["nan_in_prefix"] is None
     assert findings["crash_under_nan"] is None
+    assert findings["late_write"] == "error"
     assert "there was no prefix hit to lose" in findings["features"]["forget"]["detail"]
     assert findings["not_measured"] == {
         **dict.fromkeys(
-            ["left_in_cached_blocks", "nan_in_prefix", "recovery"], "prefix caching is off"
+            ["left_in_cached_blocks", "foreign_prefix", "nan_in_prefix", "recovery"],
+            "prefix caching is off",
         ),
         "nan_request": "a NaN in a token's embedding did not reach that request's output",
         "failed_request": "a NaN in a token's embedding did not make its request fail",

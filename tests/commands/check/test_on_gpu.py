@@ -25,6 +25,8 @@ def stock_column_of_clean_check(*arguments, **settings):
     result = json.loads(check.stdout)
     assert result["kvscrub"]["workers"][0]["backend"] == "cuda"
     assert result["kvscrub"]["nan_request"]["changed_answers"] == 0
+    for row, ours in [("foreign_prefix", "right"), ("late_write", "error")]:
+        assert (result["stock"][row], result["kvscrub"][row]) == ("wrong", ours)
     passed = ["forget", "reset", "audit"]
     if "KVSCRUB_ON_NAN" not in settings:
         assert result["kvscrub"]["nan_in_prefix"] == "right"

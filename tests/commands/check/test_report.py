@@ -11,6 +11,7 @@ def findings(protected=True, limits=(), crash=None, untested=(), nan=(), **traff
     worker = {"protected": protected, "limits": list(limits), "backend": "cuda"}
     worker["untested"], worker["details"] = list(untested), {}
     worker["on_nan"] = dict(nan).get("on_nan", "off")
+    worker["verify"] = dict(nan).get("verify", "off")
     return {
         "left_in_free_blocks": {"nonzero_bytes": 7, "used_bytes": 4096},
         "left_in_cached_blocks": {"nonzero_bytes": 9, "used_bytes": 1024},
@@ -18,6 +19,8 @@ def findings(protected=True, limits=(), crash=None, untested=(), nan=(), **traff
         "poison": None if crash else outcome,
         "crash_under_poison": crash,
         "nan_request": None if crash else outcome,
+        "foreign_prefix": "right",
+        "late_write": "error",
         "nan_in_prefix": None if crash else "NaN",
         "crash_under_nan": None,
         "crash_after_nan": None,
@@ -48,6 +51,28 @@ def test_the_rows_for_a_nan():
     assert "after a request that turned to NaN 3 of 6 0 of 6" in rows
     assert "which NaN recovery repairs NaN right" in rows
     assert rows[-1] == "kvscrub: clean, with the cuda back end."
+
+
+FOREIGN_BYTES_USED = {"foreign_prefix": "wrong", "late_write": "wrong"}
+
+
+def test_the_rows_for_another_prompts_bytes():
+    rows = rows_of(findings(nan=FOREIGN_BYTES_USED), findings(nan={"verify": "on"}))
+    assert "in a cached prefix wrong right" in rows
+    assert "written late, while the request runs wrong error" in rows
+    assert " ".join(rows).endswith("with no error. kvscrub: clean, with the cuda back end.")
+
+
+@pytest.mark.parametrize(
+    ("verify", "note"), [("background", "only in the background"), ("off", "are off, because")]
+)
+def test_a_wrong_answer_is_shown_and_explained_where_hits_are_not_verified(verify, note):
+    column = findings(nan=FOREIGN_BYTES_USED | {"verify": verify})
+    column["workers"][0]["details"]["checksums"] = "off, because KVSCRUB_VERIFY is off"
+    text = " ".join(rows_of(findings(), column))
+    assert note in text
+    assert text.endswith("back end. Another prompt's bytes gave a wrong answer, with no error.")
+    assert is_clean(column)
 
 
 def test_it_says_why_recovery_is_off():
@@ -126,6 +151,8 @@ def test_it_names_the_ignored_flags_and_a_connector_that_was_left_out(flag):
         (findings(nan={"on_nan": "recover", "nan_in_prefix": "error"}), "did not handle"),
         (findings(nan={"on_nan": "abort", **NAN_CRASHES}), "abort did not handle a NaN. Then"),
         (findings(nan={"crash_after_nan": "an assert"}), "that followed a NaN brought the engine"),
+        (findings(nan={"verify": "on", "foreign_prefix": "error"}), "Checksums did not handle"),
+        (findings(nan={"verify": "on", "late_write": "wrong"}), "Checksums did not handle"),
         (findings(received_bytes=0), "nothing is proved"),
         (findings(crash="an assert"), "brought the engine down (an assert)"),
         (findings(protected=False), "did not load the plugin"),

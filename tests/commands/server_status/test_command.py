@@ -21,6 +21,7 @@ kvscrub_blocks_cleared_total{cause="free",engine="0",rank="0"} 500.0
 kvscrub_blocks_cleared_created{cause="free",engine="0",rank="0"} 1.7e+09
 kvscrub_bytes_cleared_total{cause="free",engine="0",rank="0"} 3e+06
 kvscrub_nan_requests_total{outcome="recovered"} 1.0
+kvscrub_blocks_verified_total{when="hit"} 9.0
 """
 
 
@@ -42,17 +43,23 @@ def status(server, capsys):
 def test_it_reports_the_routes_answer(server, status):
     busy = PROTECTED | {"blocks_cleared": 1500, "bytes_cleared": 3000000}
     busy |= {"details": {"graph_guard": "on"}, "pauses": [{"holder": "reset", "seconds": 2.54}]}
+    busy |= {"verify": "on", "verified_blocks": {"hit": 90, "load": 0, "scrub": 7}}
+    busy |= {"corrupt_blocks": {"hit": 1, "load": 0}, "unverified_loads": 3}
     workers = [busy, OFF | {"limits": ["a second pool"], "nan_requests": {"recovered": 2}}]
     server.answers[ROUTE] = {"workers": workers}
     assert status() == (
         1,
         f"Server    http://{server.address}\n"
         "Source    routes\n"
-        "Worker    rank 0: protected, mode free, back end cuda, "
+        "Worker    rank 0: protected, mode free, back end cuda, verify on, "
         "1,500 blocks cleared, 3,000,000 bytes cleared\n"
         "            graph_guard: on\n"
         "            paused by reset for 2.5 s\n"
-        "Worker    rank 1: NOT protected, mode off, 0 blocks cleared, 0 bytes cleared\n"
+        "            blocks verified: 90 hit, 7 scrub\n"
+        "            CORRUPT blocks found: 1 hit\n"
+        "            loads that could not be verified: 3\n"
+        "Worker    rank 1: NOT protected, mode off, verify off, "
+        "0 blocks cleared, 0 bytes cleared\n"
         "            limit: a second pool\n"
         "            requests that met a NaN: 2 recovered\n"
         "Result    NOT protected: only 1 of 2 workers report protection\n",

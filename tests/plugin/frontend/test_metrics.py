@@ -39,3 +39,20 @@ def test_the_nan_counters_leave_when_any_worker_stops_checking():
     exporter.export({0: [checking, status_when_off(1)]})
     assert recovered() is None
     exporter.export({})
+
+
+def test_checksums_are_counted_once_for_each_engine_that_has_them():
+    def totals():
+        names = "kvscrub_blocks_verified_total", "kvscrub_corrupt_blocks_total"
+        by_occasion = [REGISTRY.get_sample_value(name, {"when": "load"}) for name in names]
+        return [*by_occasion, REGISTRY.get_sample_value("kvscrub_unverified_loads_total")]
+
+    exporter = Exporter()
+    exporter.export({0: [status_when_off(0)]})
+    assert totals() == [None] * 3
+    counts = {"verified_blocks": {"load": 7}, "corrupt_blocks": {"load": 2}, "unverified_loads": 1}
+    ranks = [status_when_off(rank) | {"verify": "on", **counts} for rank in range(2)]
+    for _ in range(2):
+        exporter.export({0: ranks, 1: ranks, 2: [status_when_off(0)]})
+        assert totals() == [14, 4, 2]
+    exporter.export({})

@@ -64,14 +64,17 @@ def run(folder: Path, shape: str, seconds: float, job: Job, report: Report) -> R
         if not worker["bytes_per_block"]:
             reason = "; ".join(worker["limits"]) or "it has no block to clear"
             raise InvalidValueError(f"kvscrub has no cost to measure here, because {reason}")
-        pairs = {}
-        for name, load in (INTERPRETED_LOADS if job["interpreted"] else LOADS).items():
-            load, cached = _fit_to_model(llm, load), None
-            if name == HITS and not (cached := cache_prompts(llm, load)):
+        wanted = INTERPRETED_LOADS if job["interpreted"] else LOADS
+        loads = {name: _fit_to_model(llm, load) for name, load in wanted.items()}
+        cached, pairs = _cache_prompts(llm, loads[HITS]), {}
+        for name, load in loads.items():
+            if name == HITS and not cached:
                 report(f"leaving out the load named {name}, because its prompts do not hit")
                 continue
             report(f"timing the load named {name}")
-            passes = {side: partial(time_pass, llm, load, side, cached) for side in SIDES}
+            passes = {
+                side: partial(time_pass, llm, load, side, cached, name == HITS) for side in SIDES
+            }
             pairs[name] = Pairs(load=load, tokens_per_s=run_rounds(passes, seconds))
         return Run(model=llm.llm_engine.model_config.model, pairs=pairs)
 
@@ -81,7 +84,7 @@ def _fit_to_model(llm: Any, load: Load) -> Load:
     return load | {"prompt_tokens": min(load["prompt_tokens"], longest)}
 
 
-def cache_prompts(llm: Any, load: Load) -> Prompts | None:
+def _cache_prompts(llm: Any, load: Load) -> Prompts | None:
     """Return prompts that the prefix cache has, or None if it does not keep them all."""
     prompts = random_prompts(llm, load["requests"], load["prompt_tokens"])
     llm.generate(prompts, greedy(1), use_tqdm=False)
@@ -90,18 +93,22 @@ def cache_prompts(llm: Any, load: Load) -> Prompts | None:
     return prompts if all(output.num_cached_tokens for output in outputs) else None
 
 
-def time_pass(llm: Any, load: Load, side: str, cached: Prompts | None = None) -> float:
+def time_pass(
+    llm: Any, load: Load, side: str, cached: Prompts | None = None, has_hits: bool = False
+) -> float:
     """Return the answers' tokens per second, or the prompts' if an answer is one token."""
     before = _count_work(llm)
     with as_stock_vllm(llm) if side == "stock" else nullcontext():
         if cached:
-            # The switch between the sides has dropped the checksums, and this takes them again.
+            # The switch between the sides drops all checksums. Take these again in every load,
+            # so that the background check has as much to read as its share of time allows.
             llm.generate(cached, greedy(1), use_tqdm=False)
             step_until_idle(llm)
-        prompts = cached or random_prompts(llm, load["requests"], load["prompt_tokens"])
+        new_prompts = partial(random_prompts, llm, load["requests"], load["prompt_tokens"])
+        prompts = cached if cached and has_hits else new_prompts()
         seconds = seconds_to_answer(llm, prompts, load["answer_tokens"])
         step_until_idle(llm)
-    _check_work(llm, load, side, _count_work(llm) - before, has_hits=bool(cached))
+    _check_work(llm, load, side, _count_work(llm) - before, has_hits)
     counted = load["answer_tokens"] if load["answer_tokens"] > 1 else load["prompt_tokens"]
     return load["requests"] * counted / seconds
 

@@ -131,7 +131,9 @@ def run_the_made_up_model(kind, scratch, flags=()):
     job = {"engine_flags": list(flags), "interpreted": True, "scratch": str(scratch)}
     with pytest.MonkeyPatch.context() as patches:
         patches.setenv("VLLM_CACHE_ROOT", "")
-        patches.setattr(program, "INTERPRETED_LOADS", {"short": LOAD | {"answer_tokens": 1}})
+        patches.setattr(
+            program, "INTERPRETED_LOADS", {"short": LOAD | {"answer_tokens": 1}, "hits": LOAD}
+        )
         return program.run(scratch, kind, 0, job, print)
 
 
@@ -143,6 +145,7 @@ def test_the_shapes_have_the_sizes_that_they_are_named_for(cpu_host):
 @pytest.mark.parametrize("kind", ["8b", "hybrid"])
 def test_the_made_up_models(cpu_host, tmp_path, kind):
     run = cpu_host.run(run_the_made_up_model, kind, tmp_path, ["--max-model-len=16"])
+    assert "hits" not in run["pairs"], "so short a prompt fills no block"
     pairs = run["pairs"]["short"]
     assert pairs["load"]["prompt_tokens"] == 15
     assert [set(pair) for pair in pairs["tokens_per_s"]] == [{"stock", "kvscrub"}] * 3

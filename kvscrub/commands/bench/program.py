@@ -80,7 +80,7 @@ def run(folder: Path, shape: str, seconds: float, job: Job, report: Report) -> R
 
 
 def _fit_to_model(llm: Any, load: Load) -> Load:
-    longest = llm.llm_engine.model_config.max_model_len - load["answer_tokens"]
+    longest: int = llm.llm_engine.model_config.max_model_len - load["answer_tokens"]
     return load | {"prompt_tokens": min(load["prompt_tokens"], longest)}
 
 
@@ -116,11 +116,10 @@ def time_pass(
 def _count_work(llm: Any) -> Counter[str]:
     """Count the blocks that are cleared, corrupt, and verified on each occasion."""
     workers = status(llm)
-    return Counter(
-        workers[0]["verified_blocks"],
-        cleared=sum(worker["blocks_cleared"] for worker in workers),
-        corrupt=sum(workers[0]["corrupt_blocks"].values()),
-    )
+    counts = Counter(workers[0]["verified_blocks"])
+    counts["corrupt"] = sum(workers[0]["corrupt_blocks"].values())
+    counts["cleared"] = sum(worker["blocks_cleared"] for worker in workers)
+    return counts
 
 
 def _check_work(llm: Any, load: Load, side: str, work: Counter[str], has_hits: bool) -> None:

@@ -1,7 +1,7 @@
 """What kvscrub costs the engine core's thread: in each step, and in its two largest bursts of work.
 
 The engine, the scheduler, the cache and the calls to the worker are real. The worker answers each
-step at once and runs no model, so this needs no GPU.
+step and each read of blocks at once, and runs no model, so this needs no GPU.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 import kvscrub
@@ -29,15 +30,15 @@ from kvscrub.harness.engine_process import running_engine
 from kvscrub.harness.interpreter import interpreter_environment
 from kvscrub.harness.isolation import local_environment
 from kvscrub.harness.job import Job
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.checksums import Readings
 
 BLOCK_TOKENS, STEPS_PER_PASS, SECONDS_PER_ROW = 16, 96, 5
 SETTINGS = {
     "default": {},
-    "`KVSCRUB_ON_NAN=off`": {"KVSCRUB_ON_NAN": "off"},
-    "`KVSCRUB_ON_NAN=off KVSCRUB_RETENTION=1h`": {
-        "KVSCRUB_ON_NAN": "off",
-        "KVSCRUB_RETENTION": "1h",
-    },
+    "`KVSCRUB_VERIFY=off`": {"KVSCRUB_VERIFY": "off"},
+    "`KVSCRUB_VERIFY=off KVSCRUB_ON_NAN=off`": {"KVSCRUB_VERIFY": "off", "KVSCRUB_ON_NAN": "off"},
+    "`KVSCRUB_RETENTION=1h`": {"KVSCRUB_RETENTION": "1h"},
 }
 SHARED_TOKENS, SHARING_REQUESTS = 8192, 4096
 EXPIRING_BLOCKS, RETENTION_SECONDS, BLOCKS_PER_PROMPT = 500_000, 60, 500
@@ -53,7 +54,9 @@ class Engine:
         self.pool = self.core.scheduler.kv_cache_manager.block_pool
         self.gives_nan = False
         self._step: Any = None
-        worker = self.core.model_executor.driver_worker.worker
+        wrapper = self.core.model_executor.driver_worker
+        setattr(wrapper, worker_calls.read_blocks.method, self._read_blocks)
+        worker = wrapper.worker
         worker.execute_model, worker.sample_tokens = self._execute, self._sample
         self.layers = worker.vllm_config.compilation_config.static_forward_context.values()
 
@@ -79,6 +82,10 @@ class Engine:
     def _execute(self, step: Any) -> Any:
         self._step = step
         return None if step.total_num_scheduled_tokens else self._sample(None)
+
+    def _read_blocks(self, blocks_by_group: dict[int, Any], is_queued: bool) -> Readings:
+        count = sum(map(len, blocks_by_group.values()))
+        return Readings(np.ones(count, np.int64), np.zeros(count, np.bool_), 0, 0)
 
     def _sample(self, grammar: object) -> Any:
         from vllm.v1.outputs import ModelRunnerOutput
@@ -228,6 +235,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(local_environment(interpreter_environment({}, Path(scratch))))
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", KVSCRUB_BACKEND="torch")
+        # As with the back ends for GPUs, where that is the default.
+        os.environ["KVSCRUB_VERIFY"] = "on"
         sys.path.append(os.environ["PYTHONPATH"])
         print(*MEASUREMENTS[arguments.measurement](), sep="\n")
 

@@ -51,7 +51,7 @@ INTERPRETED_LOADS = {
     "one user": Load(requests=1, prompt_tokens=4, answer_tokens=2),
     "decode": Load(requests=2, prompt_tokens=4, answer_tokens=2),
     "prefill": Load(requests=1, prompt_tokens=8, answer_tokens=1),
-    HITS: Load(requests=1, prompt_tokens=17, answer_tokens=2),
+    HITS: Load(requests=1, prompt_tokens=17, answer_tokens=3),
 }
 
 

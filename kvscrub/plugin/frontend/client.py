@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
+import uuid
 from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
 from typing import ParamSpec, TypeVar, cast
 
 from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
@@ -53,6 +55,25 @@ def call_engine(llm: LLMEngine, call: EngineCall[P, R], /, *args: P.args, **kwar
     if call_utility := probes.CALL_UTILITY.read(llm.engine_core):
         return cast(R, call_utility(call.method, *args))
     return cast(R, require(llm.engine_core, f"engine_core.{call.method}")(*args))
+
+
+def send_engine_call(
+    llm: LLMEngine, call: EngineCall[P, R], /, *args: P.args, **kwargs: P.kwargs
+) -> Future[R]:
+    """As `call_engine`, but do not wait for an engine core that is in another process."""
+    from vllm.v1.engine import EngineCoreRequestType
+
+    client, answer = llm.engine_core, Future[R]()
+    if probes.CALL_UTILITY.exists_on(client):
+        # This is vLLM's `call_utility`, without its wait for the result.
+        call_id = uuid.uuid4().int >> 64
+        require(client, "utility_results")[call_id] = answer
+        require(client, "_send_input")(
+            EngineCoreRequestType.UTILITY, (0, call_id, call.method, args)
+        )
+    else:
+        answer.set_result(call_engine(llm, call, *args, **kwargs))
+    return answer
 
 
 async def call_all_engines(

@@ -35,6 +35,14 @@ class Poller:
         """Whether the engines are alive and answer, and every worker was protected when asked."""
         return self._was_protected and self._live_llm() is not None
 
+    @property
+    def may_check_finishes(self) -> bool:
+        """False once it is known that no engine checks a request's blocks when it ends."""
+        watches = self._watches.values()
+        return not self.has_polled.is_set() or any(
+            one.workers[0]["verify"] == "on" for one in watches
+        )
+
     def workers_if_silent(self, rank: int) -> list[WorkerStatus] | None:
         """Return the last status of an engine that has stopped answering, as unprotected."""
         watch = self._watches.get(rank)

@@ -8,6 +8,7 @@
 | `finish_reasons` | Completions, chat and token generation, before vLLM 0.33                 |
 | `beam_search`    | `LLM.beam_search`, and a server's beam search                            |
 | `series`         | A beam search or a response that has no request in the engine just now   |
+| `stop_strings`   | A request that a stop string ends, before the engine has checked it      |
 | `pooling`        | `LLM.encode`, `embed`, `classify` and `score`                            |
 | `aborted`        | An `LLM` or an `LLMEngine` whose requests a forget or a reset has ended  |
 """

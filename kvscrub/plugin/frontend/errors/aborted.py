@@ -39,13 +39,17 @@ def abort_with_outputs(engine: LLMEngine, request_ids: Sequence[str]) -> None:
     aborted = [states[request_id] for request_id in request_ids if request_id in states]
     if not aborted:
         return
-    _patch_readers(type(engine))
     parents = {require(state, "parent_req") for state in aborted} - {None}
     outputs = [output for state in aborted if (output := _last_output(state))]
     # vLLM keeps a request with `n > 1` whose completions were aborted by their own ids.
     ended_parents = [parent.request_id for parent in parents if not parent.child_requests]
-    _UNREAD.set(engine, _take_unread(engine) + outputs)
+    keep_for_next_step(engine, outputs)
     engine.abort_request([*request_ids, *ended_parents], internal=True)
+
+
+def keep_for_next_step(engine: LLMEngine, outputs: Sequence[_Output]) -> None:
+    _patch_readers(type(engine))
+    _UNREAD.set(engine, [*_take_unread(engine), *outputs])
 
 
 def _last_output(state: object) -> _Output | None:

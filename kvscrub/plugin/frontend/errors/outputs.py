@@ -9,7 +9,14 @@ from kvscrub.adapters.errors import KVScrubError
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import entry_points
 from kvscrub.plugin.compat.entry_points import patch_class
-from kvscrub.plugin.frontend.errors import beam_search, clients, finish_reasons, pooling, responses
+from kvscrub.plugin.frontend.errors import (
+    beam_search,
+    clients,
+    finish_reasons,
+    pooling,
+    responses,
+    stop_strings,
+)
 from kvscrub.plugin.messages.checksums import CORRUPTION_ERROR
 from kvscrub.plugin.messages.nan import NAN_ERROR
 from kvscrub.plugin.patching import when_imported
@@ -44,6 +51,7 @@ _ERRORS: dict[object, type[EndedRequestError]] = {
 
 def show_errors_to_callers() -> None:
     when_imported("vllm.v1.engine.output_processor", _patch_output_processor)
+    stop_strings.check_before_stop_strings()
     patch_class(entry_points.ENGINE_GENERATE_ERROR, _show_cause)
     patch_class(entry_points.RESPONSES, responses.report_failures)
     patch_class(entry_points.ANTHROPIC, clients.check_outputs_and_raise_in_streams)

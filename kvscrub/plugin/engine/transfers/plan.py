@@ -50,6 +50,12 @@ class ConnectorPlan:
         self.with_untracked_transfers = self.with_untracked_stores + self.with_unordered_loads
         """Members that may be using any free block, with no way for kvscrub to ask or flush."""
         self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
+        self.with_exact_loads = [one for one, its in self._known if its.returns_exact_bytes]
+        """Members whose loads can be compared with the checksums of what this engine computed."""
+        self.with_loads_over_hits = [
+            one for one, its in self._known if its.loads_over_hits and one in self.without_multi
+        ]
+        """Members whose loads may also write to blocks that the request hit locally."""
         self.leases = [(member, its.lease) for member, its in self._known if its.lease]
         self.with_lossy_flush = {
             member: can_cancel

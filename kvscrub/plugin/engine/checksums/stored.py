@@ -1,0 +1,131 @@
+"""Remembers the checksums of computed blocks, to compare with what a KV connector loads."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from kvscrub.plugin.messages.checksums import Checksums
+
+Keys: TypeAlias = npt.NDArray[np.uint64]
+_Integers: TypeAlias = npt.NDArray[np.int64]
+_Mask: TypeAlias = npt.NDArray[np.bool_]
+
+CAPACITY = 10_000_000
+MOST_COPIES = 8
+"""A key with this many different copies gets no more, so that no search becomes long."""
+
+_GROUP_STRIDE = 0x9E3779B97F4A7C15
+
+
+def keys_of(block_hashes: Iterable[bytes], group: int) -> Keys:
+    """Return the keys of the blocks that have these hashes in one cache group."""
+    starts = np.frombuffer(b"".join([one[:8] for one in block_hashes]), np.uint64)
+    return starts ^ np.uint64(group * _GROUP_STRIDE % 2**64)
+
+
+class _Copies(NamedTuple):
+    """The remembered copies of some keys, with the newest copy of each key first."""
+
+    indices: _Integers
+    """Which of the keys each one belongs to."""
+    rows: _Integers
+
+
+class StoredChecksums:
+    """The checksums of the last `capacity` different copies of blocks that the engine computed.
+
+    A hash that is computed twice can have two sets of bytes, by rounding, and a connector may keep
+    either. So a load is sound if it equals any copy, and it is unknown if a copy is missing.
+
+    The copies are numbered, and lie in a ring. Each links to the previous one in its hash bucket,
+    so the oldest end of a chain lapses as the ring turns, and nothing is ever rehashed. The system
+    supplies the ring's pages as they are first written. A full one takes 17 bytes for each copy,
+    8 more for each rank, and 34 MB for the buckets.
+    """
+
+    def __init__(self, num_ranks: int, capacity: int = CAPACITY) -> None:
+        self._capacity = capacity
+        self._keys = np.zeros(capacity, np.uint64)
+        self._checksums = np.zeros((capacity, num_ranks), np.int64)
+        self._ordinals = np.zeros(capacity, np.uint8)
+        """1 for a key's first copy, 2 for its second, and so on."""
+        self._previous = np.zeros(capacity, np.int64)
+        self._newest_in_bucket = np.zeros(1 << (capacity // 4).bit_length(), np.int64)
+        self._oldest = self._next = 1
+
+    def add(self, keys: Keys, checksums: Checksums) -> None:
+        """Remember a copy of each key. `checksums` has a row for each, with a sum for each rank."""
+        while len(keys):
+            copies = self._copies_of(keys)
+            ordinals = self._num_taken(copies, len(keys)) + 1
+            is_new = ordinals <= MOST_COPIES
+            is_new[copies.indices[~self._differences(copies, checksums).any(axis=1)]] = False
+            new = is_new.nonzero()[0]
+            # A bucket takes one copy at a time, so the others wait for the next round.
+            now = new[np.unique(self._buckets(keys[new]), return_index=True)[1]][: self._capacity]
+            self._append(keys[now], checksums[now], ordinals[now])
+            is_new[now] = False
+            keys, checksums = keys[is_new], checksums[is_new]
+
+    def compare(self, keys: Keys, checksums: Checksums) -> tuple[_Mask, _Integers]:
+        """Return whether each block can be judged, and a rank in which it differs, or else -1."""
+        copies = self._copies_of(keys)
+        num_taken = self._num_taken(copies, len(keys))
+        num_kept = np.bincount(copies.indices, minlength=len(keys))
+        is_known = (num_kept > 0) & (num_kept == num_taken) & (num_taken < MOST_COPIES)
+        differences = self._differences(copies, checksums)
+        # The copy that differs in the fewest ranks is the one that the connector kept.
+        by_distance = np.argsort(differences.sum(axis=1), kind="stable")
+        indices, firsts = np.unique(copies.indices[by_distance], return_index=True)
+        nearest = differences[by_distance[firsts]]
+        differing_rank = np.full(len(keys), -1)
+        differing_rank[indices] = np.where(nearest.any(axis=1), nearest.argmax(axis=1), -1)
+        is_known[indices] |= differing_rank[indices] < 0
+        differing_rank[~is_known] = -1
+        return is_known, differing_rank
+
+    def has_checksum(self, row: Checksums) -> bool:
+        """Whether any copy has exactly these sums. This reads the whole table."""
+        rows = (self._checksums[: self._next, 0] == row[0]).nonzero()[0]
+        rows = rows[(rows - self._oldest) % self._capacity < self._next - self._oldest]
+        return bool((self._checksums[rows] == row).all(axis=1).any())
+
+    def clear(self) -> None:
+        self._oldest = self._next
+
+    def _buckets(self, keys: Keys) -> _Integers:
+        return keys.view(np.int64) & (len(self._newest_in_bucket) - 1)
+
+    def _copies_of(self, keys: Keys) -> _Copies:
+        """Walk the chains of all the keys' buckets together."""
+        numbers = self._newest_in_bucket[self._buckets(keys)]
+        indices = np.arange(len(keys))
+        all_indices, all_rows = [indices[:0]], [indices[:0]]
+        while len(alive := (numbers >= self._oldest).nonzero()[0]):
+            indices, rows = indices[alive], numbers[alive] % self._capacity
+            all_indices.append(indices)
+            all_rows.append(rows)
+            numbers = self._previous[rows]
+        indices, rows = np.concatenate(all_indices), np.concatenate(all_rows)
+        is_copy = self._keys[rows] == keys[indices]
+        return _Copies(indices[is_copy], rows[is_copy])
+
+    def _num_taken(self, copies: _Copies, num_keys: int) -> npt.NDArray[np.uint8]:
+        """Count each key's copies, including those that the ring has since dropped."""
+        counts = np.zeros(num_keys, np.uint8)
+        np.maximum.at(counts, copies.indices, self._ordinals[copies.rows])
+        return counts
+
+    def _differences(self, copies: _Copies, checksums: Checksums) -> _Mask:
+        return np.not_equal(self._checksums[copies.rows], checksums[copies.indices])
+
+    def _append(self, keys: Keys, checksums: Checksums, ordinals: npt.NDArray[np.uint8]) -> None:
+        numbers = np.arange(self._next, self._next + len(keys))
+        rows, buckets = numbers % self._capacity, self._buckets(keys)
+        self._keys[rows], self._checksums[rows], self._ordinals[rows] = keys, checksums, ordinals
+        self._previous[rows] = self._newest_in_bucket[buckets]
+        self._newest_in_bucket[buckets] = numbers
+        self._next += len(keys)
+        self._oldest = max(self._oldest, self._next - self._capacity)

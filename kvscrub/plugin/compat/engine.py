@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from enum import Enum, auto
 from itertools import chain
 from types import FrameType
 
@@ -23,6 +24,7 @@ from kvscrub.plugin.compat.protocols import (
 
 _GROUP_ID_BYTES = 4
 """The pool's hash of a block is the request's hash, followed by the cache group."""
+_CALLS_BELOW_SKIP = 4
 _CALLS_PER_STEP = 2
 # Between machines, vLLM's queues of calls and of answers have six slots each.
 _CALLS_THAT_ALWAYS_FIT = 12
@@ -77,6 +79,12 @@ def can_queue_calls(executor: Executor) -> bool:
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
     return isinstance(executor, MultiprocExecutor | UniProcExecutor)
+
+
+def has_workers_in_process(executor: Executor) -> bool:
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+    return isinstance(executor, UniProcExecutor)
 
 
 def make_room_for_step_and_call(engine: EngineCore) -> None:
@@ -134,6 +142,34 @@ def block_sizes(manager: KVCacheManager) -> list[int]:
     return [require(one, "block_size") for one in manager.coordinator.single_type_managers]
 
 
+class CacheKind(Enum):
+    FULL_ATTENTION = auto()
+    WINDOW = auto()
+    """Attention that frees a request's older blocks while the request runs."""
+    RECURRENT = auto()
+    CROSS_ATTENTION = auto()
+
+
+def cache_kinds(manager: KVCacheManager) -> list[CacheKind]:
+    """Return the kind of each cache group."""
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+    def kind_of(one: object) -> CacheKind:
+        if isinstance(one, managers.MambaManager):
+            return CacheKind.RECURRENT
+        if isinstance(one, managers.CrossAttentionManager):
+            return CacheKind.CROSS_ATTENTION
+        is_full = type(one) is managers.FullAttentionManager
+        return CacheKind.FULL_ATTENTION if is_full else CacheKind.WINDOW
+
+    return list(map(kind_of, manager.coordinator.single_type_managers))
+
+
+def last_position_of(request: Request, scheduler: Scheduler) -> int:
+    """Return how many tokens the request has computed when it ends for its length."""
+    return min(request.num_prompt_tokens + request.max_tokens, scheduler.max_model_len) - 1
+
+
 def cache_groups_of(block_hashes: Iterable[bytes]) -> IdArray:
     """vLLM's `get_group_id` for each hash, in a fraction of the time that calling it takes."""
     groups = b"".join([block_hash[-_GROUP_ID_BYTES:] for block_hash in block_hashes])
@@ -174,6 +210,20 @@ def request_in_allocation(caller: FrameType | None, scheduler: Scheduler) -> Req
     return None
 
 
+def request_that_skips(caller: FrameType | None, scheduler: Scheduler) -> Request | None:
+    """Return the request whose window or recurrent layer has passed the blocks that `caller` frees.
+
+    As in `request_in_allocation`, a wrapper would run for every request in every step.
+    """
+    for _ in range(_CALLS_BELOW_SKIP):
+        if caller is None:
+            break
+        if caller.f_code.co_name == "remove_skipped_blocks":
+            return scheduler.requests.get(caller.f_locals["request_id"])
+        caller = caller.f_back
+    return None
+
+
 def block_tables(step: SchedulerOutput) -> list[Sequence[list[int]]]:
     """For each request for which the step sends block ids, return those ids by cache group."""
     tables = [request.block_ids for request in step.scheduled_new_reqs]
@@ -203,6 +253,12 @@ def copies_of(block_ids: Container[int], step: SchedulerOutput) -> set[int]:
     """Return the blocks that the step fills with copies of these blocks."""
     copies = probes.BLOCK_COPIES.read(step) or ()
     return {copy.dst_block_id for copy in copies if copy.src_block_id in block_ids}
+
+
+def copy_sources(block_ids: Container[int], step: SchedulerOutput) -> list[int]:
+    """Return the blocks of which the step puts copies into these blocks."""
+    copies = probes.BLOCK_COPIES.read(step) or ()
+    return [copy.src_block_id for copy in copies if copy.dst_block_id in block_ids]
 
 
 def copy_destinations(step: SchedulerOutput) -> set[int]:

@@ -5,12 +5,9 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-import torch
-
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import probes
 from kvscrub.plugin.compat.protocols import (
-    EngineCoreOutputs,
     ModelRunnerOutput,
     Request,
     Scheduler,
@@ -113,30 +110,8 @@ class Preempter:
             self.unannounced.clear()
 
 
-def finish_with_error(
-    scheduler: Scheduler,
-    requests: Collection[Request],
-    reason: str,
-    outputs: dict[int, EngineCoreOutputs],
-) -> None:
-    """End the requests, and add their last outputs to `outputs`, which has each client's."""
-    from vllm.v1 import engine
+def end_with_error(scheduler: Scheduler, requests: Collection[Request]) -> None:
+    """The caller must send their last outputs."""
     from vllm.v1.request import RequestStatus
 
     scheduler.finish_requests([one.request_id for one in requests], RequestStatus.FINISHED_ERROR)
-    for request in requests:
-        last_output = engine.EngineCoreOutput(
-            request_id=request.request_id,
-            new_token_ids=[],
-            # Without one, the front end takes a pooling request for a generating one, and stops.
-            pooling_output=None if request.pooling_params is None else torch.empty(0, device="cpu"),
-            finish_reason=engine.FinishReason.ERROR,
-            stop_reason=reason,
-            events=request.take_events(),
-            trace_headers=request.trace_headers,
-        )
-        of_client = outputs.setdefault(request.client_index, engine.EngineCoreOutputs())
-        of_client.outputs.append(last_output)
-        if (packed := probes.PACKED_LOGPROBS.read(of_client)) is not None:
-            # The front end looks up each output's first row by its index. This one has no rows.
-            packed.cu_num_generated_tokens.append(len(packed.logprobs))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import Future
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from kvscrub.integration.attributes import Definition, Probe
@@ -22,8 +23,12 @@ class ExtensibleKVCache(Protocol):
 
 
 class LogprobsLists(Protocol):
-    logprobs: Sized
-    cu_num_generated_tokens: list[int]
+    logprob_token_ids: np.ndarray
+    logprobs: np.ndarray
+    sampled_token_ranks: np.ndarray
+
+    def slice_request(self, req_idx: int) -> "LogprobsLists": ...
+    def _replace(self, **fields: object) -> "LogprobsLists": ...
 
 
 _SPECS = "vllm.v1.kv_cache_interface"

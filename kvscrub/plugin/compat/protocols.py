@@ -68,6 +68,7 @@ class Request(Protocol):
     status: int
     num_tokens: int
     num_prompt_tokens: int
+    max_tokens: int
     num_computed_tokens: int
     num_output_placeholders: int
     is_prefill_chunk: bool
@@ -118,10 +119,16 @@ class ModelRunnerOutput(Protocol):
     kv_connector_output: "KVConnectorOutput | None"
 
 
+class EngineCoreOutput(Protocol):
+    request_id: str
+    finish_reason: object | None
+    stop_reason: int | str | None
+
+
 class EngineCoreOutputs(Protocol):
     """What one client is sent after a step."""
 
-    outputs: list[object]
+    outputs: list[EngineCoreOutput]
 
 
 class KVConnectorOutput(Protocol):
@@ -140,6 +147,7 @@ class Scheduler(Protocol):
     vllm_config: VllmConfig
     kv_cache_manager: KVCacheManager
     num_spec_tokens: int
+    max_model_len: int
     requests: Mapping[str, Request]
     running: list[Request]
 

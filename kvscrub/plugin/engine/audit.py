@@ -4,7 +4,7 @@ Cache groups overlay the same bytes, and only the scheduler knows which group a 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
@@ -16,14 +16,15 @@ from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat.engine import cache_groups_of
 from kvscrub.plugin.compat.protocols import EngineCore, KVCacheManager
 from kvscrub.plugin.engine.ledger import DISABLED, Ledger
+from kvscrub.plugin.engine.recovery.corruption import Repair
 from kvscrub.plugin.engine.support import check_workers_can_clear
 from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.messages.audit import Audit, CacheScan, Finding, LayerBlocks
+from kvscrub.plugin.messages.audit import Audit, Finding, LayerBlocks
 from kvscrub.plugin.messages.forget import Tenant
 from kvscrub.plugin.messages.rpc import call_workers
 
 
-def audit(engine: EngineCore, ledger: Ledger, tenant: Tenant | None) -> Audit | str:
+def audit(engine: EngineCore, ledger: Ledger, repair: Repair | None, tenant: Tenant | None) -> Audit | str:
     """Return the audit of every block or of one tenant's, or why the cache cannot be read."""
     if reason := check_workers_can_clear(engine):
         return reason
@@ -35,13 +36,18 @@ def audit(engine: EngineCore, ledger: Ledger, tenant: Tenant | None) -> Audit | 
     blocks = _sort_blocks(manager, tables, selected)
     scans = call_workers(engine, worker_calls.scan, blocks.free, blocks.live_by_group)
 
-    holders = _holders_of_non_finite_blocks(scans, tables)
-    index = engine.vllm_config.parallel_config.data_parallel_index
     _, oldest = ledger.count_and_oldest(selected)
+    num_verified, by_rank = repair.audit(selected) if repair else (0, {})
+    corrupt = {rank: [LayerBlocks([], block_ids)] for rank, block_ids in by_rank.items()}
+
+    holders = _holders_of(chain(*(scan.non_finite for scan in scans), *corrupt.values()), tables)
+    index = engine.vllm_config.parallel_config.data_parallel_index
     return Audit(
         free_with_data=[f for s in scans for f in _findings(index, s.rank, s.free_with_data, {})],
         non_finite=[f for s in scans for f in _findings(index, s.rank, s.non_finite, holders)],
         null_block=[f for s in scans for f in _findings(index, s.rank, s.null_block, {})],
+        corrupt=[f for rank, its in corrupt.items() for f in _findings(index, rank, its, holders)],
+        verified_blocks=num_verified,
         unread_layers=[layer for scan in scans for layer in scan.unread_layers],
         cached_blocks=blocks.num_only_cached,
         oldest_cached_seconds=oldest,
@@ -83,14 +89,13 @@ def _sort_blocks(
     )
 
 
-def _holders_of_non_finite_blocks(
-    scans: list[CacheScan], tables: Mapping[str, Sequence[list[int]]]
+def _holders_of(
+    found: Iterable[LayerBlocks], tables: Mapping[str, Sequence[list[int]]]
 ) -> dict[int, list[str]]:
-    found = (blocks.block_ids.tolist() for scan in scans for blocks in scan.non_finite)
-    non_finite: set[int] = set().union(*found) if tables else set()
+    block_ids = set[int]().union(*(blocks.block_ids.tolist() for blocks in found if tables))
     holders: dict[int, list[str]] = defaultdict(list)
-    for request_id, table in tables.items() if non_finite else ():
-        for block_id in non_finite.intersection(chain.from_iterable(table)):
+    for request_id, table in tables.items() if block_ids else ():
+        for block_id in block_ids.intersection(chain.from_iterable(table)):
             holders[block_id].append(request_id)
     return holders
 

@@ -20,6 +20,7 @@ from time import monotonic
 from typing import get_args
 
 import numpy as np
+import numpy.typing as npt
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.step_ids import Cause, StepIds
@@ -161,6 +162,9 @@ class Ledger:
 
     def cached_since_before(self, time: float) -> IdArray:
         return np.flatnonzero(np.frombuffer(self._released_at) <= time)
+
+    def are_only_cached(self, block_ids: IdArray) -> npt.NDArray[np.bool_]:
+        return np.frombuffer(self._released_at)[block_ids] < inf
 
     def count_and_oldest(self, among: IdArray | slice = slice(None)) -> tuple[int, float | None]:
         """Return how many blocks the prefix cache alone keeps, and the oldest's age in seconds."""

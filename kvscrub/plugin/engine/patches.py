@@ -64,6 +64,12 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     yield Patch(pool, "free_blocks", scrubber.free_blocks)
     yield Patch(pool, "evict_blocks", scrubber.evict_blocks)
     yield Patch(pool, "reset_prefix_cache", scrubber.reset_block_pool)
+    # Checks and a connector's rules depend on who releases a block, which the pool is not told.
+    # From 0.24, vLLM can also take a request's blocks and free them after the steps in flight.
+    if scrubber.checker or plan.outermost:
+        yield Patch(manager, "free", scrubber.release_request)
+        if probes.POP_BLOCKS_FOR_FREE.exists_on(manager):
+            yield Patch(manager, probes.POP_BLOCKS_FOR_FREE.name, scrubber.release_request)
 
     # These calls can free blocks and leave the engine with no step to take. A busy loop takes a
     # step after an abort, but an in-process engine does not.
@@ -72,8 +78,9 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
         yield Patch(engine, "abort_requests", scrubber.abort_requests)
     # A caller that owns the workers can put them to sleep while the engine is paused.
     yield Patch(engine, "resume_scheduler", scrubber.resume_scheduler)
-    # An idle busy loop would wait for input for ever, while cached blocks expire.
-    if scrubber.retention and has_busy_loop(engine):
+    # An idle busy loop would wait for input for ever, while cached blocks expire or go unchecked.
+    has_timers = scrubber.retention or (scrubber.checker and scrubber.checker.background)
+    if has_timers and has_busy_loop(engine):
         yield Patch(require(engine, "input_queue"), "get", scrubber.wait_for_input)
 
     # A preemption can take tokens out of the step after their blocks were hashed.
@@ -105,15 +112,10 @@ def _connector_patches(scrubber: Scrubber, connector: KVConnector) -> Iterator[P
 
     # A step ends the stores from the blocks that it clears.
     yield Patch(connector, "build_connector_meta", scrubber.build_connector_meta)
-    # The rules depend on who releases a block, which the pool is not told. From 0.24, vLLM can
-    # also take a request's blocks and free them after the steps in flight.
-    yield Patch(manager, "free", rules.release_request)
-    if probes.POP_BLOCKS_FOR_FREE.exists_on(manager):
-        yield Patch(manager, probes.POP_BLOCKS_FOR_FREE.name, rules.release_request)
 
     # A load waits for the step's clear, and the targets of one that cannot wait are not cleared.
     # From 0.36, a `MultiConnector` can ask a member for a range of tokens through a second method.
-    for member in dict.fromkeys([connector, *plan.with_unordered_loads]):
+    for member in dict.fromkeys([connector, *plan.with_unordered_loads, *plan.without_multi]):
         yield Patch(member, "get_num_new_matched_tokens", partial(rules.match_tokens, member))
         yield Patch(member, "update_state_after_alloc", partial(rules.load_tokens, member))
         if connector_probes.RANGE_LOAD.exists_on(member):

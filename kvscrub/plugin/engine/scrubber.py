@@ -14,8 +14,13 @@ from kvscrub.plugin.compat.engine import (
     block_tables,
     has_busy_loop,
     request_in_allocation,
+    request_that_skips,
 )
-from kvscrub.plugin.compat.preemption import Preempter, admissions_in, drop_outputs
+from kvscrub.plugin.compat.preemption import admissions_in, drop_outputs, may_resume_as_cached
+from kvscrub.plugin.compat.outputs import OutputsByClient
+from kvscrub.plugin.engine.checksums.checker import Checker
+from kvscrub.plugin.engine.recovery.corruption import Repair
+from kvscrub.plugin.engine.recovery.restarts import Restarter
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
     KVCacheBlock,
@@ -28,7 +33,7 @@ from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
 from kvscrub.plugin.engine.idle import IdleClearer
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.pause import Pauses
-from kvscrub.plugin.engine.recovery.requests import NanRecovery, OutputsByClient
+from kvscrub.plugin.engine.recovery.requests import NanRecovery
 from kvscrub.plugin.engine.reset import Resetter
 from kvscrub.plugin.engine.retention import Retention
 from kvscrub.plugin.engine.status import StatusReporter
@@ -52,7 +57,9 @@ class Scrubber:
             is_free_mode=settings.clears_freed_blocks,
             can_clear_early=not plan.with_untracked_transfers,
         )
-        self.steps, self._preempter = Steps(engine), Preempter(engine.scheduler)
+        self.steps, self._restarter = Steps(engine), Restarter(engine)
+        self._preempter = self._restarter.preempter
+        self._may_resume_as_cached = may_resume_as_cached(engine.scheduler)
         self.transfers = TransferRules(engine.scheduler, plan, self.ledger)
 
         self._idle = IdleClearer(engine, self.ledger, self.steps, self.transfers)
@@ -63,11 +70,13 @@ class Scrubber:
         self.forgetter = Forgetter(engine, self.ledger, self.steps, self.transfers)
         self.retention: Retention | None = None
         self.recovery: NanRecovery | None = None
+        self.checker: Checker | None = None
+        self.repair: Repair | None = None
         self._freed_entries: FreedEntries | None = None
         self._padding: padded_prompts.PromptPadding | None = None
         self._with_groups = False
 
-    def enable(self, with_groups: bool, freed_entries: FreedEntries | None) -> None:
+    def enable(self, with_groups: bool, freed_entries: FreedEntries | None, checker: Checker | None) -> None:
         """`with_groups` says that some worker must be told which cache group received a block."""
         engine, settings, ledger = self.engine, self.settings, self.ledger
         ledger.is_kept = True
@@ -76,10 +85,12 @@ class Scrubber:
             self._padding = padded_prompts.PromptPadding(engine.scheduler)
         if settings.retention_seconds:
             self.retention = Retention(engine, settings.retention_seconds, ledger, self.steps)
+        owners = ledger, self.steps, self.transfers, self._restarter
         if settings.on_nan is not OnNan.OFF:
-            self.recovery = NanRecovery(
-                engine, settings.on_nan, ledger, self.steps, self.transfers, self._preempter
-            )
+            self.recovery = NanRecovery(engine, settings.on_nan, checker, *owners)
+        if checker:
+            self.checker = self._restarter.checker = self.status.checker = checker
+            self.repair = Repair(engine, checker, *owners)
 
     # One step.
 
@@ -90,13 +101,9 @@ class Scrubber:
     def schedule(
         self, original: Callable[..., SchedulerOutput], *args: object, **kwargs: object
     ) -> SchedulerOutput:
-        ledger, steps, recovery = self.ledger, self.steps, self.recovery
-        if steps.in_flight:
-            if steps.has_lost_steps():
-                self._take_over_lost_steps()
-            if recovery:
-                # This step could reuse the blocks that the last one's prefills have written.
-                recovery.searches.send_planned()
+        ledger, steps, checker = self.ledger, self.steps, self.checker
+        if steps.in_flight and steps.has_lost_steps():
+            self._take_over_lost_steps()
         # Choose the freed blocks first, because a step can still read a block that its own
         # scheduling frees, such as the source of a copy.
         if ledger.due:
@@ -120,9 +127,18 @@ class Scrubber:
             self._freed_entries.add_to_step(output)
         if self._preempter.unannounced:
             self._preempter.announce(output)
+        if output.scheduled_new_reqs or self._may_resume_as_cached:
+            steps.next.admissions = admissions_in(output, self._scheduler)
+            if self.recovery:
+                self.recovery.note_admitted(steps.next)
+        if loads := self.transfers.started_loads:
+            self.transfers.started_loads = []
+        # The workers must read the last step's blocks before this step can reuse them.
+        if checker and (checker.checks.open or steps.next.admissions or loads):
+            checker.before_step(steps.next, loads)
         step = steps.begin(output)
-        if recovery:
-            recovery.note_scheduled(step)
+        if checker:
+            checker.after_step(step)
         return output
 
     def build_connector_meta(
@@ -132,7 +148,6 @@ class Scrubber:
         self.transfers.skip_unsafe_clears(scheduler_output)
         if self.ledger.new_blocks:
             self._list_new_blocks(scheduler_output)
-        self.steps.next.admissions = admissions_in(scheduler_output, self._scheduler)
         self._preempter.announce(scheduler_output)
         return self.transfers.build_metadata(
             original, scheduler_output, self.steps.next.flushed, self._with_groups
@@ -144,7 +159,8 @@ class Scrubber:
         scheduler_output: SchedulerOutput,
         model_runner_output: ModelRunnerOutput,
     ) -> OutputsByClient:
-        step, recovery = self.steps.end(scheduler_output), self.recovery
+        step = self.steps.end(scheduler_output)
+        recovery, checker, repair = self.recovery, self.checker, self.repair
         if not step:
             return original(scheduler_output, model_runner_output)
         of_connector, to_recompute = model_runner_output.kv_connector_output, None
@@ -154,15 +170,22 @@ class Scrubber:
             )
         if step.dropped:
             drop_outputs(model_runner_output, step.dropped)
-        with_nan = recovery.remove_nans(step, model_runner_output) if recovery else []
+        found = checker.conclude_due(step) if checker and checker.checks.pending else []
+        with_nan = recovery.remove_nans(step, model_runner_output, found) if recovery else []
+        if repair and found and repair.isolate(found, step, with_nan):
+            drop_outputs(model_runner_output, step.dropped)
 
         outputs = original(scheduler_output, model_runner_output)
 
         if to_recompute:
             # Under `kv_load_failure_policy="fail"`, vLLM has ended those that were still running.
-            self._preempter.preempt([one for one in to_recompute if not one.is_finished()])
+            self._restarter.preempt([one for one in to_recompute if not one.is_finished()])
         if recovery and (with_nan or recovery.open_events):
-            recovery.restart_or_end(with_nan, step, outputs)
+            recovery.restart_or_end(with_nan, step, found, outputs)
+        if checker and repair:
+            if found:
+                repair.conclude(found)
+            self._check_finished(checker, repair, outputs)
         return outputs
 
     def post_step(self, original: Callable[[bool], None], model_executed: bool) -> None:
@@ -170,14 +193,44 @@ class Scrubber:
         original(model_executed)
         if self.retention:
             self.retention.evict_some_expired()
+        if not model_executed and self._seconds_until_idle_scrub() <= 0:
+            self._scrub_while_idle()
         if self.ledger.due or self.ledger.flushed:
             self._idle.clear_after_step(model_executed)
         while self.steps.callbacks_to_run:
             self.steps.callbacks_to_run.popleft()()
 
+    def _check_finished(self, checker: Checker, repair: Repair, outputs: OutputsByClient) -> None:
+        checker.hold_finished(outputs)
+        if checker.checks.pending:
+            is_last_step = not self._scheduler.has_unfinished_requests()
+            if not self.steps.in_flight and (checker.finishes.held or is_last_step):
+                repair.settle()
+            elif is_last_step:
+                # An in-process engine may take no other step until its next request.
+                checker.checks.send()
+        if checker.finishes.ready:
+            checker.finishes.deliver(outputs)
+
+    def _seconds_until_idle_scrub(self) -> float:
+        engine, background = self.engine, self.checker and self.checker.background
+        # The owner of a paused engine's workers may be training in them.
+        if not background or self.steps.in_flight or not has_busy_loop(engine):
+            return inf
+        if engine.is_scheduler_paused() or engine.model_executor.is_sleeping:
+            return inf
+        return background.seconds_until_idle_round()
+
+    def _scrub_while_idle(self) -> None:
+        if self.checker and self.repair:
+            self.checker.add_background_round()
+            self.repair.settle()
+
     def _needs_step(self) -> bool:
         steps = self.steps
         if steps.next.callbacks or steps.callbacks_to_run or steps.has_lost_steps():
+            return True
+        if self.checker and (self.checker.finishes.ready or (self.checker.finishes.held and not steps.in_flight)):
             return True
         # Some executors refuse every call while they sleep.
         return bool(self.ledger.due) and not self.engine.model_executor.is_sleeping
@@ -226,6 +279,8 @@ class Scrubber:
             owner = request_in_allocation(sys._getframe(1), self._scheduler)
         self.ledger.note_allocated(blocks, owner)
         self.transfers.note_allocated(blocks)
+        if self.checker:
+            self.checker.note_allocated(blocks)
         return blocks
 
     def allocate_new_computed_blocks(
@@ -251,6 +306,17 @@ class Scrubber:
         if blocks:
             self.ledger.note_freed(blocks)
             self.transfers.note_freed(blocks)
+            if self.checker and self.checker.planner.watches_frees:
+                passed_by = request_that_skips(sys._getframe(1), self._scheduler)
+                self.checker.planner.note_freed(blocks, passed_by)
+
+    def release_request(self, original: Callable[[Request], object], request: Request) -> object:
+        """The request gives up all its blocks, because it has finished or is preempted."""
+        if self.transfers.plan.outermost:
+            self.transfers.note_release(request)
+        if self.checker:
+            self.checker.note_release(request)
+        return original(request)
 
     def evict_blocks(self, original: Callable[[set[int]], None], block_ids: set[int]) -> None:
         # `Ledger.erase` has made its blocks due already, and its caller sees to their clear.
@@ -304,6 +370,8 @@ class Scrubber:
     ) -> bool:
         """Sleep calls this in a pause, and gives up the memory next, so finish every clear here."""
         has_succeeded = original(*args, **kwargs)
+        if self.checker:
+            self.checker.checks.send()
         self._idle.clear_if_idle()
         engine = self.engine
         is_at_rest = engine.is_scheduler_paused() and not engine.scheduler.has_unfinished_requests()
@@ -315,6 +383,9 @@ class Scrubber:
         self, original: Callable[..., object], /, method: object, *args: object, **kwargs: object
     ) -> object:
         self.status.is_stale = True
+        # The call may clear blocks that a request has given up, or put the workers to sleep.
+        if self.checker:
+            self.checker.checks.send()
         answers = original(method, *args, **kwargs)
         if self.ledger.is_kept and not is_kvscrub_call(method):
             self.resetter.reset_if_workers_slept()
@@ -327,7 +398,9 @@ class Scrubber:
         timeout: float | None = None,
     ) -> object:
         """Wraps `input_queue.get`. After a timeout, the busy loop goes on to `post_step`."""
-        if self.retention and block and timeout is None:
-            seconds = self.retention.seconds_until_due()
+        if block and timeout is None:
+            seconds = self._seconds_until_idle_scrub()
+            if self.retention:
+                seconds = min(seconds, self.retention.seconds_until_due())
             timeout = max(seconds, 0) if seconds < inf else None
         return original(block, timeout)

@@ -12,6 +12,8 @@ from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
 from kvscrub.plugin.engine import support
 from kvscrub.plugin.engine.audit import audit
+from kvscrub.plugin.engine.checksums.checker import Checker
+from kvscrub.plugin.engine.checksums.scope import settle_scope
 from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
 from kvscrub.plugin.engine.patches import PATCHES, engine_patches
 from kvscrub.plugin.engine.pause import Pauses
@@ -97,9 +99,10 @@ def _start_with_cache(engine: EngineCore, settings: Settings) -> Scrubber:
     if limits:
         call_workers(engine, worker_calls.disable, limits, num_blocks, allows_reset)
         _settle_nan_handling(scrubber, limits)
+        _settle_checksums(scrubber, limits)
         logger.warning(
             "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s. "
-            "NaN recovery is off too.",
+            "NaN recovery and checksums are off too.",
             "; ".join(limits),
         )
         return scrubber
@@ -107,11 +110,13 @@ def _start_with_cache(engine: EngineCore, settings: Settings) -> Scrubber:
     call_workers(engine, worker_calls.enable, num_blocks, plan.status(engine))
     support.require_self_test_passes(engine)
     about_nans = _settle_nan_handling(scrubber, limits)
+    checker = _settle_checksums(scrubber, limits)
     workers = call_workers(engine, worker_calls.status)
     if settings.strict and (limits := support.distinct_limits(workers)):
         raise StrictModeError(limits)
-    scrubber.enable(any(call_workers(engine, worker_calls.needs_groups)), _freed_entries(engine))
-    _log_enabled(workers, about_nans)
+    with_groups = any(call_workers(engine, worker_calls.needs_groups))
+    scrubber.enable(with_groups, _freed_entries(engine), checker)
+    _log_enabled(workers, f"{about_nans} Checksums are {scrubber.status.about_checksums}.")
     return scrubber
 
 
@@ -125,7 +130,7 @@ def _start_without_cache(engine: EngineCore, settings: Settings) -> Scrubber:
     call_workers(engine, worker_calls.disable, [], scrubber.ledger.pool.num_gpu_blocks, True)
     about_nans = _settle_nan_handling(scrubber, limits)
     logger.info("kvscrub: this model has no cache, so there is nothing to clear. %s", about_nans)
-    scrubber.enable(with_groups=False, freed_entries=None)
+    scrubber.enable(with_groups=False, freed_entries=None, checker=None)
     return scrubber
 
 
@@ -140,6 +145,15 @@ def _settle_nan_handling(scrubber: Scrubber, limits: list[str]) -> str:
     return "NaN recovery is on."
 
 
+def _settle_checksums(scrubber: Scrubber, limits: list[str]) -> Checker | None:
+    """Return None if no block is ever read, for a checksum or for NaN."""
+    engine, settings, plan = scrubber.engine, scrubber.settings, scrubber.transfers.plan
+    scope, workers, scrubber.status.about_checksums = settle_scope(engine, settings, limits, plan)
+    if not (scope.groups or scope.searched_groups):
+        return None
+    return Checker(engine, scope, workers, scrubber.ledger, scrubber.steps, plan)
+
+
 def _freed_entries(engine: EngineCore) -> FreedEntries | None:
     if windows := groups_with_windows(engine.scheduler):
         by_worker = call_workers(engine, worker_calls.accept_freed_entries, windows)
@@ -149,6 +163,7 @@ def _freed_entries(engine: EngineCore) -> FreedEntries | None:
 
 
 def _add_handlers(engine: EngineCore, scrubber: Scrubber) -> None:
+    repair = scrubber.repair
     engine_calls.status.add_handler(engine, scrubber.status.status)
     engine_calls.recent_status.add_handler(engine, scrubber.status.recent_status)
     engine_calls.heartbeat.add_handler(engine, scrubber.responder.heartbeat)
@@ -157,7 +172,8 @@ def _add_handlers(engine: EngineCore, scrubber: Scrubber) -> None:
     engine_calls.reset.add_handler(engine, scrubber.resetter.reset)
     engine_calls.check_can_forget.add_handler(engine, scrubber.forgetter.check_can_forget)
     engine_calls.forget.add_handler(engine, scrubber.forgetter.forget)
-    engine_calls.audit.add_handler(engine, partial(audit, engine, scrubber.ledger))
+    engine_calls.audit.add_handler(engine, partial(audit, engine, scrubber.ledger, repair))
+    engine_calls.check_request.add_handler(engine, repair.check_request if repair else _is_sound)
     _add_pause_handlers(engine, scrubber.pauses)
 
 
@@ -170,7 +186,13 @@ def _add_handlers_while_off(engine: EngineCore) -> None:
     engine_calls.check_can_reset.add_handler(engine, lambda abort: NOT_LOADED)
     engine_calls.check_can_forget.add_handler(engine, lambda tenant: NOT_LOADED)
     engine_calls.audit.add_handler(engine, lambda tenant: NOT_LOADED)
+    engine_calls.check_request.add_handler(engine, _is_sound)
     _add_pause_handlers(engine, Pauses(engine, Steps(engine)))
+
+
+def _is_sound(request_id: str) -> bool:
+    """With no checksums, nothing speaks against a request."""
+    return True
 
 
 def _add_pause_handlers(engine: EngineCore, pauses: Pauses) -> None:
@@ -182,14 +204,14 @@ def _add_pause_handlers(engine: EngineCore, pauses: Pauses) -> None:
     engine_calls.resume.add_handler(engine, pauses.resume)
 
 
-def _log_enabled(workers: list[WorkerStatus], about_nans: str) -> None:
+def _log_enabled(workers: list[WorkerStatus], about_checks: str) -> None:
     largest = max(workers, key=lambda worker: worker["bytes_per_block"])
     logger.info(
         "kvscrub: back end %s, mode %s, %d bytes per block. %s",
         largest["backend"],
         largest["mode"],
         largest["bytes_per_block"],
-        about_nans,
+        about_checks,
     )
     for untested in dict.fromkeys(line for worker in workers for line in worker["untested"]):
         logger.warning(untested)

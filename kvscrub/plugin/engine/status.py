@@ -2,9 +2,13 @@
 
 from concurrent.futures import Future
 from time import monotonic
+from typing import get_args
 
 from kvscrub.plugin.compat.engine import can_queue_calls, has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore
+from kvscrub.plugin.engine.checksums.checker import Checker
+from kvscrub.plugin.engine.checksums.scope import Verify
+from kvscrub.plugin.messages.checksums import When
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.pause import Pauses
 from kvscrub.plugin.engine.retention import ONLY_WHEN_CALLED
@@ -26,9 +30,12 @@ class StatusReporter:
         self.is_stale = True
         """Whether the workers' status may have changed. If not, polling asks them only rarely."""
         self._last_asked = monotonic()
+        self.checker: Checker | None = None
+        self.about_checksums: str | None = None
+        """What they cover, or why they are off."""
 
     def status(self) -> list[WorkerStatus]:
-        workers = self._with_pauses(call_workers(self._engine, worker_calls.status))
+        workers = self._with_engine(call_workers(self._engine, worker_calls.status))
         count, oldest = self._ledger.count_and_oldest() if self._ledger.is_kept else (None, None)
         for worker in workers:
             worker["cached_blocks"], worker["oldest_cached_seconds"] = count, oldest
@@ -55,7 +62,7 @@ class StatusReporter:
             self.is_stale = is_busy = bool(in_flight) or engine.scheduler.has_requests()
             if self._pending.done() or not is_busy:
                 self._collect(self._pending)
-        return self._with_pauses(self._recent)
+        return self._with_engine(self._recent)
 
     def _is_idle_call_due(self) -> bool:
         # The owner of a paused engine's workers, or of another executor's, may be training in them.
@@ -69,6 +76,16 @@ class StatusReporter:
         self._pending = self._step_before_pending = None
         self._recent = pending.result()
 
-    def _with_pauses(self, workers: list[WorkerStatus]) -> list[WorkerStatus]:
-        pauses = self._pauses.describe()
-        return [{**worker, "pauses": pauses} for worker in workers]
+    def _with_engine(self, workers: list[WorkerStatus]) -> list[WorkerStatus]:
+        """Return copies, with what only the engine knows."""
+        pauses, checker = self._pauses.describe(), self.checker
+        copies: list[WorkerStatus] = [{**worker, "pauses": pauses} for worker in workers]
+        for worker in copies:
+            if self.about_checksums:
+                worker["details"] = worker["details"] | {"checksums": self.about_checksums}
+            if checker and checker.scope.verify is not Verify.OFF:
+                worker["verify"] = checker.scope.verify.value
+                worker["verified_blocks"] = {w: checker.num_verified[w] for w in get_args(When)}
+                worker["corrupt_blocks"] = {w: checker.num_corrupt[w] for w in get_args(When)}
+                worker["unverified_loads"] = checker.loads.num_unverified
+        return copies

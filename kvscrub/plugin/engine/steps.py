@@ -8,8 +8,6 @@ missing from the engine's `batch_queue`, and the next step takes over what it ca
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from kvscrub.plugin.compat.engine import has_busy_loop, step_inside_call
@@ -21,20 +19,6 @@ Callback: TypeAlias = Callable[[], None]
 _SECONDS_BETWEEN_EMPTY_STEPS = 0.001
 
 
-@dataclass
-class PrefillSearch:
-    """The workers' search for a NaN in the blocks of a step's prefills."""
-
-    tables: dict[str, Sequence[list[int]]]
-    """Each request's block ids in each cache group, as they were when the step was scheduled.
-
-    They are in the step's order, in which a request can hit what an earlier one writes.
-    """
-    first_tokens: dict[str, int]
-    """The position of the first token that the step computes for each request."""
-    answers: Future[list[list[int]]] | None = None
-
-
 class Step:
     """Most steps carry nothing, and the defaults on the class make such a step quick to create."""
 
@@ -44,10 +28,9 @@ class Step:
     callbacks: Sequence[Callback] = ()
     """These are called once the step has ended."""
     dropped: frozenset[str] = frozenset()
-    """The requests whose part of the output follows a NaN or a failed load."""
-    search: PrefillSearch | None = None
+    """The requests whose part of the output follows a NaN, a corrupt block or a failed load."""
     admissions: Sequence[Admission] = ()
-    """Kept only with a KV connector. A request can be gone by the time that its load has failed."""
+    """A request can be gone by the time that its load has failed."""
 
     def drop_outputs(self, request_ids: Iterable[str]) -> set[str]:
         """Keep these requests' tokens from the scheduler. Return those for which that is new."""

@@ -80,7 +80,7 @@ def require_settings_can_work(
         if ranks_in_step(engine.vllm_config):
             reasons.append("under external_launcher, each rank would evict blocks by its own clock")
         if reasons:
-            raise _cannot_work(RETENTION, reasons)
+            raise cannot_work(RETENTION, reasons)
     if settings.strict and limits:
         raise StrictModeError(limits)
 
@@ -123,8 +123,8 @@ def settle_nan_handling(
 
 def _stop_if_on_nan_is_set(settings: Settings, reasons: list[str]) -> None:
     if reasons and settings.is_on_nan_set and settings.on_nan is not OnNan.OFF:
-        raise _cannot_work(f"{ON_NAN}={settings.on_nan.value}", reasons)
+        raise cannot_work(f"{ON_NAN}={settings.on_nan.value}", reasons)
 
 
-def _cannot_work(setting: str, reasons: list[str]) -> InvalidValueError:
+def cannot_work(setting: str, reasons: list[str]) -> InvalidValueError:
     return InvalidValueError(f"{setting} cannot work in this engine: {'; '.join(reasons)}")

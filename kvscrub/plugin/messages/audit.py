@@ -42,6 +42,10 @@ class Audit(TypedDict):
     non_finite: list[Finding]
     null_block: list[Finding]
     """The layers that read a NaN or an infinity in block 0, which belongs to no request."""
+    corrupt: list[Finding]
+    """The blocks that do not match their checksums. A checksum covers all layers, so none is named."""
+    verified_blocks: int
+    """The blocks that were compared with their checksums."""
     unread_layers: list[str]
     """Layers that were not searched for non-finite values, because they hold no plain floats."""
     cached_blocks: int

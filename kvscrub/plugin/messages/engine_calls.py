@@ -84,5 +84,13 @@ def forget(tenant: Tenant, abort: bool, /) -> EngineReceipt | str:
 
 
 @EngineCall
+def check_request(request_id: str, /) -> bool:
+    """Compare an unfinished request's blocks with their checksums. Return False if they fail.
+
+    The request has then ended with an error. This is for a finish that only the front end sees.
+    """
+
+
+@EngineCall
 def audit(tenant: Tenant | None, /) -> Audit | str:
     """Return the audit of every block or of one tenant's, or why the cache cannot be read."""

@@ -108,11 +108,6 @@ def find_nans(blocks_by_group: Mapping[int, list[int]], /) -> NanScan:
 
 
 @WorkerCall
-def searched_groups() -> list[int]:
-    """Prepare `search_attention`, and return the cache groups that it can search."""
-
-
-@WorkerCall
 def prepare_reads() -> Coverage:
     """Prepare `read_blocks`, test it on the cache, and measure its speed."""
 
@@ -120,14 +115,6 @@ def prepare_reads() -> Coverage:
 @WorkerCall
 def read_blocks(blocks_by_group: Mapping[int, IdArray], is_queued: bool, /) -> Readings | None:
     """Take each block's checksum, and search it for NaN. Returns None if that is impossible now.
-
-    `is_queued` says that the call has `non_block`, so the worker need not wait for the device.
-    """
-
-
-@WorkerCall
-def search_attention(blocks_by_group: Mapping[int, IdArray], is_queued: bool, /) -> list[int]:
-    """Return the blocks in which an attention layer has a NaN or an infinity.
 
     `is_queued` says that the call has `non_block`, so the worker need not wait for the device.
     """

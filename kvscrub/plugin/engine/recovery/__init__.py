@@ -1,9 +1,13 @@
-"""The engine's half of `KVSCRUB_ON_NAN`. `docs/nan.md` explains the rules.
+"""The engine's half of recovery from a NaN or a corrupt block.
 
-| Module     | What it does                                                                |
-|------------|-----------------------------------------------------------------------------|
-| `requests` | Drops the outputs with a NaN, and has their requests recomputed or ended    |
-| `prefills` | Has the workers search each prefill's blocks, because logits can hide a NaN |
-| `blocks`   | Finds where in a request's blocks its NaN begins, and what followed from it |
-| `report`   | Logs and counts how each event ended                                        |
+`docs/nan.md` and `docs/checksums.md` explain the rules.
+
+| Module       | What it does                                                                |
+|--------------|-----------------------------------------------------------------------------|
+| `requests`   | Drops the outputs with a NaN, and has their requests recomputed or ended    |
+| `prefills`   | Finds the prefills that have read a NaN, because logits can hide one        |
+| `blocks`     | Finds where in a request's blocks its NaN begins, and what followed from it |
+| `corruption` | Evicts what a check has found, and has its requests recomputed or ended     |
+| `restarts`   | Preempts a request for either, and limits how often it is recomputed        |
+| `report`     | Logs and counts how each event ended                                        |
 """

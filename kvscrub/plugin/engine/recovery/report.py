@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 
 from kvscrub.plugin.compat.protocols import WorkerGroup
 from kvscrub.plugin.engine.recovery.blocks import Block, Scan
@@ -34,28 +35,38 @@ def describe_origin(scan: Scan, block: Block | None, hit_tokens: int, loaded_tok
     )
 
 
-class Reporter:
+def quote(request_id: str) -> str:
+    """A client chooses part of the id."""
+    return repr(request_id[:_MOST_ID_CHARACTERS])
+
+
+class LimitedLog:
+    """Writes at most `MOST_LINES` in `PER_SECONDS`, and says how many it has left out."""
+
     def __init__(self) -> None:
         self._times_of_lines: deque[float] = deque(maxlen=MOST_LINES)
         self._num_unlogged = 0
-        self._uncounted: list[Outcome] = []
 
-    def report(self, request_id: str, origin: str, outcome: Outcome) -> None:
-        self._uncounted.append(outcome)
+    def warn(self, describe: Callable[[], str]) -> None:
         now, times = time.monotonic(), self._times_of_lines
         if len(times) == MOST_LINES and now - times[0] < PER_SECONDS:
             self._num_unlogged += 1
             return
         times.append(now)
-        unlogged = self._num_unlogged
-        self._num_unlogged = 0
-        logger.warning(
-            # A client chooses part of the id, so quote it.
-            "kvscrub: NaN in request %r: %s. Outcome: %s.%s",
-            request_id[:_MOST_ID_CHARACTERS],
-            origin,
-            outcome.value,
-            f" {unlogged} earlier ones were not logged." if unlogged else "",
+        unlogged, self._num_unlogged = self._num_unlogged, 0
+        about_others = f" {unlogged} earlier ones were not logged." if unlogged else ""
+        logger.warning("%s%s", describe(), about_others)
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._log = LimitedLog()
+        self._uncounted: list[Outcome] = []
+
+    def report(self, request_id: str, origin: str, outcome: Outcome) -> None:
+        self._uncounted.append(outcome)
+        self._log.warn(
+            lambda: f"kvscrub: NaN in request {quote(request_id)}: {origin}. Outcome: {outcome.value}."
         )
 
     def send_counts(self, workers: WorkerGroup) -> None:

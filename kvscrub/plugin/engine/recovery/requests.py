@@ -6,40 +6,35 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import filterfalse
-from typing import TypeAlias
 
 from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat import preemption
 from kvscrub.plugin.compat.engine import waiting_with_blocks
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
-    EngineCoreOutputs,
     ModelRunnerOutput,
     Request,
     SchedulerOutput,
 )
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.recovery.blocks import Scan, running_holders
-from kvscrub.plugin.engine.recovery.prefills import PrefillSearches
+from kvscrub.plugin.engine.recovery.prefills import blocks_written, prefills_with_nan
+from kvscrub.plugin.engine.recovery.restarts import Restarter
+from kvscrub.plugin.engine.checksums.checker import Checker, Findings
+from kvscrub.plugin.compat.outputs import OutputsByClient, add, error_output
+from kvscrub.plugin.engine.transfers.loads import LAST_LOAD
 from kvscrub.plugin.engine.recovery.report import FailureStreak, Reporter, describe_origin
 from kvscrub.plugin.engine.steps import Step, Steps
-from kvscrub.plugin.engine.transfers.rules import LOADED_TOKENS, TransferRules
-from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.engine.transfers.rules import TransferRules
 from kvscrub.plugin.messages.nan import NAN_ERROR, Outcome
-from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.settings import OnNan
 
-MOST_RECOMPUTATIONS = 16
-"""For one request's own NaNs. Without a limit, it could be recomputed for every token."""
 STALLED_STEPS_BEFORE_HITS, STALLED_STEPS_BEFORE_ERROR = 100, 10_000
 """An empty step takes about a millisecond. Unlike a clock, the count is the same on every rank."""
 
-OutputsByClient: TypeAlias = dict[int, EngineCoreOutputs]
-
 _HIT_TOKENS: Attachment[int] = Attachment("hit_tokens")
 """Kept on a request: the tokens that were cached or loaded when it was last admitted."""
-_RECOMPUTATIONS: Attachment[int] = Attachment("recomputations")
 
 
 @dataclass
@@ -67,32 +62,28 @@ class NanRecovery:
         self,
         engine: EngineCore,
         on_nan: OnNan,
+        checker: Checker | None,
         ledger: Ledger,
         steps: Steps,
         transfers: TransferRules,
-        preempter: preemption.Preempter,
+        restarter: Restarter,
     ) -> None:
         self._engine, self._scheduler, self._on_nan = engine, engine.scheduler, on_nan
         self._ledger, self._steps, self._transfers = ledger, steps, transfers
+        self._checker, self._restarter = checker, restarter
         self.open_events: dict[str, _Event] = {}
-        self.searches = PrefillSearches(engine, steps, transfers.plan.skips_some_clears)
-        self._preempter = preempter
-        self._may_resume_as_cached = preemption.may_resume_as_cached(engine.scheduler)
         self._reporter, self._failures = Reporter(), FailureStreak()
 
-    def note_scheduled(self, step: Step) -> None:
-        if step.output.scheduled_new_reqs or self._may_resume_as_cached:
-            for request, hit_tokens, _ in preemption.admissions_in(step.output, self._scheduler):
-                _HIT_TOKENS.set(request, hit_tokens)
-                self.searches.prefilling.add(request.request_id)
-        if self.searches.prefilling:
-            self.searches.plan(step)
+    def note_admitted(self, step: Step) -> None:
+        for request, hit_tokens, _ in step.admissions:
+            _HIT_TOKENS.set(request, hit_tokens)
 
-    def remove_nans(self, step: Step, output: ModelRunnerOutput) -> list[str]:
+    def remove_nans(self, step: Step, output: ModelRunnerOutput, found: Sequence[Findings]) -> list[str]:
         """Remove the tokens with a NaN, and return their requests."""
-        with_nan = []
-        if step.search or output.num_nans_in_logits or output.pooler_output:
-            flagged = (self.searches.finish(step) | _requests_with_nan(output)) - step.dropped
+        with_nan, damaged = [], [one for one in found if one.damage]
+        if damaged or output.num_nans_in_logits or output.pooler_output:
+            hidden = (prefills_with_nan(self._engine, findings) for findings in damaged)
+            flagged = _requests_with_nan(output).union(*hidden) - step.dropped
             preemption.drop_outputs(output, flagged)
             # In the output's order, which is the same on every rank.
             with_nan = [name for name in output.req_ids if name in flagged]
@@ -100,7 +91,7 @@ class NanRecovery:
             self._failures.length = 0
         return with_nan
 
-    def restart_or_end(self, with_nan: list[str], step: Step, outputs: OutputsByClient) -> None:
+    def restart_or_end(self, with_nan: list[str], step: Step, found: Sequence[Findings], outputs: OutputsByClient) -> None:
         """Call this after the scheduler's update, if there is a new NaN or an open event."""
         self._close_ended_events()
         self._unblock_stalled(step, outputs)
@@ -109,7 +100,7 @@ class NanRecovery:
         # Attention may have hidden the NaN of a request that its client has aborted since. Then the
         # blocks that it computed are finite and wrong, and no later hit would find them.
         if aborted := set(with_nan).difference(request.request_id for request in unfinished):
-            self._ledger.erase(self.searches.blocks_written(step, aborted), "nan")
+            self._ledger.erase(blocks_written(self._engine, step, found, aborted), "nan")
         if unfinished:
             steps = [one.output for one in (step, *self._steps.in_flight)]
             self._handle_nans(unfinished, steps, outputs)
@@ -140,7 +131,7 @@ class NanRecovery:
         while holders := running_holders(self._scheduler, bad_ids):
             scan = Scan(self._engine, holders, steps)
             bad_ids |= self._evict_and_preempt(holders, scan, steps_to_undo, are_holders=True)
-        call_workers(self._engine, worker_calls.undo_steps, dict(steps_to_undo))
+        self._restarter.undo_steps(steps_to_undo)
 
     def _evict_and_preempt(
         self,
@@ -159,7 +150,9 @@ class NanRecovery:
         for request in requests:
             block, hit_tokens = scan.first_bad_block(request), _HIT_TOKENS.get(request)
             if (event := self.open_events.get(request.request_id)) is None:
-                origin = describe_origin(scan, block, hit_tokens, LOADED_TOKENS.get_or(request, 0))
+                load = LAST_LOAD.get_or(request, None)
+                loaded_tokens = hit_tokens - load.start if load else 0
+                origin = describe_origin(scan, block, hit_tokens, loaded_tokens)
                 event = _Event(request, origin, request.num_tokens, hit_tokens)
                 self.open_events[request.request_id] = event
             event.first_bad_end = block.end if block else None
@@ -184,7 +177,9 @@ class NanRecovery:
             steps_to_undo.update(step.drop_outputs(request_ids))
         to_erase.discard(NULL_BLOCK)
         self._ledger.erase(to_erase, "nan")
-        self._preempter.preempt(requests)
+        self._restarter.preempt(requests)
+        if self._checker:
+            self._checker.note_non_finite(scan.non_finite)
         # vLLM hashes the last recurrent state of a decode only when it frees the request's blocks.
         self._ledger.erase(to_erase, "nan")
         return bad_ids - {NULL_BLOCK}
@@ -195,7 +190,7 @@ class NanRecovery:
         Otherwise a huge finite value in such a block could be the cause, which no search finds.
         """
         request, bad_end = event.request, event.first_bad_end
-        _RECOMPUTATIONS.set(request, _RECOMPUTATIONS.get_or(request, 0) + 1)
+        self._restarter.count_recomputation(request)
         event.num_nans += 1
         if event.num_nans > 1 or bad_end is None or bad_end > _HIT_TOKENS.get(request):
             event.suspects = scan
@@ -210,7 +205,7 @@ class NanRecovery:
         came_back = event is not None and (event.suspects is not None or computed_all_itself)
         # Some pooling tasks cannot be repeated, and those never read the prefix cache.
         cannot_repeat = request.pooling_params is not None and computed_all_itself
-        if came_back or cannot_repeat or _RECOMPUTATIONS.get_or(request, 0) >= MOST_RECOMPUTATIONS:
+        if came_back or cannot_repeat or self._restarter.is_spent(request):
             return Outcome.FAILED
         return None
 
@@ -239,7 +234,8 @@ class NanRecovery:
             return
         for request in failures:
             self._transfers.refuse_stores(request.request_id)
-        preemption.finish_with_error(self._scheduler, failures, NAN_ERROR, outputs)
+        preemption.end_with_error(self._scheduler, failures)
+        add(outputs, [error_output(request, NAN_ERROR) for request in failures])
         for request, outcome in failures.items():
             self._close_event(self.open_events[request.request_id], outcome)
 

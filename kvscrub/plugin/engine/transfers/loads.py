@@ -1,6 +1,7 @@
 """The loads that need more than a wait for the clear: those that cannot wait, and the bad ones."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from kvscrub.plugin.compat.protocols import (
     BlockPool,
     KVCacheBlocks,
     KVCacheManager,
+    KVConnector,
     KVConnectorOutput,
     Request,
     SchedulerOutput,
@@ -19,6 +21,31 @@ from kvscrub.plugin.patching import Attachment
 MOST_BAD_HASHES = 65_536
 
 _MUST_NOT_LOAD: Attachment[bool] = Attachment("must_not_load")
+
+
+@dataclass(eq=False)
+class Load:
+    """A connector's load of a request's tokens from `start` up to `end`."""
+
+    request_id: str
+    block_hashes: Sequence[bytes]
+    connector: KVConnector
+    """The member that does the transfer."""
+    start: int
+    end: int
+    is_async: bool
+    is_ordered: bool
+    """Whether it writes nothing before the workers have begun its step."""
+    writes_over_hit: bool
+    is_admitted: bool = False
+    """Whether a step has computed for the request since."""
+    is_refused: bool = False
+    """Whether it has failed, or its request has been restarted."""
+    is_unverified: bool = False
+
+
+LAST_LOAD: Attachment[Load | None] = Attachment("load")
+"""Kept on a request, until it is admitted again."""
 
 
 class _Match(NamedTuple):
@@ -112,11 +139,12 @@ class RefusedLoads:
 
     def add(self, request: Request, from_token: int) -> None:
         _MUST_NOT_LOAD.set(request, True)
+        self.add_hashes(request.block_hashes[from_token // self._pool.hash_block_size :])
+
+    def add_hashes(self, block_hashes: Sequence[bytes]) -> None:
         if self._has_store:
             hashes = self._bad_hashes
-            hashes |= dict.fromkeys(
-                request.block_hashes[from_token // self._pool.hash_block_size :]
-            )
+            hashes |= dict.fromkeys(block_hashes)
             for oldest in list(islice(hashes, max(len(hashes) - MOST_BAD_HASHES, 0))):
                 del hashes[oldest]
 

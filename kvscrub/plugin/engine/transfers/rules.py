@@ -7,6 +7,7 @@ the block is left off the step's list.
 
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from math import inf
 
 from kvscrub.integration.attributes import require
@@ -22,14 +23,14 @@ from kvscrub.plugin.compat.protocols import (
     SchedulerOutput,
 )
 from kvscrub.plugin.engine.ledger import Ledger
-from kvscrub.plugin.engine.transfers.loads import RefusedLoads, UnorderedLoads
+from kvscrub.plugin.engine.transfers.loads import LAST_LOAD, Load, RefusedLoads, UnorderedLoads
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.engine.transfers.stores import StoreFlusher
 from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.workarounds import hybrid_hits, offloading_reset
 
-LOADED_TOKENS: Attachment[int] = Attachment("loaded_tokens")
-"""Kept on a request: how many tokens the connector loaded when the request was last admitted."""
+_OFFER: Attachment[tuple[int, bool]] = Attachment("offer")
+"""Kept on a request: where the load that it was last offered starts, and if it is asynchronous."""
 
 
 class TransferRules:
@@ -45,6 +46,8 @@ class TransferRules:
         if plan.outermost and hybrid_hits.is_needed(coordinator := self._manager.coordinator):
             self.hybrid_hits = hybrid_hits.HybridHits(coordinator, plan.always_loads_state)
         self._loads_in_step: list[KVCacheBlocks] = []
+        self.started_loads: list[Load] = []
+        """Those of the step that is being scheduled."""
         self._taken_back: set[int] = set()
         """The blocks that a request has received and, by a preemption, lost in this step."""
         self._lease_deadlines: dict[str, float] = {}
@@ -124,6 +127,11 @@ class TransferRules:
     def refuse_loads(self, request: Request, from_token: int) -> None:
         """Refuse all its loads, and any other load that has its blocks from `from_token` on."""
         self._refused_loads.add(request, from_token)
+        if load := LAST_LOAD.get_or(request, None):
+            load.is_refused = True
+
+    def refuse_hash(self, block_hash: bytes) -> None:
+        self._refused_loads.add_hashes([block_hash])
 
     def refuse_stores(self, request_id: str) -> None:
         """An `OffloadingConnector` would store a request's blocks at its preemption or its end."""
@@ -160,6 +168,8 @@ class TransferRules:
                 self._unordered_loads.note_match(request, end, is_async)
             if is_outermost and self._refused_loads.covers(request, num_computed_tokens, end):
                 num_tokens, is_async = 0, False
+        if is_outermost:
+            _OFFER.set(request, (num_computed_tokens, is_async))
         hits = self.hybrid_hits if is_outermost else None
         if hits and num_tokens is not None and hits.must_look_again(request, num_tokens):
             return None, False  # The scheduler starts this request afresh in the next step.
@@ -173,12 +183,13 @@ class TransferRules:
         blocks: KVCacheBlocks,
         num_external_tokens: int,
     ) -> None:
+        # After an asynchronous load, vLLM calls this once more, with no tokens.
+        if member in self.plan.outermost and not request.num_computed_tokens:
+            LAST_LOAD.set(request, None)
         if num_external_tokens:
             self._note_load(member, request, blocks, end=0)
-        # After an asynchronous load, vLLM calls this once more, with no tokens.
-        is_admission = num_external_tokens or not request.num_computed_tokens
-        if is_admission and member in self.plan.outermost:
-            LOADED_TOKENS.set(request, num_external_tokens)
+            start, _ = _OFFER.get_or(request, (0, True))
+            self._start_load(member, request, start, start + num_external_tokens)
         original(request, blocks, num_external_tokens)
 
     def load_range(
@@ -192,6 +203,7 @@ class TransferRules:
         # A member can also be given a sliding window, which ends where the whole prefix does.
         end = max(require(load_range, "end_token"), require(load_range, "window_end_token") or 0)
         self._note_load(member, request, blocks, end)
+        self._start_load(member, request, require(load_range, "start_token"), require(load_range, "end_token"))
         original(request, blocks, load_range)
 
     def _note_load(
@@ -201,6 +213,25 @@ class TransferRules:
             self._loads_in_step.append(blocks)
         if member in self.plan.with_unordered_loads:
             self._unordered_loads.note_load(request, blocks, end)
+
+    def _start_load(self, member: KVConnector, request: Request, start: int, end: int) -> None:
+        if member not in self.plan.without_multi:
+            return
+        load = Load(
+            request.request_id,
+            request.block_hashes,
+            member,
+            start,
+            end,
+            is_async=_OFFER.get_or(request, (0, True))[1],
+            is_ordered=member not in self.plan.with_unordered_loads,
+            writes_over_hit=member in self.plan.with_loads_over_hits,
+        )
+        self.started_loads.append(load)
+        # Several members can each load a range. The request's record spans them all.
+        if other := LAST_LOAD.get_or(request, None):
+            load = replace(load, start=min(start, other.start), end=max(end, other.end))
+        LAST_LOAD.set(request, load)
 
     def update_connector_output(
         self, original: Callable[[KVConnectorOutput], None], connector_output: KVConnectorOutput
@@ -227,8 +258,8 @@ class TransferRules:
             deadlines[request_id] = min(deadlines.get(request_id, inf), deadline)
         return keeps_blocks, for_peer
 
-    def release_request(self, original: Callable[[Request], object], request: Request) -> object:
-        """The request gives up all its blocks, because it has finished or is preempted."""
+    def note_release(self, request: Request) -> None:
+        """The request is about to give up all its blocks, because it has finished or is preempted."""
         if self._lease_deadlines.pop(request.request_id, inf) <= time.perf_counter():
             for block_ids in self._manager.get_block_ids(request.request_id):
                 self._ledger.note_expired_lease(block_ids)
@@ -238,7 +269,6 @@ class TransferRules:
             self._taken_back.update(i for i, owner in new_blocks if owner is request)
             self._unordered_loads.note_release(request)
         self._stores.note_release(request)
-        return original(request)
 
     def reset_cache(self, member: KVConnector, original: Callable[[], bool | None]) -> bool | None:
         """vLLM also takes None for success, which is the answer of a reset that does nothing."""

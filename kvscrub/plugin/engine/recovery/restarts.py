@@ -1,0 +1,39 @@
+"""Preempts the requests that have computed from bad blocks, so that they are recomputed."""
+
+from collections.abc import Mapping, Sequence
+
+from kvscrub.plugin.compat.preemption import Preempter
+from kvscrub.plugin.compat.protocols import EngineCore, Request
+from kvscrub.plugin.engine.checksums.checker import Checker
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.rpc import call_workers
+from kvscrub.plugin.patching import Attachment
+
+MOST_RECOMPUTATIONS = 16
+"""For one request's own faults. Without a limit, it could be recomputed for every token."""
+
+_RECOMPUTATIONS: Attachment[int] = Attachment("recomputations")
+
+
+class Restarter:
+    def __init__(self, engine: EngineCore) -> None:
+        self._engine = engine
+        self.preempter = Preempter(engine.scheduler)
+        self.checker: Checker | None = None
+
+    def preempt(self, requests: Sequence[Request]) -> None:
+        """The caller must drop their outputs that are in flight."""
+        if self.checker:
+            self.checker.note_restart(requests)
+        self.preempter.preempt(requests)
+
+    def undo_steps(self, steps_by_request: Mapping[str, int]) -> None:
+        """Tell the workers how many of each request's last outputs were dropped."""
+        call_workers(self._engine, worker_calls.undo_steps, dict(steps_by_request))
+
+    def count_recomputation(self, request: Request) -> None:
+        _RECOMPUTATIONS.set(request, _RECOMPUTATIONS.get_or(request, 0) + 1)
+
+    def is_spent(self, request: Request) -> bool:
+        """Whether the request has been recomputed as often as it may be."""
+        return _RECOMPUTATIONS.get_or(request, 0) >= MOST_RECOMPUTATIONS

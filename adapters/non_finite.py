@@ -1,16 +1,12 @@
 """Finding the blocks that hold a NaN or an infinity, by their bits."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.adapters.views import ResolvedView
-
-FlagBlocks: TypeAlias = Callable[[IdArray], torch.Tensor]
-"""Queues a search of one or more blocks, and returns a bool for each on the device."""
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 # A serving engine has little device memory to spare.

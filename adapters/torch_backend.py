@@ -7,7 +7,7 @@ import torch
 from kvscrub.adapters.block_ids import PackedIds
 from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.transfer import ids_to_device
-from kvscrub.adapters.windows import plan_windows
+from kvscrub.adapters.windows import windows_on
 from kvscrub.adapters.zeroer import KVBlockZeroer
 
 
@@ -18,16 +18,7 @@ class TorchZeroer(KVBlockZeroer):
         super().__init__(backend, layout)
         self._device = layout.device
         # On a CPU, `index_fill_` stores one element at a time. Other devices may lack complex128.
-        widest_word = 16 if self._device.type == "cpu" else 8
-        # Tensors made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
-            self._windows = [
-                torch.empty(0, dtype=window.dtype, device=self._device).set_(
-                    region.storage, window.offset, window.shape, window.strides
-                )
-                for region in layout.regions
-                for window in plan_windows(region, layout.num_blocks, widest_word)
-            ]
+        self._windows = windows_on(layout, widest_word=16 if self._device.type == "cpu" else 8)
 
     def _zero_blocks(self, ids: PackedIds) -> None:
         index = ids_to_device(ids, self._device).long()

@@ -33,8 +33,6 @@ class Backend:
     _: KW_ONLY
     own_tests: str | None = None
     """A module or package of tests, which the conformance suite adds where this back end serves."""
-    plan_search: Callable[[Layout], non_finite.FlagBlocks] | None = None
-    """`find_non_finite` for a layout of one dtype, if that is quick enough for a step."""
     reason_nans_never_arise: Callable[[], str | None] = lambda: None
     """Why the device's arithmetic gives no NaN, for commands that have no model runner to ask."""
     configure_as_in_server: Callable[[], None] = lambda: None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from kvscrub.adapters.layout import Region
+from kvscrub.adapters.layout import Layout, Region
 from kvscrub.adapters.ranges import even_runs, signed_address
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -37,3 +37,16 @@ def plan_windows(region: Region, num_blocks: int, widest_word: int) -> Iterator[
             (num_blocks, run.repeats, run.length // word),
             (stride // word, run.step // word, 1),
         )
+
+
+def windows_on(layout: Layout, widest_word: int) -> list[torch.Tensor]:
+    """Return tensors on the layout's storages that cover its ranges exactly, and in order."""
+    # Tensors made in inference mode could not be written outside it.
+    with torch.inference_mode(False):
+        return [
+            torch.empty(0, dtype=window.dtype, device=layout.device).set_(
+                region.storage, window.offset, window.shape, window.strides
+            )
+            for region in layout.regions
+            for window in plan_windows(region, layout.num_blocks, widest_word)
+        ]

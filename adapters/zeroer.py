@@ -11,6 +11,7 @@ import numpy.typing as npt
 import torch
 
 from kvscrub.adapters.block_ids import BlockIds, PackedIds, pack_block_ids
+from kvscrub.adapters.checksums import BlockReader, Part
 from kvscrub.adapters.errors import InvalidValueError
 from kvscrub.adapters.layout import Layout, plan_layout
 from kvscrub.adapters.moves import Placement
@@ -38,6 +39,9 @@ class KVBlockZeroer(ABC):
     a supported interface: their underscores only keep them from the zeroer's callers.
     """
 
+    reader_class = BlockReader
+    """What takes the checksums. A back end with a quicker way to read blocks names its own."""
+
     _writes_through_views = False
     """Set by a back end that uses the caller's tensors in each call, and not only their memory."""
 
@@ -47,6 +51,7 @@ class KVBlockZeroer(ABC):
         self._bytes_per_block = layout.bytes_per_block
         self._layout: Layout | None = layout
         self._placement = Placement(layout)
+        self._reader: BlockReader | None = None
         device_module = getattr(torch, layout.device.type, None)
         self._is_capturing = getattr(device_module, "is_current_stream_capturing", bool)
         self._handle = next(_handles)
@@ -110,8 +115,25 @@ class KVBlockZeroer(ABC):
         block_ids: list[int] = np.flatnonzero(dirty_flags(self)).tolist()
         return block_ids
 
+    def checksum_blocks(self, block_ids: BlockIds) -> torch.Tensor:
+        """Return an int64 checksum for each id, in order, on the caches' device. Waits for it.
+
+        Blocks with equal bytes have equal checksums, and that of a cleared block is 0. Changing
+        any one 32-bit word, or exchanging two unequal ones, changes it.
+        """
+        if self._layout is None or self._is_capturing():
+            self._refuse("checksum_blocks")
+        ids, device = pack_block_ids(block_ids, self._num_blocks), self._layout.device
+        if not ids or not self._bytes_per_block:
+            return torch.zeros(len(ids), dtype=torch.int64, device="cpu").to(device)
+        self._follow_moves(every_view=True)
+        if self._reader is None:
+            self._reader = self.reader_class({0: [Part(self._layout)]}, device)
+        checksums, _ = self._reader.start({0: ids})()
+        return torch.from_numpy(checksums).to(device)
+
     def warmup(self) -> None:
-        """Compile everything that later calls need. Changes no byte."""
+        """Compile everything that later clears need. Changes no byte."""
         self._require_open()
         self._follow_moves(every_view=True)
         self._compile()
@@ -120,7 +142,7 @@ class KVBlockZeroer(ABC):
         """Release the tensors. After this, every method but `close` raises."""
         if self._layout is not None:
             self._release()
-            self._layout = None
+            self._layout = self._reader = None
             del self._placement
 
     def _require_open(self) -> Layout:

@@ -42,7 +42,7 @@ def pointer(address: tl.tensor, element: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _slot() -> tl.tensor:
+def slot_in_call() -> tl.tensor:
     return tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
 
 
@@ -110,7 +110,7 @@ def zero_inline_blocks(
 ) -> None:
     # fmt: on
     """Clear blocks whose ids come two to a word in the arguments, which saves a copy."""
-    slot = _slot()
+    slot = slot_in_call()
     if slot < count:
         words = (w0, w1, w2, w3, w4, w5, w6, w7, w8, w9, w10, w11, w12, w13, w14, w15)
         word = w0.to(tl.int64)
@@ -139,7 +139,7 @@ def zero_listed_blocks(
     table: tl.int64, count: tl.int64, ids: tl.int64, RAGGED: tl.constexpr
 ) -> None:
     """Clear blocks whose int32 ids lie on the device."""
-    slot = _slot()
+    slot = slot_in_call()
     if slot < count:
         zero_tile(row_of(table, tl.program_id(0)), tl.load(pointer(ids, tl.int32) + slot), RAGGED)
 
@@ -150,7 +150,7 @@ def zero_all_blocks(
 ) -> None:
     """Clear `count` blocks, `neighbours` at a time, so that adjacent programs write close by."""
     if count > 0:
-        slot = _slot() * neighbours + tl.program_id(0) % neighbours
+        slot = slot_in_call() * neighbours + tl.program_id(0) % neighbours
         if slot < count:
             zero_tile(row_of(table, tl.program_id(0) // neighbours), first + slot, RAGGED)
 
@@ -160,7 +160,7 @@ def flag_dirty_blocks(
     table: tl.int64, count: tl.int64, first: tl.int64, flags: tl.int64, RAGGED: tl.constexpr
 ) -> None:
     """Set the int8 flag of each block that holds a non-zero byte. Never clears a flag."""
-    slot = _slot()
+    slot = slot_in_call()
     if slot < count:
         block_id = first + slot
         tile, begin, end = _locate(row_of(table, tl.program_id(0)), block_id)
@@ -170,30 +170,3 @@ def flag_dirty_blocks(
             edge_bytes, on_edge = _edges(tile, begin, end)
             dirty |= tl.max((tl.load(edge_bytes, mask=on_edge, other=0) != 0).to(tl.int32))
         tl.store(pointer(flags, tl.int8) + block_id, 1, mask=dirty != 0)
-
-
-@kernel
-def flag_non_finite_blocks(
-    table: tl.int64,
-    count: tl.int64,
-    ids: tl.int64,
-    flags: tl.int64,
-    mask: tl.int64,
-    pattern: tl.int64,
-    WIDTH: tl.constexpr,
-    RAGGED: tl.constexpr,
-) -> None:
-    """Set a slot's int8 flag if its block has a `WIDTH`-byte value with `pattern` under `mask`."""
-    slot = _slot()
-    if slot < count:
-        block_id = tl.load(pointer(ids, tl.int32) + slot)
-        tile, begin, end = _locate(row_of(table, tl.program_id(0)), block_id)
-        integer: tl.constexpr = tl.int8 if WIDTH == 1 else tl.int16 if WIDTH == 2 else tl.int32
-        # As in `_vectors`, the products let Triton see a mask that is the same across a vector.
-        unit: tl.constexpr = WIDTH if RAGGED else _VECTOR
-        first, stop = begin // unit * (unit // WIDTH), end // unit * (unit // WIDTH)
-        lanes = tl.arange(0, _TILE // WIDTH)
-        values = tl.multiple_of(tile.to(tl.pointer_type(integer)), _VECTOR) + lanes
-        bits = tl.load(values, mask=(lanes >= first) & (lanes < stop), other=0).to(tl.int32)
-        hits = (bits & mask.to(tl.int32)) == pattern.to(tl.int32)
-        tl.store(pointer(flags, tl.int8) + slot, 1, mask=tl.max(hits.to(tl.int32)) != 0)

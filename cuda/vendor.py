@@ -9,7 +9,6 @@ import torch
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.logits import LogitsGuard
-from kvscrub.adapters.non_finite import FlagBlocks
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.vendor import Backend, Choice, Vendor
 from kvscrub.adapters.views import ResolvedView
@@ -79,15 +78,9 @@ def _plan_stale_clear(layout: Layout) -> Callable[[StaleRows], None]:
 
 
 def _find_non_finite(view: ResolvedView, block_ids: IdArray) -> IdArray:
-    from kvscrub.cuda.non_finite import find_non_finite
+    from kvscrub.cuda.reader import find_non_finite
 
     return find_non_finite(view, block_ids)
-
-
-def _plan_search(layout: Layout) -> FlagBlocks:
-    from kvscrub.cuda.non_finite import plan_search
-
-    return plan_search(layout)
 
 
 def _load_logits_guard() -> type[LogitsGuard]:
@@ -115,7 +108,6 @@ _CUDA = Backend(
     _plan_stale_clear,
     _find_non_finite,
     _load_logits_guard,
-    plan_search=_plan_search,
 )
 _ROCM = replace(
     _CUDA,

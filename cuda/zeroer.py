@@ -21,6 +21,7 @@ from kvscrub.cuda.launcher import (
     split_blocks,
     stream_finder,
 )
+from kvscrub.cuda.reader import TritonReader
 from kvscrub.cuda.tiles import count_neighbours, cut_into_tiles
 
 _INLINE_WORDS = struct.Struct(f"<{kernels.INLINE_WORDS}q")
@@ -39,7 +40,9 @@ _captured_tables: dict[int, torch.Tensor] = {}
 
 
 class CudaZeroer(KVBlockZeroer):
-    """Only `dirty_block_ids` ever waits for the device."""
+    """Only `dirty_block_ids` and `checksum_blocks` ever wait for the device."""
+
+    reader_class = TritonReader
 
     def __init__(self, backend: str, layout: Layout) -> None:
         super().__init__(backend, layout)

@@ -43,6 +43,8 @@ class RunnerZeroer:
         self.backend = parts[0].backend
         self.num_blocks = parts[0].num_blocks
         self.bytes_per_block = sum(part.bytes_per_block for part in parts)
+        # A part with no bytes is of the common class, whatever its back end's name.
+        self.reader_class = max(parts, key=lambda part: part.bytes_per_block).reader_class
         self.counts = Counts()
 
     @property

@@ -16,7 +16,7 @@ from kvscrub.adapters.layout import MAX_BLOCKS, plan_layout
 from kvscrub.adapters.stale_rows import StaleRows
 from kvscrub.adapters.views import resolve_views
 from kvscrub.cuda import kernels, launcher, logits_kernel, tiles
-from kvscrub.cuda.non_finite import find_non_finite
+from kvscrub.cuda.reader import find_non_finite
 from kvscrub.cuda.rocm import RocmLogitsGuard, RocmZeroer
 from kvscrub.cuda.stale import plan_stale_clear
 

@@ -98,14 +98,18 @@ def is_v2(runner: ModelRunner) -> bool:
     return probes.V2_ZEROER.exists_on(runner)
 
 
+def layers_of_drafter(runner: ModelRunner) -> set[str]:
+    return {
+        *(probes.V2_DRAFTER_LAYERS.read(probes.V2_DRAFTER.read(runner)) or ()),
+        *(probes.V1_DRAFTER_LAYERS.read(probes.V1_DRAFTER.read(runner)) or ()),
+    }
+
+
 def attention_layers_of_target(runner: ModelRunner) -> list[str]:
     """Name the layers that have a cache of their own, except recurrent ones and a drafter's."""
     from vllm.v1.kv_cache_interface import MambaSpec
 
-    of_drafter = {
-        *(probes.V2_DRAFTER_LAYERS.read(probes.V2_DRAFTER.read(runner)) or ()),
-        *(probes.V1_DRAFTER_LAYERS.read(probes.V1_DRAFTER.read(runner)) or ()),
-    }
+    of_drafter = layers_of_drafter(runner)
     return [
         name
         for group in views.layer_specs(runner.kv_cache_config)

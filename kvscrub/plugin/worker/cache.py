@@ -22,6 +22,7 @@ def clear_all(wrapper: WorkerWrapperBase) -> None:
     if zeroer := require_zeroer(wrapper):
         with synchronized(wrapper):
             zeroer.clear_all()
+        STATE.get(wrapper).num_losses += 1
         count = zeroer.counts.by_cause["reset"]
         count["blocks"] += zeroer.num_blocks
         count["bytes"] += zeroer.num_blocks * zeroer.bytes_per_block
@@ -147,6 +148,7 @@ def on_wake_up(
     result, state = wake_up(tags), STATE.get(wrapper)
     if state.is_asleep and (tags is None or CACHE_TAG in tags):
         state.is_asleep, state.has_woken = False, True
+        state.num_losses += 1
         clear_null_block(wrapper)
     return result
 

@@ -5,7 +5,7 @@ from types import ModuleType
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.worker import audit, cache, nan, self_test, startup, status
+from kvscrub.plugin.worker import audit, cache, nan, reads, self_test, startup, status
 
 
 def patch_worker(module: ModuleType) -> None:
@@ -31,7 +31,7 @@ def patch_worker(module: ModuleType) -> None:
     worker_calls.forget.add_handler(wrapper_class, cache.forget)
     worker_calls.scan.add_handler(wrapper_class, audit.scan)
     worker_calls.find_nans.add_handler(wrapper_class, nan.find_nans)
-    worker_calls.searched_groups.add_handler(wrapper_class, nan.searched_groups)
-    worker_calls.search_attention.add_handler(wrapper_class, nan.search_attention)
+    worker_calls.prepare_reads.add_handler(wrapper_class, reads.prepare_reads)
+    worker_calls.read_blocks.add_handler(wrapper_class, reads.read_blocks)
     worker_calls.undo_steps.add_handler(wrapper_class, nan.undo_steps)
     worker_calls.count_nan_requests.add_handler(wrapper_class, nan.count_nan_requests)

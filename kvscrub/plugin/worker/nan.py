@@ -5,19 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
-from kvscrub.plugin.compat.worker import allow_late_compilation, answer_later
+from kvscrub.plugin.compat.worker import allow_late_compilation
 from kvscrub.plugin.messages.nan import Layer, NanScan, Outcome
-from kvscrub.plugin.worker.attention_search import AttentionSearch
 from kvscrub.plugin.worker.audit import find_non_finite_by_layer
-from kvscrub.plugin.worker.cache import (
-    check_can_clear,
-    is_cache_available,
-    require_zeroer,
-    synchronized,
-)
+from kvscrub.plugin.worker.cache import check_can_clear, require_zeroer, synchronized
 from kvscrub.plugin.worker.state import STATE
 
 
@@ -43,33 +36,6 @@ def find_nans(wrapper: WorkerWrapperBase, blocks_by_group: Mapping[int, list[int
         for block_id in () if block_ids is None else block_ids.tolist():
             first_layers[block_id] = min(layer, first_layers.get(block_id, layer))
     return NanScan(first_layers, is_complete=all(block_ids is not None for _, block_ids in found))
-
-
-def searched_groups(wrapper: WorkerWrapperBase) -> list[int]:
-    search = attention_search(wrapper)
-    return search.groups if search else []
-
-
-def search_attention(
-    wrapper: WorkerWrapperBase, blocks_by_group: Mapping[int, IdArray], is_queued: bool
-) -> list[int]:
-    if (search := attention_search(wrapper)) is None:
-        return []
-    wait_for_blocks = search.start(blocks_by_group)
-    return answer_later(wait_for_blocks) if is_queued else wait_for_blocks()
-
-
-def attention_search(wrapper: WorkerWrapperBase) -> AttentionSearch | None:
-    """Return a search of the cache's present tensors, or None if they cannot be read now."""
-    state = STATE.get(wrapper)
-    # A block that a step did not clear has old bytes, which can look like NaN.
-    if state.nans_unhandled_because or state.step_limit:
-        return None
-    if not state.zeroer or not state.zeroer.bytes_per_block or not is_cache_available(wrapper):
-        return None
-    if state.attention_search is None or state.attention_search.has_cache_moved():
-        state.attention_search = AttentionSearch(wrapper.worker.model_runner, state.zeroer)
-    return state.attention_search
 
 
 def undo_steps(wrapper: WorkerWrapperBase, steps_by_request: Mapping[str, int]) -> None:

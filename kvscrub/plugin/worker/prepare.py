@@ -30,8 +30,14 @@ def prepare(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
         state.limits = [limit]
         return
     _prepare_zeroer(wrapper, config)
-    if not (state.limits or state.nans_unhandled_because):
-        state.nans_unhandled_because = reason_or_error_of(partial(_prepare_for_nans, state, runner))
+    if state.limits or (state.nans_unhandled_because and state.settings.verify is False):
+        return
+    state.cannot_rewind_because = reason_or_error_of(partial(_prepare_rewinder, state, runner))
+    state.nans_unhandled_because = (
+        state.nans_unhandled_because
+        or state.cannot_rewind_because
+        or reason_or_error_of(partial(_prepare_for_nans, state, runner))
+    )
 
 
 def _prepare_zeroer(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
@@ -55,13 +61,17 @@ def _prepare_zeroer(wrapper: WorkerWrapperBase, config: KVCacheConfig) -> None:
         state.limits = [str(error)]
 
 
+def _prepare_rewinder(state: WorkerState, runner: ModelRunner) -> None:
+    """The engine preempts a request to repair it, after a NaN or a corrupt block."""
+    if not is_v2(runner) and not require(runner, "is_pooling_model"):
+        state.rewinder = V1Rewinder(runner)
+
+
 def _prepare_for_nans(state: WorkerState, runner: ModelRunner) -> str | None:
     """Build and test the check of the logits, before vLLM's warm-up uses it, or say why not."""
     never_arise = adapter_for(runner).reason_nans_never_arise()
     if reason := never_arise or sampling.reason_logits_cannot_be_checked(runner):
         return reason
-    needs_rewinder = not is_v2(runner) and not require(runner, "is_pooling_model")
-    rewinder, check = V1Rewinder(runner) if needs_rewinder else None, None
     if sampling.samples_tokens(runner):
         backend = backend_for(runner.device, state.settings.backend)
         guard, model = backend.load_logits_guard()(runner.device), require(runner, "model_config")
@@ -69,8 +79,7 @@ def _prepare_for_nans(state: WorkerState, runner: ModelRunner) -> str | None:
         for dtype in dict.fromkeys([model.dtype, torch.float32]):
             if fault := find_wrong_check(guard, runner.device, dtype, model.get_vocab_size()):
                 return f"the check of the logits failed its self-test: {fault}"
-        check = LogitsCheck(runner, guard)
-    state.rewinder, state.logits_check = rewinder, check
+        state.logits_check = LogitsCheck(runner, guard)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Proves at start-up, on the real cache and device, that a clear and a search for NaN work.
+"""Proves at start-up, on the real cache and device, that a clear and a read of blocks work.
 
 It reads and writes with plain tensor operations, and none of a back end's code.
 """
@@ -23,7 +23,7 @@ from kvscrub.plugin.compat.worker import allow_late_compilation
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.patching import replaced
 from kvscrub.plugin.worker.cache import synchronized
-from kvscrub.plugin.worker.nan import attention_search
+from kvscrub.plugin.worker.cache_reader import CacheReader
 from kvscrub.plugin.worker.state import STATE
 
 # They are adjacent, because each read or write of a 310P's cache converts the whole tensor.
@@ -64,7 +64,7 @@ def check_can_handle_nans(wrapper: WorkerWrapperBase) -> str | None:
 
 
 def reason_or_error_of(prepare_check: Callable[[], str | None]) -> str | None:
-    """Return the function's reason why a check for NaN cannot work, or the error that it raised.
+    """Return the function's reason why a check cannot work, or the error that it raised.
 
     The engine decides whether that stops start-up.
     """
@@ -73,7 +73,7 @@ def reason_or_error_of(prepare_check: Callable[[], str | None]) -> str | None:
     except MissingHookError as error:
         return f"this vLLM has no {error.hook}"
     except Exception as error:
-        logger.warning("kvscrub could not prepare its check for NaN.", exc_info=True)
+        logger.warning("kvscrub could not prepare one of its checks.", exc_info=True)
         return f"preparing the check raised {error!r}"
 
 
@@ -134,18 +134,18 @@ def _test_search(wrapper: WorkerWrapperBase) -> str | None:
         return None
     with synchronized(wrapper), allow_late_compilation():
         # One group at a time, because groups overlay each other.
-        for index, group in enumerate(adapter_for(wrapper.worker.model_runner).value_views()):
-            if fault := _find_wrong_search(wrapper, state.zeroer, index, group):
+        for group in adapter_for(wrapper.worker.model_runner).value_views():
+            if fault := _find_wrong_search(wrapper, state.zeroer, group):
                 return f"the search for NaN failed its self-test: {fault}"
     return None
 
 
 def _find_wrong_search(
-    wrapper: WorkerWrapperBase, zeroer: RunnerZeroer, index: int, group: GroupViews
+    wrapper: WorkerWrapperBase, zeroer: RunnerZeroer, group: GroupViews
 ) -> str | None:
     """Put one NaN into the last block, and search it and its neighbour. Then restore both."""
     runner, blocks = wrapper.worker.model_runner, range(zeroer.num_blocks)[-2:]
-    adapter, search = adapter_for(runner), attention_search(wrapper)
+    adapter = adapter_for(runner)
     samples = [
         _Sample(layer, view, blocks, adapter)
         for layer, views in group.items()
@@ -153,24 +153,47 @@ def _find_wrong_search(
             [one for one in views if one.tensor.dtype in NON_FINITE_BITS], zeroer.num_blocks
         )
     ]
-    searched = search.layers if search else set()
     # A recovery searches each view in the same way, so one of each dtype stands for the rest.
-    with_nan = {
-        sample.view.tensor.dtype: sample
-        for sample in sorted(samples, key=lambda sample: sample.layer in searched)
-    }
+    with_nan = {sample.view.tensor.dtype: sample for sample in samples}
     find_non_finite = backend_for(runner.device, zeroer.backend).find_non_finite
     ids = np.array(blocks)
     try:
         for sample in samples:
             sample.write_pattern()
         for sample in with_nan.values():
-            sample.write_one_nan()
-            found = [find_non_finite(sample.view, ids).tolist()]
-            if search and sample.layer in searched:
-                found.append(search.start({index: ids})())
-            if any(block_ids != [blocks[-1]] for block_ids in found):
+            sample.write_last_value(torch.nan)
+            if find_non_finite(sample.view, ids).tolist() != [blocks[-1]]:
                 return f"it did not find exactly the NaN in block {blocks[-1]} of {sample.layer}"
+            sample.write_pattern()
+        return None
+    finally:
+        for sample in samples:
+            sample.restore()
+
+
+@torch.inference_mode()
+def find_wrong_read(
+    runner: ModelRunner, reader: CacheReader, group: int, num_blocks: int
+) -> str | None:
+    """Make the last two blocks equal, and then change one value of the last. Then restore both."""
+    blocks, adapter, views = range(num_blocks)[-2:], adapter_for(runner), reader.views[group]
+    samples = [_Sample(read.layer, read.view, blocks, adapter) for read in views]
+    # The last view that is read in each way has the largest offsets, and stands for the rest.
+    changed = {(r.is_summed, r.searched_as): one for r, one in zip(views, samples, strict=True)}
+    ids, last = {group: np.array(blocks)}, blocks[-1]
+    try:
+        for sample in samples:
+            sample.write_pattern()
+        equal, flags = reader.start(ids)()
+        if equal[0] != equal[-1] or flags.any():
+            return f"it did not find two blocks of cache group {group} equal and finite"
+        for (is_summed, searched_as), sample in changed.items():
+            sample.write_last_value(torch.nan if searched_as else 0)
+            sums, flags = reader.start(ids)()
+            if ids[group][sums != equal].tolist() != ([last] if is_summed else []):
+                return f"it did not find exactly the change in block {last} of {sample.layer}"
+            if ids[group][flags].tolist() != ([last] if searched_as else []):
+                return f"it did not find exactly the NaN in block {last} of {sample.layer}"
             sample.write_pattern()
         return None
     finally:
@@ -196,10 +219,10 @@ class _Sample:
     def write_pattern(self) -> None:
         self._adapter.write(self._rows, self._pattern.view(self._rows.dtype))
 
-    def write_one_nan(self) -> None:
+    def write_last_value(self, value: float) -> None:
         """It replaces the last value of the last block."""
         last = self._rows[(slice(-1, None),) * self._rows.ndim]
-        self._adapter.write(last, torch.full(last.shape, torch.nan, device="cpu").to(last.dtype))
+        self._adapter.write(last, torch.full(last.shape, value, device="cpu").to(last.dtype))
 
     def byte_ranges(self) -> list[tuple[int, int]]:
         """Return each block's lowest and highest byte."""

@@ -78,7 +78,9 @@ def disable(
 def stop_handling_nans(wrapper: WorkerWrapperBase, reason: str) -> None:
     state = STATE.get(wrapper)
     state.stop_checking_for_nans(reason)
-    state.rewinder = None
+    # A corrupt block is repaired by the same preemption as a NaN.
+    if state.settings.verify is False or not state.is_enabled:
+        state.rewinder = None
 
 
 def needs_groups(wrapper: WorkerWrapperBase) -> bool:

@@ -13,7 +13,7 @@ from kvscrub.plugin.messages.strict import StrictModeError
 from kvscrub.plugin.patching import Attachment
 from kvscrub.plugin.settings import Settings
 from kvscrub.plugin.workarounds.graph_guard import GraphGuard
-from kvscrub.plugin.worker.attention_search import AttentionSearch
+from kvscrub.plugin.worker.cache_reader import CacheReader
 from kvscrub.plugin.worker.connector import TransferOrder
 from kvscrub.plugin.worker.logits import LogitsCheck
 
@@ -50,8 +50,16 @@ class WorkerState:
     nans_unhandled_because: str | None = None
     """Why the checks for NaN are off: at first this worker's reason, then the whole engine's."""
     nan_requests: Counter[Outcome] = field(default_factory=Counter)
-    attention_search: AttentionSearch | None = None
+    reader: CacheReader | None = None
     """It has the same tensors as `zeroer`, and is dropped with it."""
+    read_geometry: list[object] | None = None
+    """That of the last reader."""
+    cannot_read_because: str | None = None
+    cannot_rewind_because: str | None = None
+    """Why the runner cannot resume a request whose last outputs the engine has dropped."""
+    num_losses: int = 0
+    num_layouts: int = 0
+    """These two are as in `Readings`."""
 
     # The optional parts of a step.
     transfer_order: TransferOrder | None = None
@@ -84,13 +92,13 @@ class WorkerState:
         """The check's patches stay, because another plugin may have wrapped them."""
         if self.logits_check is not None:
             self.logits_check.close()
-        self.logits_check = self.attention_search = None
+        self.logits_check = None
         self.nans_unhandled_because = reason
 
     def close_zeroer(self) -> None:
         if self.zeroer is not None:
             self.zeroer.close()
-            self.zeroer = self.attention_search = None
+            self.zeroer = self.reader = None
 
     def close(self) -> None:
         """Drop everything that refers to the cache or the model."""

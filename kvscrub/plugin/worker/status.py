@@ -23,8 +23,8 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
     details = zeroer.details if zeroer else {}
     if state.connector is not None:
         details = details | state.connector.details
-    if state.attention_search is not None:
-        details = details | {"nan_search": state.attention_search.coverage}
+    if state.reader is not None and not state.nans_unhandled_because:
+        details = details | {"nan_search": state.reader.search_coverage}
     if state.logits_check is not None:
         details = details | state.logits_check.details
     on_nan = state.settings.on_nan

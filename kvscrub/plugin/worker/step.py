@@ -62,7 +62,7 @@ class WorkerStep:
             output = execute(scheduler_output, *args, **kwargs)
         if state.counts.ids_from_steps < expected_ids and not state.step_limit:
             state.step_limit = f"{type(runner).__name__} did not clear a step's new blocks"
-            state.attention_search = None
+            state.reader = None
             logger.warning("kvscrub is NOT protecting this worker: %s.", state.step_limit)
         if state.settings.strict:
             self._stop_if_limited()

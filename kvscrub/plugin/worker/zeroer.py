@@ -42,6 +42,7 @@ def follow_new_tensors(state: WorkerState, runner: ModelRunner) -> None:
     """
     if state.bindings is None or not (changed := state.bindings.take_changed_layers()):
         return
+    state.num_losses += 1
     REBOUND_LAYERS.set(runner, REBOUND_LAYERS.get_or(runner, frozenset()).union(changed))
     if not state.is_enabled:
         # The next reset or audit builds another.

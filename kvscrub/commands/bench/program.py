@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from kvscrub.adapters.errors import InvalidValueError, KVScrubError
-from kvscrub.bench.hooks import as_stock_vllm, core_of, step_until_idle
+from kvscrub.bench.hooks import as_stock_vllm, core_of, forget_checksums, step_until_idle
 from kvscrub.bench.pairs import run_rounds
 from kvscrub.bench.requests import Prompts, greedy, random_prompts, seconds_to_answer
 from kvscrub.commands.launcher import SIDES
@@ -97,6 +97,8 @@ def time_pass(
     llm: Any, load: Load, side: str, cached: Prompts | None = None, has_hits: bool = False
 ) -> float:
     """Return the answers' tokens per second, or the prompts' if an answer is one token."""
+    # This also ends the last pass's checks, which must not count for this one.
+    forget_checksums(llm)
     before = _count_work(llm)
     with as_stock_vllm(llm) if side == "stock" else nullcontext():
         if cached:

@@ -28,14 +28,15 @@ def operate_two_workers(model, options):
         (answer,) = scenarios.answers_of(llm.wait_for_completion(use_tqdm=False))
         assert kvscrub.audit(llm) == EMPTY_AUDIT | {
             "cached_blocks": 1,
+            "verified_blocks": 1,
             "oldest_cached_seconds": ANY,
         }
         assert llm.collective_rpc("count_dirty_blocks") == [1, 1], "the one that is cached"
 
         llm.collective_rpc("poison_cache")
         audit = kvscrub.audit(llm)
-        for findings, blocks in ((audit["non_finite"], 1), (audit["free_with_data"], 10)):
-            assert [(one["rank"], len(one["blocks"])) for one in findings] == [
+        for key, blocks in {"non_finite": 1, "corrupt": 1, "free_with_data": 10}.items():
+            assert [(one["rank"], len(one["blocks"])) for one in audit[key]] == [
                 (0, blocks),
                 (1, blocks),
             ]
@@ -78,12 +79,13 @@ async def check_that_a_draining_pause_is_not_cut_short(llm):
 
 
 async def check_a_nan_in_a_running_request(llm):
-    stream = llm.generate({"prompt_token_ids": PROMPT[:3]}, scenarios.greedy(40), "victim")
+    stream = llm.generate({"prompt_token_ids": PROMPT}, scenarios.greedy(40), "victim")
     await anext(stream)
     await llm.pause_generation(mode="keep", clear_cache=False)
     await llm.collective_rpc("poison_cache")
-    (finding,) = (await kvscrub.audit_async(llm))["non_finite"]
-    assert finding["requests"] == ["victim"]
+    audit = await kvscrub.audit_async(llm)
+    for key in ("non_finite", "corrupt"):
+        assert [finding["requests"] for finding in audit[key]] == [["victim"]]
 
     await kvscrub.reset_async(llm, abort=True)
     assert [output async for output in stream][-1].outputs[0].finish_reason == "abort"

@@ -2,11 +2,13 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 from unittest.mock import ANY
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvscrub.plugin.messages.checksums import When
 from tests import public_keys
 from tests.engines import inspector, scenarios
 from tests.engines.processes import FORKED
@@ -169,9 +171,14 @@ def check_the_counters(server):
         for cause, count in worker["cleared_by_cause"].items()
         for unit, value in count.items()
     }
-    assert len(expected) == 12
+    assert len(expected) == 14
     assert sum(map(bool, expected.values())) == 8
     expected |= {("kvscrub_nan_requests_total", ("outcome", o)): 0 for o in worker["nan_requests"]}
+    expected |= {("kvscrub_corrupt_blocks_total", ("when", when)): 0 for when in get_args(When)}
+    expected[("kvscrub_unverified_loads_total",)] = 0
+    verified = worker["verified_blocks"]
+    assert verified["finish"]
+    expected |= {("kvscrub_blocks_verified_total", ("when", w)): n for w, n in verified.items()}
     server.wait_until(lambda: counters(server) == expected)
 
 
@@ -181,6 +188,8 @@ def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
         "KVSCRUB_MODE": "free",
         "KVSCRUB_ADMIN_KEY": f" {ADMIN_KEY}\n",
         "VLLM_SERVER_DEV_MODE": "1",
+        # The background check would keep the counters moving.
+        "KVSCRUB_SCRUB_PERIOD": "off",
     }
     options = cpu_host.engine_defaults | {
         "api_key": "secret",
@@ -202,7 +211,7 @@ def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
         assert reset_during(server, 45, *RESET, {"abort": True}, **form)["finish_reason"] == "abort"
         assert server.complete(PROMPT) == recomputed[:3]
 
-        cached = {"cached_blocks": 1, "oldest_cached_seconds": ANY}
+        cached = {"cached_blocks": 1, "oldest_cached_seconds": ANY, "verified_blocks": 1}
         assert server.json(*AUDIT) == public_keys.EMPTY_AUDIT | cached
         check_that_a_salt_is_forgotten_and_never_repeated(server)
         check_the_counters(server)

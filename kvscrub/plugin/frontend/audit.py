@@ -22,7 +22,7 @@ def audit(llm: object, *, cache_salt: Salt | None = None) -> Audit:
     """Find the free blocks of a `vllm.LLM` that hold data, and the live ones that are damaged.
 
     A block is damaged if it does not match its checksum, or holds a NaN or an infinity.
-    The audit changes nothing. The engine takes no step meanwhile.
+    Only the first kind is then repaired. The engine takes no step during the audit.
 
     Args:
         cache_salt: Report only the blocks that a request with this salt was the last to receive.

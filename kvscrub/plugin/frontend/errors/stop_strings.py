@@ -105,9 +105,9 @@ class _SyncChecks(_Checks):
             self._held += processed.request_outputs
             processed.request_outputs = self._release()
 
-    def release_after_abort(self) -> None:
+    def release_after_abort(self, engine: LLMEngine) -> None:
         if self._open and (outputs := self._release()):
-            keep_for_next_step(self._engine, outputs)
+            keep_for_next_step(engine, outputs)
 
     def _release(self) -> list[_Output]:
         is_last = not self._engine.output_processor.request_states
@@ -240,7 +240,7 @@ def _patch_llm_engine(module: ModuleType) -> None:
     ) -> None:
         original(engine, *args, **kw)
         if isinstance(checks := _CHECKS.get_or(engine.output_processor, None), _SyncChecks):
-            checks.release_after_abort()
+            checks.release_after_abort(engine)
 
     wrap_method(module.LLMEngine, "__init__", construct)
     wrap_method(module.LLMEngine, "abort_request", abort)

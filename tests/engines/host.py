@@ -75,8 +75,12 @@ class Host:
         if failure:
             raise HostError(f"{self.last_log[-LOG_BYTES_SHOWN:]}\n{failure}")
         # Recovery is on by default, and would hide from a test that poison has reached a request.
-        if "KVSCRUB_ON_NAN" not in self._environment | (environment or {}):
+        # The same guard makes every test one for false alarms.
+        named = self._environment | (environment or {})
+        if "KVSCRUB_ON_NAN" not in named:
             assert "kvscrub: NaN in request" not in self.last_log, self.last_log[-LOG_BYTES_SHOWN:]
+        if "KVSCRUB_VERIFY" not in named:
+            assert "kvscrub: corrupt block" not in self.last_log, self.last_log[-LOG_BYTES_SHOWN:]
         return result
 
 

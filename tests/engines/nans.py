@@ -46,14 +46,14 @@ def _save_tokenizer(folder):
     ).save_pretrained(folder)
 
 
-def _tensors(layer):
+def tensors_of(layer):
     cache = getattr(layer, "kv_cache", ())
     return [cache] if isinstance(cache, torch.Tensor) else cache
 
 
 @torch.inference_mode()
 def damage(layer, block_ids, num_blocks, value=torch.nan):
-    for tensor in _tensors(layer):
+    for tensor in tensors_of(layer):
         tensor.unflatten(0, (num_blocks, -1))[block_ids] = value
 
 
@@ -92,7 +92,7 @@ def blocks_with_nan(driver):
     return {
         block
         for layer in driver.layers.values()
-        for tensor in _tensors(layer)
+        for tensor in tensors_of(layer)
         for by_block in [tensor.unflatten(0, (driver.pool.num_gpu_blocks, -1))]
         for block in by_block.isnan().flatten(1).any(1).nonzero().flatten().tolist()
     }

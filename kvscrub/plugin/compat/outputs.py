@@ -50,7 +50,7 @@ def answered_in(outputs: OutputsByClient) -> list[str]:
 
 def take(outputs: OutputsByClient, request_ids: Container[str]) -> list[Output]:
     """Remove and return the outputs of these requests."""
-    taken = []
+    taken: list[Output] = []
     for client, of_client in outputs.items():
         unpacked = _unpack(client, of_client)
         taken += (one for one in unpacked if one.output.request_id in request_ids)

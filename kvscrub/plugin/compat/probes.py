@@ -1,7 +1,7 @@
 """Every attribute that only some of vLLM's releases or classes have, and where it is defined."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 

@@ -24,7 +24,9 @@ from kvscrub.plugin.messages.forget import Tenant
 from kvscrub.plugin.messages.rpc import call_workers
 
 
-def audit(engine: EngineCore, ledger: Ledger, repair: Repair | None, tenant: Tenant | None) -> Audit | str:
+def audit(
+    engine: EngineCore, ledger: Ledger, repair: Repair | None, tenant: Tenant | None
+) -> Audit | str:
     """Return the audit of every block or of one tenant's, or why the cache cannot be read."""
     if reason := check_workers_can_clear(engine):
         return reason

@@ -16,11 +16,8 @@ from kvscrub.plugin.compat.engine import (
     request_in_allocation,
     request_that_skips,
 )
-from kvscrub.plugin.compat.preemption import admissions_in, drop_outputs, may_resume_as_cached
 from kvscrub.plugin.compat.outputs import OutputsByClient
-from kvscrub.plugin.engine.checksums.checker import Checker
-from kvscrub.plugin.engine.recovery.corruption import Repair
-from kvscrub.plugin.engine.recovery.restarts import Restarter
+from kvscrub.plugin.compat.preemption import admissions_in, drop_outputs, may_resume_as_cached
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
     KVCacheBlock,
@@ -28,12 +25,15 @@ from kvscrub.plugin.compat.protocols import (
     Request,
     SchedulerOutput,
 )
+from kvscrub.plugin.engine.checksums.checker import Checker
 from kvscrub.plugin.engine.forget import Forgetter
 from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
 from kvscrub.plugin.engine.idle import IdleClearer
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.pause import Pauses
+from kvscrub.plugin.engine.recovery.corruption import Repair
 from kvscrub.plugin.engine.recovery.requests import NanRecovery
+from kvscrub.plugin.engine.recovery.restarts import Restarter
 from kvscrub.plugin.engine.reset import Resetter
 from kvscrub.plugin.engine.retention import Retention
 from kvscrub.plugin.engine.status import StatusReporter
@@ -76,7 +76,9 @@ class Scrubber:
         self._padding: padded_prompts.PromptPadding | None = None
         self._with_groups = False
 
-    def enable(self, with_groups: bool, freed_entries: FreedEntries | None, checker: Checker | None) -> None:
+    def enable(
+        self, with_groups: bool, freed_entries: FreedEntries | None, checker: Checker | None
+    ) -> None:
         """`with_groups` says that some worker must be told which cache group received a block."""
         engine, settings, ledger = self.engine, self.settings, self.ledger
         ledger.is_kept = True
@@ -230,7 +232,9 @@ class Scrubber:
         steps = self.steps
         if steps.next.callbacks or steps.callbacks_to_run or steps.has_lost_steps():
             return True
-        if self.checker and (self.checker.finishes.ready or (self.checker.finishes.held and not steps.in_flight)):
+        if self.checker and (
+            self.checker.finishes.ready or (self.checker.finishes.held and not steps.in_flight)
+        ):
             return True
         # Some executors refuse every call while they sleep.
         return bool(self.ledger.due) and not self.engine.model_executor.is_sleeping

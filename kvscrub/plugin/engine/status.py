@@ -8,11 +8,11 @@ from kvscrub.plugin.compat.engine import can_queue_calls, has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore
 from kvscrub.plugin.engine.checksums.checker import Checker
 from kvscrub.plugin.engine.checksums.scope import Verify
-from kvscrub.plugin.messages.checksums import When
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.pause import Pauses
 from kvscrub.plugin.engine.retention import ONLY_WHEN_CALLED
 from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.checksums import When
 from kvscrub.plugin.messages.rpc import call_workers, start_call
 from kvscrub.plugin.messages.status import WorkerStatus
 

@@ -43,7 +43,7 @@ class Audit(TypedDict):
     null_block: list[Finding]
     """The layers that read a NaN or an infinity in block 0, which belongs to no request."""
     corrupt: list[Finding]
-    """The blocks that do not match their checksums. A checksum covers all layers, so none is named."""
+    """The blocks that do not match their checksums. No layer is named: a checksum covers all."""
     verified_blocks: int
     """The blocks that were compared with their checksums."""
     unread_layers: list[str]

@@ -193,7 +193,11 @@ class Checker:
         if (other := self.table.block_with(damage.checksums[index], index)) is not None:
             return f"block {other}"
         stored = self.loads.stored
-        return "another stored block" if stored and stored.has_checksum(np.array(damage.checksums)) else None
+        return (
+            "another stored block"
+            if stored and stored.has_checksum(np.array(damage.checksums))
+            else None
+        )
 
     def _has_just_checked(self, run: Run) -> bool:
         return run.last_full_check in self._just_concluded
@@ -274,13 +278,13 @@ class Checker:
         # A connector can load a part of a block that was not cleared.
         is_judged = [span.is_final or span.when != "load" for span in spans]
         non_finite &= np.array(is_judged)[:, None] & self.scope.handles_nans
-        differs_anywhere, is_bad = differs.any(axis=1), differs | non_finite
+        is_bad = differs | non_finite
         return [
             Damage(
                 int(ids[row]),
-                self._workers[(differs if differs_anywhere[row] else is_bad)[row].argmax()].rank,
+                self._workers[(differs if differs[row].any() else is_bad)[row].argmax()].rank,
                 tuple(checksums[row].tolist()),
-                is_mismatch=bool(differs_anywhere[row]),
+                is_mismatch=bool(differs[row].any()),
                 is_non_finite=bool(non_finite[row].any()),
                 is_zero=bool((differs[row] & (checksums[row] == 0)).any()),
             )

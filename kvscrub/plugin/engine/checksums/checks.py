@@ -114,7 +114,9 @@ class Checks:
         """Return the open check, and open one if there is none."""
         if self.open is None:
             in_flight, table = self._steps.in_flight, self._table
-            self.open = Check(next(self._numbers), in_flight[-1] if in_flight else None, table.reallocated)
+            self.open = Check(
+                next(self._numbers), in_flight[-1] if in_flight else None, table.reallocated
+            )
             table.reallocated = []
             self.pending.append(self.open)
         return self.open

@@ -27,7 +27,7 @@ class LoadJudge:
 
     def judge(self, check: Check, rows: Mapping[int, int], checksums: Checksums) -> Verdicts:
         """`rows` says where `checksums` has each block that is read for the first time."""
-        wrong_ranks, compared = {}, set[int]()
+        wrong_ranks, compared = dict[int, int](), set[int]()
         # vLLM knows of a load that has failed, and its request starts again.
         loads = {i: load for i, load in check.loads.items() if i in rows and not load.is_refused}
         if self.stored:
@@ -35,7 +35,9 @@ class LoadJudge:
             for block_ids, keys in _keys_in(check, exact):
                 is_known, ranks = self.stored.compare(keys, checksums[[rows[i] for i in block_ids]])
                 compared.update(np.compress(is_known, block_ids).tolist())
-                wrong_ranks |= {i: r for i, r in zip(block_ids, ranks.tolist(), strict=True) if r >= 0}
+                wrong_ranks |= {
+                    i: r for i, r in zip(block_ids, ranks.tolist(), strict=True) if r >= 0
+                }
         for block_id in loads.keys() - compared:
             group = check.span_of[block_id].group
             if (rank := self._rank_with_zeros(group, checksums[rows[block_id]])) is not None:

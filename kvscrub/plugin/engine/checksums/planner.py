@@ -23,7 +23,7 @@ from kvscrub.plugin.compat.engine import (
 )
 from kvscrub.plugin.compat.preemption import Admission
 from kvscrub.plugin.compat.protocols import KVCacheBlock, Request, Scheduler
-from kvscrub.plugin.engine.checksums.checks import Check, Checks, Reader, Run, Span
+from kvscrub.plugin.engine.checksums.checks import Checks, Reader, Run, Span
 from kvscrub.plugin.engine.checksums.scope import Scope, Verify
 from kvscrub.plugin.engine.checksums.table import NOT_FINAL, ChecksumTable
 from kvscrub.plugin.engine.steps import Step
@@ -45,7 +45,10 @@ class Planner:
         self._scheduler, self._manager = scheduler, scheduler.kv_cache_manager
         self._pool, self._table, self._checks = self._manager.block_pool, table, checks
         self._verifies = scope.verify is Verify.ON
-        self._searched_groups, self._skips_some_clears = scope.searched_groups, scope.skips_some_clears
+        self._searched_groups, self._skips_some_clears = (
+            scope.searched_groups,
+            scope.skips_some_clears,
+        )
         self._speculates = scheduler.num_spec_tokens > 0
         sizes_and_kinds = zip(block_sizes(self._manager), cache_kinds(self._manager), strict=True)
         self._groups = [
@@ -298,9 +301,11 @@ class Planner:
             if not has_checksums:
                 num_final = 0
             num_hit = min(num_hit, num_final)
-            for first, stop, its_when in ((0, num_hit, "hit"), (num_hit, num_final, when)):
-                hash_at = partial(self._hash_at, request.block_hashes, size, first)
-                self._add(Span(its_when, number, table[first:stop], hash_at=hash_at))
+            hash_at = partial(self._hash_at, request.block_hashes, size)
+            self._add(Span("hit", number, table[:num_hit], hash_at=partial(hash_at, 0)))
+            self._add(
+                Span(when, number, table[num_hit:num_final], hash_at=partial(hash_at, num_hit))
+            )
             if number in self._searched_groups:
                 stop = final_tokens // size if self._skips_some_clears else len(table)
                 self._add(Span(when, number, table[num_final:stop], is_final=False))
@@ -388,6 +393,8 @@ class Planner:
         computed = request.num_computed_tokens
         return min(computed, request.num_tokens) if self._speculates else computed
 
-    def _hash_at(self, hashes: Sequence[bytes], block_size: int, first: int, index: int) -> bytes | None:
+    def _hash_at(
+        self, hashes: Sequence[bytes], block_size: int, first: int, index: int
+    ) -> bytes | None:
         position = (first + index + 1) * block_size // self._pool.hash_block_size - 1
         return hashes[position] if position < len(hashes) else None

@@ -3,7 +3,7 @@
 from enum import Enum
 from itertools import chain
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kvscrub.plugin.compat.cache_rewriters import reasons_bytes_may_change
 from kvscrub.plugin.compat.engine import can_queue_calls
@@ -15,6 +15,8 @@ from kvscrub.plugin.messages.checksums import Coverage
 from kvscrub.plugin.messages.ranks import gather, ranks_in_step
 from kvscrub.plugin.messages.rpc import call_workers
 from kvscrub.plugin.settings import SCRUB_PERIOD, VERIFY, OnNan, Settings
+
+T = TypeVar("T")
 
 _OWN_CLOCKS = "under external_launcher, each rank would choose blocks by its own clock"
 
@@ -52,26 +54,21 @@ def settle_scope(
     handles_nans = settings.on_nan is not OnNan.OFF
     is_wanted = not limits and (handles_nans or settings.verify is not False)
     workers = call_workers(engine, worker_calls.prepare_reads) if is_wanted else []
-    # JSON has no sets, and only strings for keys.
-    own = [
-        (
-            [group for group, its in one.groups.items() if its.has_checksums],
-            [group for group, its in one.groups.items() if its.is_searched],
-            one.is_quick or not one.groups,
-            one.fault,
-        )
-        for one in workers
-    ]
-    of_all = list(chain(*gather(engine.vllm_config, "start", own)))
-    groups, searched = (set[int]().union(*(one[index] for one in of_all)) for index in (0, 1))
-    is_quick = all(one[2] for one in of_all)
-    faults = list(dict.fromkeys(filter(None, (one[3] for one in of_all))))
+
+    def of_all_ranks(own: list[T]) -> list[T]:
+        return list(dict.fromkeys(chain(*gather(engine.vllm_config, "start", own))))
+
+    covered = [item for worker in workers for item in worker.groups.items()]
+    groups = set(of_all_ranks([group for group, its in covered if its.has_checksums]))
+    searched = set(of_all_ranks([group for group, its in covered if its.is_searched]))
+    is_quick = all(of_all_ranks([worker.is_quick for worker in workers if worker.groups]))
+    faults = of_all_ranks([worker.fault for worker in workers if worker.fault])
 
     reasons = limits or faults or _obstacles(engine, plan, groups)
     verify, scrub_seconds, description = _choose(engine, settings, reasons, is_quick)
     if verify is not Verify.OFF:
-        covered = ", ".join(dict.fromkeys(one.description for one in workers))
-        description = f"{description}. They cover {covered}"
+        layers = " and ".join(dict.fromkeys(worker.description for worker in workers))
+        description = f"{description}; they cover {layers}"
     searches_steps = handles_nans and not faults and (is_quick or verify is Verify.ON)
     scope = Scope(
         verify,

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat.engine import block_sizes, has_busy_loop, split_block_hash
 from kvscrub.plugin.compat.outputs import error_output
@@ -21,8 +22,6 @@ from kvscrub.plugin.compat.preemption import end_with_error
 from kvscrub.plugin.compat.protocols import EngineCore, Request
 from kvscrub.plugin.engine.checksums.checker import Checker, Damage, Findings
 from kvscrub.plugin.engine.checksums.checks import Reader, Run, Span
-from kvscrub.adapters.block_ids import IdArray
-from kvscrub.plugin.messages.ranks import ranks_in_step
 from kvscrub.plugin.engine.checksums.scope import Verify
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.recovery.blocks import running_holders
@@ -31,6 +30,7 @@ from kvscrub.plugin.engine.recovery.restarts import Restarter
 from kvscrub.plugin.engine.steps import Step, Steps
 from kvscrub.plugin.engine.transfers.rules import TransferRules
 from kvscrub.plugin.messages.checksums import CORRUPTION_ERROR, When
+from kvscrub.plugin.messages.ranks import ranks_in_step
 from kvscrub.plugin.patching import Attachment
 
 _OCCASIONS: dict[When, str] = {
@@ -81,10 +81,13 @@ class Repair:
         self._cases: list[_Case] = []
         self._steps_to_undo = Counter[str]()
 
-    def isolate(self, found: Sequence[Findings], step: Step | None, with_nan: Collection[str]) -> bool:
+    def isolate(
+        self, found: Sequence[Findings], step: Step | None, with_nan: Collection[str]
+    ) -> bool:
         """Evict the blocks, and drop the outputs of their requests in `step` and later ones.
 
-        Return whether there is such a request. NaN recovery sees to the blocks that are not finite in the requests `with_nan`.
+        Return whether there is such a request. NaN recovery sees to the blocks that are not finite
+        in the requests `with_nan`.
         """
         for findings in found:
             if findings.damage:
@@ -116,7 +119,8 @@ class Repair:
         if run is None or checker.scope.verify is not Verify.ON:
             failed = (one.output for one in checker.finishes.ready)
             return not any(
-                one.request_id == request_id and one.stop_reason == CORRUPTION_ERROR for one in failed
+                one.request_id == request_id and one.stop_reason == CORRUPTION_ERROR
+                for one in failed
             )
         if not run.is_released:
             checker.planner.read_all(run)
@@ -202,7 +206,10 @@ class Repair:
         return _Cause(damage, findings.check.span_of[damage.block_id].when, None)
 
     def _holders(self, block_ids: set[int]) -> Iterator[Reader]:
-        get_block_ids, runs = self._scheduler.kv_cache_manager.get_block_ids, self._checker.planner.runs
+        get_block_ids, runs = (
+            self._scheduler.kv_cache_manager.get_block_ids,
+            self._checker.planner.runs,
+        )
         for request in running_holders(self._scheduler, block_ids):
             if run := runs.get(request.request_id):
                 yield Reader(run, get_block_ids(request.request_id))
@@ -258,10 +265,17 @@ class Repair:
             run, request = case.run, case.run.request
             was_held = finishes.held.pop(run, None) is not None
             # Some pooling tasks cannot be repeated, and those never read the prefix cache.
-            cannot_repeat = request.pooling_params is not None and not run.local_hit_tokens and not run.load
+            cannot_repeat = (
+                request.pooling_params is not None and not run.local_hit_tokens and not run.load
+            )
             if request in to_end or (request.is_finished() and not was_held):
                 outcomes.setdefault(request, "the request had ended")
-            elif was_held or run.has_sent_tokens() or cannot_repeat or self._restarter.is_spent(request):
+            elif (
+                was_held
+                or run.has_sent_tokens()
+                or cannot_repeat
+                or self._restarter.is_spent(request)
+            ):
                 to_end.append(request)
                 outcomes[request] = "the request ends with an error"
             else:
@@ -314,7 +328,15 @@ class Repair:
                     return "The request computed it"
                 connector = type(run.load.connector).__name__
         elif case and not connector and not case.run.local_hit_tokens:
-            return "The request computed it" if not case.run.load else "The request computed or loaded it"
+            return (
+                "The request computed it"
+                if not case.run.load
+                else "The request computed or loaded it"
+            )
         if connector:
             return f"Its bytes came from the KV connector {connector}"
-        return "Its bytes came from a hit in the prefix cache" if case else "No running request held it"
+        return (
+            "Its bytes came from a hit in the prefix cache"
+            if case
+            else "No running request held it"
+        )

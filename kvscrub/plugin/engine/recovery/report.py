@@ -66,7 +66,9 @@ class Reporter:
     def report(self, request_id: str, origin: str, outcome: Outcome) -> None:
         self._uncounted.append(outcome)
         self._log.warn(
-            lambda: f"kvscrub: NaN in request {quote(request_id)}: {origin}. Outcome: {outcome.value}."
+            lambda: (
+                f"kvscrub: NaN in request {quote(request_id)}: {origin}. Outcome: {outcome.value}."
+            )
         )
 
     def send_counts(self, workers: WorkerGroup) -> None:

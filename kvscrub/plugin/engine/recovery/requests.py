@@ -10,21 +10,21 @@ from itertools import filterfalse
 from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat import preemption
 from kvscrub.plugin.compat.engine import waiting_with_blocks
+from kvscrub.plugin.compat.outputs import OutputsByClient, add, error_output
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
     ModelRunnerOutput,
     Request,
     SchedulerOutput,
 )
+from kvscrub.plugin.engine.checksums.checker import Checker, Findings
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.recovery.blocks import Scan, running_holders
 from kvscrub.plugin.engine.recovery.prefills import blocks_written, prefills_with_nan
-from kvscrub.plugin.engine.recovery.restarts import Restarter
-from kvscrub.plugin.engine.checksums.checker import Checker, Findings
-from kvscrub.plugin.compat.outputs import OutputsByClient, add, error_output
-from kvscrub.plugin.engine.transfers.loads import LAST_LOAD
 from kvscrub.plugin.engine.recovery.report import FailureStreak, Reporter, describe_origin
+from kvscrub.plugin.engine.recovery.restarts import Restarter
 from kvscrub.plugin.engine.steps import Step, Steps
+from kvscrub.plugin.engine.transfers.loads import LAST_LOAD
 from kvscrub.plugin.engine.transfers.rules import TransferRules
 from kvscrub.plugin.messages.nan import NAN_ERROR, Outcome
 from kvscrub.plugin.patching import Attachment
@@ -78,7 +78,9 @@ class NanRecovery:
         for request, hit_tokens, _ in step.admissions:
             _HIT_TOKENS.set(request, hit_tokens)
 
-    def remove_nans(self, step: Step, output: ModelRunnerOutput, found: Sequence[Findings]) -> list[str]:
+    def remove_nans(
+        self, step: Step, output: ModelRunnerOutput, found: Sequence[Findings]
+    ) -> list[str]:
         """Remove the tokens with a NaN, and return their requests."""
         with_nan, damaged = [], [one for one in found if one.damage]
         if damaged or output.num_nans_in_logits or output.pooler_output:
@@ -91,7 +93,9 @@ class NanRecovery:
             self._failures.length = 0
         return with_nan
 
-    def restart_or_end(self, with_nan: list[str], step: Step, found: Sequence[Findings], outputs: OutputsByClient) -> None:
+    def restart_or_end(
+        self, with_nan: list[str], step: Step, found: Sequence[Findings], outputs: OutputsByClient
+    ) -> None:
         """Call this after the scheduler's update, if there is a new NaN or an open event."""
         self._close_ended_events()
         self._unblock_stalled(step, outputs)

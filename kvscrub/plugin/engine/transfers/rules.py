@@ -203,7 +203,9 @@ class TransferRules:
         # A member can also be given a sliding window, which ends where the whole prefix does.
         end = max(require(load_range, "end_token"), require(load_range, "window_end_token") or 0)
         self._note_load(member, request, blocks, end)
-        self._start_load(member, request, require(load_range, "start_token"), require(load_range, "end_token"))
+        self._start_load(
+            member, request, require(load_range, "start_token"), require(load_range, "end_token")
+        )
         original(request, blocks, load_range)
 
     def _note_load(
@@ -259,7 +261,7 @@ class TransferRules:
         return keeps_blocks, for_peer
 
     def note_release(self, request: Request) -> None:
-        """The request is about to give up all its blocks, because it has finished or is preempted."""
+        """The request has finished or is preempted, and is about to give up all its blocks."""
         if self._lease_deadlines.pop(request.request_id, inf) <= time.perf_counter():
             for block_ids in self._manager.get_block_ids(request.request_id):
                 self._ledger.note_expired_lease(block_ids)

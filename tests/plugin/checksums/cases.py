@@ -62,7 +62,9 @@ def damage_before_a_stop_token(engine):
     other_prompt = scenarios.random_prompt(4, engine.block_size + 2)
     cold, other_cold = engine.ask(engine.prefix, other_prompt, tokens=6)
     tokens = engine.driver.tokens(cold)
-    stop_token = next(token for index, token in enumerate(tokens) if tokens.index(token) == index > 2)
+    stop_token = next(
+        token for index, token in enumerate(tokens) if tokens.index(token) == index > 2
+    )
     for is_damaged in (False, True):
         name = engine.add(engine.prefix, 20, stop_token_ids=[stop_token])
         other = engine.start(other_prompt, 6)
@@ -141,7 +143,9 @@ def nan_that_attention_hides_during_decoding(engine):
     """It is in the block that is being written, which has no checksum. Keep this case last."""
     nans.hide_from_logits(engine.driver.layers)
     name = engine.start(engine.prefix, 5)
-    nans.damage_in(engine.driver, engine.attention, engine.driver.blocks_of(name, engine.attention)[-1:])
+    nans.damage_in(
+        engine.driver, engine.attention, engine.driver.blocks_of(name, engine.attention)[-1:]
+    )
     with engine.finding(finish=1):
         engine.finish()
     engine.expect_error(name)

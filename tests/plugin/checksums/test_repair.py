@@ -53,11 +53,15 @@ def test_a_dense_model_with_asynchronous_scheduling(host, runner):
 
 def test_synchronous_scheduling_and_chunks(host):
     chosen = [cases.damage_before_a_stop_token, cases.damage_between_chunks]
-    run(host, "dense", chosen, async_scheduling=False, long_prefill_token_threshold=24)
+    run(host, "dense", chosen, async_scheduling=False, max_num_batched_tokens=24)
 
 
 def test_a_sliding_window(host):
-    run(host, "windowed", [cases.hit_with_another_prompts_bytes, cases.damage_that_leaves_the_window])
+    run(
+        host,
+        "windowed",
+        [cases.hit_with_another_prompts_bytes, cases.damage_that_leaves_the_window],
+    )
 
 
 @pytest.mark.hooks

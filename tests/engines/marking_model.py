@@ -12,6 +12,9 @@ from collections import Counter
 
 import torch
 
+MARKS = range(1, 100)
+"""As every byte of a value, these are finite in any dtype."""
+
 
 class LiveByteError(AssertionError):
     pass
@@ -40,7 +43,7 @@ class MarkingModel:
         worker, runner = driver.worker, driver.worker.model_runner
         self._drafts = worker.vllm_config.num_speculative_tokens
         self._rows, self._new_ids, self._sampled = {}, set(), {}
-        self._marks = itertools.cycle(range(1, 256))
+        self._marks = itertools.cycle(MARKS)
         self._views = list(driver.checker.blocks())
         self._groups = [_Group(group, driver) for group in runner.kv_cache_config.kv_cache_groups]
         self._written = self._read_cache()
@@ -142,7 +145,7 @@ class MarkingModel:
                     blocks.append(checkpoint)
             for layer, view in self._views:
                 if layer in group.layers:
-                    view[blocks] = next(self._marks)
+                    view[blocks] = self._next_mark()
             self._written[blocks] = self._read_cache(blocks)
 
         drafted = len(step.scheduled_spec_decode_tokens.get(name, ()))
@@ -152,6 +155,9 @@ class MarkingModel:
         self.counts.update(chunks=is_chunk, accepted=accepted, rejected=drafted - accepted)
         # Few tokens, so that answers can be prefixes of later prompts, and stop at any time.
         return [] if is_chunk else self._random.choices(range(10, 30), k=1 + accepted)
+
+    def _next_mark(self):
+        return next(self._marks)
 
     def _check_and_note_positions(self, row, count):
         for group, table in zip(self._groups, row.tables, strict=True):

@@ -1,6 +1,5 @@
 """NaNs for the state machine: in blocks, in prompts, and in the logits alone."""
 
-import itertools
 from collections import Counter
 
 import torch
@@ -28,7 +27,7 @@ class _SpreadsNans:
 
     def __init__(self, *args):
         super().__init__(*args)
-        self._finite_marks = itertools.cycle(range(1, 100))
+        self._reads_nan = False
         self._flagged, self._after_nan = set(), set()
         self.nans_by_request = Counter()
 
@@ -49,13 +48,16 @@ class _SpreadsNans:
         end = self._rows[name].computed + step.num_scheduled_tokens[name]
         prompt = self._driver.scheduler.requests[name].prompt_token_ids
         reads_nan = BAD_TOKEN in prompt[:end] or self._blocks_read_by(name) & self.blocks_with_nan()
-        self._marks = itertools.repeat(_NAN_BYTE) if reads_nan else self._finite_marks
+        self._reads_nan = reads_nan
         tokens = super()._run(name, step, new_ids)
         if reads_nan or self._random.random() < 0.005:
             self._flagged.add(name)
             self.nans_by_request[name.rpartition("-")[0]] += name not in self._after_nan
             self._after_nan.add(name)
         return [WRONG_TOKEN] * len(tokens) if name in self._after_nan else tokens
+
+    def _next_mark(self):
+        return _NAN_BYTE if self._reads_nan else super()._next_mark()
 
     def _output(self):
         output = super()._output()

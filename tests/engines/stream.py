@@ -38,7 +38,7 @@ class _Event:
     def __init__(self, stream):
         self._stream = stream
 
-    def record(self):
+    def record(self, stream=None):
         self._position = len(self._stream)
 
     def synchronize(self):

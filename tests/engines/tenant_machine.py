@@ -10,7 +10,7 @@ from kvscrub.plugin.engine import ledger, retention
 from kvscrub.plugin.engine.forget import _Call
 from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.messages.forget import tenant_of
-from tests.engines.marking_model import LiveByteError, StaleByteError
+from tests.engines.marking_model import MARKS, LiveByteError, StaleByteError
 
 SALTS = [None, "first tenant", "second tenant", "third tenant"]
 # The clock moves 2 s at a time, so a block is either too young to expire, or a second too old.
@@ -26,7 +26,7 @@ def with_tenants(machine_class, model_class):
 
 
 def _marks_of(salt):
-    return range(1 + SALTS.index(salt), 256, len(SALTS))
+    return MARKS[SALTS.index(salt) :: len(SALTS)]
 
 
 class _MarksByTenant:
@@ -64,7 +64,9 @@ class _MarksByTenant:
 
 
 def _blocks_with_marks(cache, salt):
-    is_marked = (cache != 0) & ((cache - 1) % len(SALTS) == SALTS.index(salt))
+    is_marked = (
+        (cache != 0) & (cache <= MARKS[-1]) & ((cache - 1) % len(SALTS) == SALTS.index(salt))
+    )
     return set(torch.nonzero(is_marked.any(1)).flatten().tolist())
 
 

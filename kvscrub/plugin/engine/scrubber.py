@@ -25,6 +25,7 @@ from kvscrub.plugin.compat.protocols import (
     Request,
     SchedulerOutput,
 )
+from kvscrub.plugin.engine.audit import audit
 from kvscrub.plugin.engine.checksums.checker import Checker
 from kvscrub.plugin.engine.forget import Forgetter
 from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
@@ -41,6 +42,8 @@ from kvscrub.plugin.engine.steps import Steps
 from kvscrub.plugin.engine.transfers.failures import discard_work_on_failed_loads
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.engine.transfers.rules import TransferRules
+from kvscrub.plugin.messages.audit import Audit
+from kvscrub.plugin.messages.forget import Tenant
 from kvscrub.plugin.messages.rpc import is_kvscrub_call
 from kvscrub.plugin.settings import OnNan, Settings
 from kvscrub.plugin.workarounds import padded_prompts
@@ -337,6 +340,11 @@ class Scrubber:
         return has_succeeded
 
     # The calls that an engine takes between steps.
+
+    def audit(self, tenant: Tenant | None) -> Audit | str:
+        answer = audit(self.engine, self.ledger, self.repair, tenant)
+        self._idle.clear_if_idle()
+        return answer
 
     def add_request(self, original: Callable[[Request], None], request: Request) -> None:
         if self.ledger.is_kept:

@@ -11,7 +11,6 @@ from kvscrub.integration.attributes import require
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
 from kvscrub.plugin.engine import support
-from kvscrub.plugin.engine.audit import audit
 from kvscrub.plugin.engine.checksums.checker import Checker
 from kvscrub.plugin.engine.checksums.scope import settle_scope
 from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
@@ -172,7 +171,7 @@ def _add_handlers(engine: EngineCore, scrubber: Scrubber) -> None:
     engine_calls.reset.add_handler(engine, scrubber.resetter.reset)
     engine_calls.check_can_forget.add_handler(engine, scrubber.forgetter.check_can_forget)
     engine_calls.forget.add_handler(engine, scrubber.forgetter.forget)
-    engine_calls.audit.add_handler(engine, partial(audit, engine, scrubber.ledger, repair))
+    engine_calls.audit.add_handler(engine, scrubber.audit)
     engine_calls.check_request.add_handler(engine, repair.check_request if repair else _is_sound)
     _add_pause_handlers(engine, scrubber.pauses)
 

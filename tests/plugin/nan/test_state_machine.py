@@ -7,7 +7,7 @@ NaN came back, and in the end no block is held. `--steps` makes the runs longer.
 import pytest
 
 from kvscrub.plugin.engine import scrubber
-from kvscrub.plugin.engine.recovery import requests
+from kvscrub.plugin.engine.recovery import restarts
 from tests.engines import connector_machine, nan_machine
 from tests.engines.driver import driving
 from tests.engines.host import HostError
@@ -92,7 +92,7 @@ def later_outputs_delivered(patches):
 
 
 def no_second_attempt(patches):
-    patches.setattr(requests, "MOST_RECOMPUTATIONS", 0)
+    patches.setattr(restarts, "MOST_RECOMPUTATIONS", 0)
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ PATHS_FOR_MODEL = (
     "kvscrub/ascend/conformance",
     "kvscrub/commands/conformance",
     "tests/adapters/test_non_finite.py",
+    "tests/adapters/test_readers.py",
     "tests/ascend",
 )
 # A 310P's default, which a program that uses the library may keep. A server turns it off.

@@ -36,8 +36,10 @@ Sums: TypeAlias = npt.NDArray[np.int64]
 Flags: TypeAlias = npt.NDArray[np.bool_]
 WaitForRead: TypeAlias = Callable[[], tuple[Sums, Flags]]
 """To be called once. It gives each block's checksum, and whether it has a NaN or an infinity."""
-CopyBlocks: TypeAlias = Callable[[PackedIds], list[torch.Tensor]]
-"""Queues copies of blocks to the host. Each is `[blocks, ranges, elements]`, of any dtype."""
+Copies: TypeAlias = list[torch.Tensor]
+"""The same ranges of some blocks, on the host. Each is `[blocks, ranges, elements]`."""
+CopyBlocks: TypeAlias = Callable[[PackedIds], list[Copies]]
+"""Queues the copies of all ranges of the blocks, which are in the order of their ids."""
 
 
 class Part(NamedTuple):
@@ -76,8 +78,9 @@ class BlockReader:
         """
         count = sum(map(len, ids_by_group.values()))
         sums, flags = np.zeros(count, np.uint64), np.zeros(count, np.bool_)
-        staged: list[tuple[slice, list[tuple[Part, torch.Tensor]]]] = []
-        copied = torch.get_device_module(self._device).Event()
+        staged: list[tuple[slice, list[tuple[Part, Copies]]]] = []
+        module = torch.get_device_module(self._device)
+        copied = module.Event()
 
         def wait_and_add_up() -> tuple[Sums, Flags]:
             copied.synchronize()
@@ -89,18 +92,18 @@ class BlockReader:
         for group, first, ids, is_last in self._pieces(ids_by_group):
             copies = [(part, one) for part, copy in self._groups[group] for one in copy(ids)]
             staged.append((slice(first, first + len(ids)), copies))
-            copied.record(torch.get_device_module(self._device).current_stream(self._device))
+            copied.record(module.current_stream(self._device))
             if not is_last:
                 wait_and_add_up()
         return wait_and_add_up
 
     def _plan_copies(self, layout: Layout) -> CopyBlocks:
-        """The copies must have the layout's ranges in order. Their elements may be in any order."""
+        """A subclass may copy a block's elements in another order, if all blocks have the same."""
         windows, device = windows_on(layout, WORD_BYTES), layout.device
 
-        def copy(ids: PackedIds) -> list[torch.Tensor]:
+        def copy(ids: PackedIds) -> list[Copies]:
             index = ids_to_device(ids, device)
-            return [one.index_select(0, index).to("cpu", non_blocking=True) for one in windows]
+            return [[one.index_select(0, index).to("cpu", non_blocking=True)] for one in windows]
 
         return copy
 
@@ -134,11 +137,10 @@ def require_positions(stop: int) -> None:
         raise UnsafeLayoutError("a block must be smaller than 16 GiB to have a checksum")
 
 
-def _add_up(
-    copies: list[tuple[Part, torch.Tensor]], sums: npt.NDArray[np.uint64], flags: Flags
-) -> None:
+def _add_up(copies: list[tuple[Part, Copies]], sums: npt.NDArray[np.uint64], flags: Flags) -> None:
     position = FIRST_POSITION
-    for part, copy in copies:
+    for part, runs in copies:
+        copy = torch.cat(runs) if len(runs) > 1 else runs[0]
         ranges = copy.contiguous().view(-1).view(torch.uint8).view(*copy.shape[:2], -1).numpy()
         if padding := -ranges.shape[-1] % WORD_BYTES:
             ranges = np.pad(ranges, [(0, 0), (0, 0), (0, padding)])

@@ -2,20 +2,24 @@
 
 import functools
 import logging
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import product
 
 import torch
-import torch_npu
 
 from kvscrub.adapters.block_ids import PackedIds
 from kvscrub.adapters.errors import InvalidValueError
-from kvscrub.adapters.layout import Layout, Region
+from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.views import ResolvedView
-from kvscrub.adapters.windows import plan_windows
 from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.ascend import tiled
+from kvscrub.ascend.plain import (
+    compiles_each_shape,
+    is_beyond_older_operators,
+    plain_windows,
+    require_newer_operators,
+)
+from kvscrub.ascend.reader import SliceReader, runs_in
 
 # Under vLLM's logger, so that its handlers and levels apply.
 warn_once = functools.cache(logging.getLogger("vllm.kvscrub").warning)
@@ -27,13 +31,15 @@ _MAX_STAGED_BYTES = 64 << 20
 class DirectZeroer(KVBlockZeroer):
     """One write for each run of neighbouring ids, in each window and each tiled tensor."""
 
+    reader_class = SliceReader
+
     def __init__(self, backend: str, layout: Layout) -> None:
         super().__init__(backend, layout)
-        self._tiled = _distinct(view for view in layout.views if tiled.is_tiled(view.tensor))
+        self._tiled = tiled.tiled_views(layout)
         for view in self._tiled:
             tiled.require_clearable(view)
-        self._windows = list(_plain_windows(layout))
-        self._needs_newer_operators = any(map(_is_beyond_older_operators, self._windows))
+        self._windows = list(plain_windows(layout))
+        self._needs_newer_operators = any(map(is_beyond_older_operators, self._windows))
         self._writes_through_views = bool(self._tiled)
 
     @property
@@ -87,13 +93,8 @@ class DirectZeroer(KVBlockZeroer):
         self._windows.clear()
 
     def _require_usable_operators(self) -> None:
-        """Check on each call, because a program can turn `jit_compile` on at any time."""
-        if self._needs_newer_operators and compiles_each_shape():
-            raise InvalidValueError(
-                "with jit_compile on, torch_npu cannot address blocks that have gaps in words "
-                "that are narrower than their storage's dtype; call "
-                "torch.npu.set_compile_mode(jit_compile=False) first"
-            )
+        if self._needs_newer_operators:
+            require_newer_operators()
 
     def _zero_spans(self, spans: list[range]) -> None:
         self._require_usable_operators()
@@ -136,60 +137,10 @@ class DirectZeroer(KVBlockZeroer):
         return covers
 
 
-def compiles_each_shape() -> bool:
-    """Whether `jit_compile` is on. That is a 310P's default, which vllm-ascend's worker changes."""
-    return not torch_npu.npu.is_jit_compile_false()
-
-
 def merge_neighbours(ids: Iterable[int]) -> list[range]:
-    spans: list[range] = []
-    for block_id in sorted(set(ids)):
-        first = spans.pop().start if spans and spans[-1].stop == block_id else block_id
-        spans.append(range(first, block_id + 1))
-    return spans
+    return runs_in(sorted(set(ids)))
 
 
 def _pieces(window: torch.Tensor, span: range) -> Iterator[slice]:
     blocks = max(1, _MAX_STAGED_BYTES * len(window) // window.nbytes)
     return (slice(first, min(first + blocks, span.stop)) for first in span[::blocks])
-
-
-def _is_beyond_older_operators(window: torch.Tensor) -> bool:
-    """They reach a strided tensor through its whole storage, which they would take for smaller."""
-    is_understated = tiled.described_bytes(window) < _reachable_bytes(window)
-    return is_understated and not window.is_contiguous()
-
-
-def _distinct(views: Iterable[ResolvedView]) -> list[ResolvedView]:
-    def identity(view: ResolvedView) -> object:
-        tensor = view.tensor
-        placement = (tensor.data_ptr(), tensor.shape, tensor.stride())
-        return placement, view.block_dim, view.rows_per_block
-
-    return list({identity(view): view for view in views}.values())
-
-
-def _plain_windows(layout: Layout) -> Iterator[torch.Tensor]:
-    tensors: dict[int, list[torch.Tensor]] = defaultdict(list)
-    for view in layout.views:
-        tensors[view.tensor.untyped_storage().data_ptr()].append(view.tensor)
-    for region in layout.regions:
-        member = max(tensors[region.storage.data_ptr()], key=_reachable_bytes).detach()
-        if not tiled.is_tiled(member):
-            yield from _windows_through(member, region, layout.num_blocks)
-
-
-def _windows_through(
-    member: torch.Tensor, region: Region, num_blocks: int
-) -> Iterator[torch.Tensor]:
-    """Made with `view` and `as_strided`, as vllm-ascend makes its own state tensors."""
-    elements = _reachable_bytes(member) // member.itemsize
-    as_bytes = member.as_strided((elements,), (1,), 0).view(torch.uint8)
-    # The vector units have no 64-bit integers.
-    for window in plan_windows(region, num_blocks, widest_word=4):
-        words = as_bytes[: len(as_bytes) - len(as_bytes) % window.dtype.itemsize].view(window.dtype)
-        yield words.as_strided(window.shape, window.strides, window.offset)
-
-
-def _reachable_bytes(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().nbytes() // tensor.itemsize * tensor.itemsize

@@ -1,4 +1,4 @@
-"""Zeroing by address with CANN's runtime, which converts no format and compiles no operator."""
+"""Writing by address with CANN's runtime, which converts no format and compiles no operator."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -64,6 +64,17 @@ class RuntimeWriter:
                 except Exception as error:
                     self.reject(name, _describe(error))
         return False
+
+    def gather(self, extents: Sequence[tuple[int, int]], target: int) -> None:
+        """Queue a copy of each `(address, count)`, end to end from `target`."""
+        import acl
+
+        with torch_npu.npu.device(self._device):
+            stream = self._drained_stream()
+            for address, count in extents:
+                code = acl.rt.memcpy_async(target, count, address, count, _DEVICE_TO_DEVICE, stream)
+                require_success("memcpy_async", code)
+                target += count
 
     def _copy(self, address: int, count: int, stream: int) -> None:
         import acl

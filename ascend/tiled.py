@@ -4,6 +4,7 @@ import torch
 import torch_npu
 
 from kvscrub.adapters.errors import UnsafeLayoutError
+from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.views import ResolvedView
 from kvscrub.ascend.soc import Soc, detect_soc
 
@@ -70,3 +71,14 @@ def blocks_of(view: ResolvedView, span: range) -> torch.Tensor:
     if count == view.tensor.shape[view.block_dim]:
         return view.tensor
     return view.tensor.narrow(view.block_dim, first, count)
+
+
+def tiled_views(layout: Layout) -> list[ResolvedView]:
+    """Return each of them once."""
+
+    def identity(view: ResolvedView) -> object:
+        tensor = view.tensor
+        placement = (tensor.data_ptr(), tensor.shape, tensor.stride())
+        return placement, view.block_dim, view.rows_per_block
+
+    return list({identity(view): view for view in layout.views if is_tiled(view.tensor)}.values())

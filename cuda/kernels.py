@@ -1,4 +1,4 @@
-"""The Triton kernels. Except in `fetch_ids`, a program handles one tile of one block.
+"""The Triton kernels. In most, a program handles one tile of one block.
 
 Grid axis 0 is the tile. Axes 1 and 2 together are the block's slot in the call, because CUDA
 allows each of them only 65,535. A program whose slot is not below `count` does nothing. A call
@@ -15,7 +15,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from kvscrub.cuda import tiles
+from kvscrub.adapters import checksums
+from kvscrub.cuda import checksum_tiles, tiles
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 INLINE_WORDS = 16
@@ -25,6 +26,13 @@ _IDS_PER_FETCH = tl.constexpr(2048)
 _WARP = tl.constexpr(tiles.WARP_BYTES)
 _TILE = tl.constexpr(tiles.TILE_BYTES)
 _VECTOR = tl.constexpr(tiles.VECTOR_BYTES)
+_READ_COLUMNS = tl.constexpr(checksum_tiles.TABLE_COLUMNS)
+_RECORD = tl.constexpr(checksum_tiles.RECORD.itemsize)
+_ID = tl.constexpr(checksum_tiles.ID_OFFSET)
+_FLAG = tl.constexpr(checksum_tiles.FLAG_OFFSET)
+_WORD = tl.constexpr(checksums.WORD_BYTES)
+_FIRST_FACTOR, _SECOND_FACTOR = map(tl.constexpr, checksums.KEY_FACTORS)
+_SHIFT = tl.constexpr(checksums.KEY_SHIFT)
 
 
 def run_time_parameters(function: Callable[..., None]) -> list[str]:
@@ -42,7 +50,7 @@ def pointer(address: tl.tensor, element: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def slot_in_call() -> tl.tensor:
+def _slot() -> tl.tensor:
     return tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
 
 
@@ -110,7 +118,7 @@ def zero_inline_blocks(
 ) -> None:
     # fmt: on
     """Clear blocks whose ids come two to a word in the arguments, which saves a copy."""
-    slot = slot_in_call()
+    slot = _slot()
     if slot < count:
         words = (w0, w1, w2, w3, w4, w5, w6, w7, w8, w9, w10, w11, w12, w13, w14, w15)
         word = w0.to(tl.int64)
@@ -139,7 +147,7 @@ def zero_listed_blocks(
     table: tl.int64, count: tl.int64, ids: tl.int64, RAGGED: tl.constexpr
 ) -> None:
     """Clear blocks whose int32 ids lie on the device."""
-    slot = slot_in_call()
+    slot = _slot()
     if slot < count:
         zero_tile(row_of(table, tl.program_id(0)), tl.load(pointer(ids, tl.int32) + slot), RAGGED)
 
@@ -150,7 +158,7 @@ def zero_all_blocks(
 ) -> None:
     """Clear `count` blocks, `neighbours` at a time, so that adjacent programs write close by."""
     if count > 0:
-        slot = slot_in_call() * neighbours + tl.program_id(0) % neighbours
+        slot = _slot() * neighbours + tl.program_id(0) % neighbours
         if slot < count:
             zero_tile(row_of(table, tl.program_id(0) // neighbours), first + slot, RAGGED)
 
@@ -160,7 +168,7 @@ def flag_dirty_blocks(
     table: tl.int64, count: tl.int64, first: tl.int64, flags: tl.int64, RAGGED: tl.constexpr
 ) -> None:
     """Set the int8 flag of each block that holds a non-zero byte. Never clears a flag."""
-    slot = slot_in_call()
+    slot = _slot()
     if slot < count:
         block_id = first + slot
         tile, begin, end = _locate(row_of(table, tl.program_id(0)), block_id)
@@ -170,3 +178,67 @@ def flag_dirty_blocks(
             edge_bytes, on_edge = _edges(tile, begin, end)
             dirty |= tl.max((tl.load(edge_bytes, mask=on_edge, other=0) != 0).to(tl.int32))
         tl.store(pointer(flags, tl.int8) + block_id, 1, mask=dirty != 0)
+
+
+@triton.jit
+def _load_words(
+    starts: tl.tensor, lengths: tl.tensor, lanes: tl.tensor, RAGGED: tl.constexpr
+) -> tl.tensor:
+    """Return each tile's words, with zeros past its end."""
+    if RAGGED:
+        words = tl.zeros((starts.shape[0], lanes.shape[1]), tl.uint32)
+        for index in tl.static_range(_WORD):
+            at = lanes * _WORD + index
+            byte = tl.load(pointer(starts, tl.uint8) + at, mask=at < lengths, other=0)
+            words |= byte.to(tl.uint32) << (8 * index)
+    else:
+        # The hint and the product let Triton see that it can load 16 bytes at a time.
+        first = tl.multiple_of(starts.to(tl.pointer_type(tl.uint32)), (_VECTOR, _VECTOR))
+        inside = lanes < lengths // _VECTOR * (_VECTOR // _WORD)
+        words = tl.load(first + lanes, mask=inside, other=0)
+    return words
+
+
+@triton.jit
+def _non_finite_bits(words: tl.tensor, mask: tl.tensor, pattern: tl.tensor) -> tl.tensor:
+    """Return words in which the sign bit of each value that has `pattern` is set, and no other.
+
+    `mask` is a run of bits just under each sign. If all of them match, adding the lowest carries
+    into the sign. A sign counts only where `pattern` has it set.
+    """
+    lowest, signs = mask & ~(mask << 1), ~mask & (mask << 1)
+    return ((words ^ ~pattern) & mask) + lowest & (words | ~pattern) & signs
+
+
+@kernel
+def read_blocks(
+    table: tl.int64,
+    count: tl.int64,
+    records: tl.int64,
+    TILES: tl.constexpr,
+    TILE_BYTES: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    """Add to the sum in each slot's record, and set its flag if the block is not all finite.
+
+    A program takes `TILES` tiles of `checksum_tiles`, so it has enough to read even in small pages.
+    """
+    slot = _slot()
+    if slot < count:
+        record = records + slot * _RECORD
+        block_id = tl.load(pointer(record + _ID, tl.int32)).to(tl.int64)
+        own_tiles = tl.program_id(0).to(tl.int64) * TILES + tl.arange(0, TILES)[:, None]
+        rows = pointer(table, tl.int64) + own_tiles * _READ_COLUMNS
+        starts = tl.load(rows) + block_id * tl.load(rows + 1)
+        lanes = tl.arange(0, TILE_BYTES // _WORD)[None, :]
+        words = _load_words(starts, tl.load(rows + 2).to(tl.int32), lanes, RAGGED)
+
+        positions = tl.load(rows + 3).to(tl.uint32)
+        keys = (positions + lanes.to(tl.uint32)) * _FIRST_FACTOR
+        keys = (keys ^ (keys >> _SHIFT)) * ((positions != 0).to(tl.uint32) * _SECOND_FACTOR)
+        total = tl.sum(words.to(tl.uint64) * keys.to(tl.uint64))
+        tl.atomic_add(pointer(record, tl.int64), total.to(tl.int64), sem="relaxed")
+
+        mask, pattern = tl.load(rows + 4).to(tl.int32), tl.load(rows + 5).to(tl.int32)
+        found = _non_finite_bits(words.to(tl.int32), mask, pattern).to(tl.uint32)
+        tl.store(pointer(record + _FLAG, tl.int8), 1, mask=tl.max(found) != 0)

@@ -65,3 +65,14 @@ def test_a_clear_follows_the_writes_queued_before_it(backend):
         cache.fill_(1)
         zeroer.zero_block_ids([block_id])
         assert_cleared_exactly([cache], [block_id])
+
+
+@pytest.mark.parametrize("shape", [(32, 4, 32, 16), (16, 4, 24, 16)], ids=["gapless", "padded"])
+def test_checksums_of_tiled_blocks(backend, shape):
+    blocks = torch.rand(torch.Size(shape).numel() // BLOCKS).half().repeat(BLOCKS, 1)
+    blocks[1, 0] = blocks[2, -1] = 2
+    blocks[3] = blocks[3].roll(16)
+    zeroer = kvscrub.create_zeroer(tiled(shape).copy_(blocks.view(shape)), BLOCKS, backend)
+    zeroer.zero_block_ids([4])
+    copy, *different = zeroer.checksum_blocks([7, 0, 1, 2, 3, 4]).cpu().tolist()
+    assert (copy, different[-1], len(set(different))) == (different[0], 0, 5)

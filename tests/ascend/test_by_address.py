@@ -24,6 +24,15 @@ def test_neighbouring_ids_take_one_copy_and_nothing_from_the_host(device, warnin
     assert (calls, warnings) == (copies(4), [])
 
 
+def test_checksums_move_only_their_blocks_and_convert_nothing(device):
+    keys, values = tiled(), tiled()
+    zeroer = warm_zeroer([keys, values])
+    with device.counting() as calls:
+        checksums = zeroer.checksum_blocks([5, 1, 2])
+    assert (calls["conversion"], calls["compilation"], calls["device copy"]) == (0, 0, 4)
+    assert calls["bus byte"] == 3 * zeroer.bytes_per_block + checksums.nbytes
+
+
 def test_in_a_server_plain_tensors_take_tensor_writes_and_no_buffer(device):
     torch.npu.set_compile_mode(jit_compile=False)
     state = plain()

@@ -57,8 +57,9 @@ def make_every_call():
         zeroer.dirty_block_ids()
         assert len(compiled) == warm, "a kernel was compiled after the warm-up"
         plan_stale_clear(layout)(rows)
-        for dtype in (torch.float8_e4m3fnuz, torch.bfloat16, torch.float32):
-            find_non_finite(*resolve_views(cache.view(dtype), BLOCKS), np.arange(BLOCKS))
+        zeroer.checksum_blocks(range(BLOCKS))
+        find_non_finite(*resolve_views(cache, BLOCKS), np.arange(BLOCKS))
+    RocmZeroer("rocm", plan_layout(torch.ones(2, 4096), 2)).checksum_blocks([1])
     # Many short ranges, in memory that is never touched.
     scattered = torch.empty(128, 1 << 18, 2, dtype=torch.uint8)[:, :, 0]
     zeroer = RocmZeroer("rocm", plan_layout(scattered, 128))
@@ -66,6 +67,7 @@ def make_every_call():
     zeroer.zero_block_ids(range(128))
     zeroer.clear_all()
     zeroer.dirty_block_ids()
+    zeroer.checksum_blocks(range(128))
     RocmLogitsGuard(cache.device).replace_and_flag_nans(cache)
     # The only kernels that this back end does not use.
     launcher.compile_kernel(kernels.fetch_ids)

@@ -23,11 +23,9 @@ accesses = {
     kernel.__name__: accesses_of(kernel, {} if kernel is kernels.fetch_ids else {"RAGGED": True})
     for kernel in (*zeroer.KERNELS, stale_kernels.zero_stale_runs)
 }
-scan = kernels.flag_non_finite_blocks
-for width in (1, 2, 4):
-    for ragged in (False, True):
-        constants = {"WIDTH": width, "RAGGED": ragged}
-        accesses[f"scan {width} {ragged}"] = accesses_of(scan, constants)
+for tiles, ragged in [(1, False), (8, False), (8, True)]:
+    constants = {"TILES": tiles, "TILE_BYTES": 16384 // tiles, "RAGGED": ragged}
+    accesses[f"read {tiles} {ragged}"] = accesses_of(kernels.read_blocks, constants)
 for wide in (False, True):
     constants = {"WIDE": wide, "RAGGED": False, "INDIRECT": False}
     accesses[f"logits {wide}"] = accesses_of(logits_kernel.replace_nan_logits, constants)
@@ -54,9 +52,10 @@ def test_even_unaligned_pages_are_written_16_bytes_at_a_time(accesses):
 
 def test_scans_read_16_bytes_at_a_time(accesses):
     assert "ld.global.v4.b32" in accesses["flag_dirty_blocks"]
-    for width in (1, 2, 4):
-        assert "ld.global.v4.b32" in accesses[f"scan {width} False"]
-        assert "st.global.b8" in accesses[f"scan {width} True"]
+    # Each of 128 threads has eight vectors of a program's 16 KiB.
+    for tiles in (1, 8):
+        assert accesses[f"read {tiles} False"].count("ld.global.v4.b32") == 8
+    assert "ld.global.b8" in accesses["read 8 True"]
 
 
 def test_logits_are_read_16_bytes_at_a_time(accesses):

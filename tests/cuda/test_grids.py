@@ -13,7 +13,7 @@ from kvscrub.adapters.views import resolve_views
 from kvscrub.commands.bench.geometries import GEOMETRIES
 from kvscrub.commands.conformance.suite.arena import Arena
 from kvscrub.cuda import kernels, launcher, tiles
-from kvscrub.cuda.non_finite import find_non_finite
+from kvscrub.cuda.reader import find_non_finite
 from kvscrub.cuda.tiles import cut_into_tiles
 
 CUDA_GRID_LIMITS = (2**31 - 1, 65_535, 65_535)

@@ -1,11 +1,14 @@
 """What only a GPU can show: streams, graphs, compilation and the limits of a launch."""
 
 import random
+from array import array
 
 import pytest
 import torch
 
 from kvscrub import CacheView, KVScrubError, create_zeroer
+from kvscrub.adapters.checksums import Part
+from kvscrub.adapters.layout import plan_layout
 
 pytestmark = pytest.mark.cuda
 both_back_ends = pytest.mark.parametrize("backend", ["cuda", "torch"])
@@ -80,6 +83,8 @@ def test_under_capture_only_clear_all_runs(backend):
             zeroer.zero_block_ids([1])
         with pytest.raises(KVScrubError, match="dirty_block_ids cannot run under graph capture"):
             zeroer.dirty_block_ids()
+        with pytest.raises(KVScrubError, match="checksum_blocks cannot run under graph capture"):
+            zeroer.checksum_blocks([1])
         zeroer.clear_all()
     assert zeroed_rows(cache) == []
     graph.replay()
@@ -191,3 +196,37 @@ def test_calls_of_2_to_the_31_programs():
         memory.fill_(1)
         clear()
         assert (view.amax().item(), gaps.amin().item()) == (0, 1)
+
+
+@both_back_ends
+def test_reads_behind_a_stalled_stream_do_not_wait_and_see_the_bytes_of_their_turn(backend):
+    cache = ones(600, 64)
+    zeroer = create_zeroer(cache, 600, backend)
+    reader = zeroer.reader_class({0: [Part(plan_layout(cache, 600))]}, cache.device)
+    zeroer.warmup()
+    (full,), _ = reader.start({0: array("I", [0])})()
+
+    stall_ended, counts, waits = torch.cuda.Event(), [9, 600, 40] * 3, []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(STALL_CYCLES // 2)
+        stall_ended.record()
+        for turn, count in enumerate(counts):
+            waits.append(reader.start({0: array("I", range(count))}))
+            zeroer.zero_block_ids([turn])
+    assert not stall_ended.query()
+    for turn, (count, wait) in enumerate(zip(counts, waits, strict=True)):
+        assert wait()[0].tolist() == [0] * turn + [full] * (count - turn)
+
+
+@pytest.mark.parametrize("width", [1024, 4096, 8192, 16_384, 18_432, 1001])
+def test_one_launch_reads_all_layers_and_agrees_with_the_host(width):
+    layers = torch.randint(256, (3, 70_000 if width == 1024 else 50, width), dtype=torch.uint8)
+    block_ids = range(layers.shape[1])
+    zeroer = create_zeroer([layer.cuda() for layer in layers], len(block_ids))
+    zeroer.checksum_blocks([0])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        found = zeroer.checksum_blocks(block_ids)
+    on_device = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert [name for name in on_device if not name.startswith("Memcpy")] == ["read_blocks"]
+    on_host = create_zeroer([layer.clone() for layer in layers], len(block_ids))
+    assert found.cpu().equal(on_host.checksum_blocks(block_ids))

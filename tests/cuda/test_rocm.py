@@ -130,7 +130,7 @@ def test_every_kernel_compiles_and_goes_through_the_public_launcher(gfx942):
         for member in members
         if isinstance(member, type(kernels.fetch_ids)) and kernels.run_time_parameters(member.fn)
     }
-    variants = {"flag_non_finite_blocks": 6, "replace_nan_logits": 4}
+    variants = {"read_blocks": 3, "replace_nan_logits": 4}
     variants |= {"fetch_ids": 1, "set_graph_inputs": 1}
     compiled = Counter(variant["name"] for variant in gfx942["variants"])
     assert compiled == dict.fromkeys(names, 2) | variants
@@ -152,6 +152,14 @@ def test_blocks_are_written_16_bytes_at_a_time(gfx942):
     for variant in writers:
         stores = re.findall(r"\b(?:global|buffer|flat)_store_(\w+)", variant["assembly"])
         assert set(stores) - {"byte"} == {"dwordx4"}
+
+
+def test_blocks_are_read_16_bytes_at_a_time_and_summed_by_one_atomic_addition(gfx942):
+    readers = [one["assembly"] for one in gfx942["variants"] if one["name"] == "read_blocks"]
+    aligned = [code for code in readers if "load_ubyte" not in code]
+    assert len(aligned) == 2
+    assert all(code.count("_load_dwordx4") >= 4 for code in aligned)
+    assert all(re.findall(r"global_atomic_(\w+)", code) == ["add_x2"] for code in readers)
 
 
 def test_a_buffer_access_has_only_the_place_in_the_tile_as_its_offset(gfx942):

@@ -46,6 +46,7 @@ def install(soc):
     module("acl", rt=module("acl.rt", **Runtime(device).functions()))
     _setup_privateuseone_for_python_backend("npu", backend_module=npu)
     _register_operations(device)
+    _copy_to_host_without_pinning()
     return device
 
 
@@ -54,6 +55,18 @@ def module(name, **members):
     made.__spec__, made.__path__ = ModuleSpec(name, None, is_package=True), []
     vars(made).update(members)
     return made
+
+
+def _copy_to_host_without_pinning():
+    """A copy that does not block would pin its result, which a device in Python cannot do."""
+    to = torch.Tensor.to
+
+    def to_unpinned(tensor, *args, **kwargs):
+        if args[:1] == ("cpu",):
+            kwargs.pop("non_blocking", None)
+        return to(tensor, *args, **kwargs)
+
+    torch.Tensor.to = to_unpinned
 
 
 def _initialising(device, function):

@@ -128,15 +128,6 @@ def _ignore_pinning():
     for name in _FACTORIES:
         setattr(torch, name, unpinned(getattr(torch, name)))
     torch.Tensor.pin_memory = torch.Tensor.clone
-    to = torch.Tensor.to
-
-    def to_unpinned(tensor, *args, **kwargs):
-        """A copy to the host that does not block would pin its result."""
-        if args[:1] == ("cpu",):
-            kwargs.pop("non_blocking", None)
-        return to(tensor, *args, **kwargs)
-
-    torch.Tensor.to = to_unpinned
     torch.Tensor.is_pinned = lambda tensor: True
 
 

@@ -170,6 +170,7 @@ def test_it_keeps_its_tensors_until_closed(target):
     tensor, storage = weakref.ref(cache), weakref.ref(cache.untyped_storage())
     zeroer = target.zeroer(cache, 4)
     zeroer.zero_block_ids([1])
+    zeroer.checksum_blocks([1])
     del cache
     gc.collect()
     assert tensor() is not None
@@ -180,8 +181,9 @@ def test_it_keeps_its_tensors_until_closed(target):
     for method in (zeroer.clear_all, zeroer.dirty_block_ids, zeroer.warmup):
         with pytest.raises(kvscrub.KVScrubError, match="closed"):
             method()
-    with pytest.raises(kvscrub.KVScrubError, match="closed"):
-        zeroer.zero_block_ids([1])
+    for method in (zeroer.zero_block_ids, zeroer.checksum_blocks):
+        with pytest.raises(kvscrub.KVScrubError, match="closed"):
+            method([1])
 
 
 def test_it_follows_a_tensor_to_other_memory(target):

@@ -1,7 +1,8 @@
 """How fast the checksum kernel reads, beside vLLM's `layers_checksum` and a plain read.
 
-It needs an NVIDIA GPU with 12 GB free, and vLLM 0.36. Both kernels are timed alone, with their ids
-on the device. The last two columns are for a worker's whole read, with its copies there and back.
+It needs an NVIDIA GPU with 16 GB free, and vLLM 0.36. Both kernels are timed alone, with their ids
+on the device. A plain read of as many bytes in one piece is 100%.
+The last two columns are for a worker's whole read, with its copies there and back.
 """
 
 import random
@@ -80,37 +81,37 @@ def device_us(timing: Timing) -> float:
     return (timing["device_us"] or timing["done_us"])["median"]
 
 
-def plain_read_bytes_per_us() -> float:
-    values = torch.randn(1 << 30, device=DEVICE)
-    (timing,) = time_alternately({"sum": lambda: values.sum}, DEVICE, CALLS, 0).values()
-    return values.nbytes / device_us(timing)
+def prepare_plain_read(values: torch.Tensor, num_bytes: int) -> Call:
+    count = num_bytes // values.itemsize
+    first = random.randrange(0, len(values) - count, 1024)
+    return values[first : first + count].sum
 
 
-def print_rows(name: str, geometry: Geometry, plain_speed: float) -> None:
+def print_rows(name: str, geometry: Geometry, values: torch.Tensor) -> None:
     cache = Cache(geometry)
     for count in geometry.id_counts:
+        num_bytes = count * cache.layout.bytes_per_block
         calls: dict[str, CallFactory] = {
+            "plain": partial(prepare_plain_read, values, num_bytes),
             "kvscrub": partial(cache.prepare_kernel, count),
             "vLLM": partial(cache.prepare_vllms_kernel, count),
             "whole": partial(cache.prepare_whole_read, count),
         }
-        num_bytes = count * cache.layout.bytes_per_block
-        *kernels, whole = time_alternately(calls, DEVICE, CALLS, num_bytes).values()
-        cells = [
-            f"{us:,.1f} µs, {num_bytes / us / plain_speed:.0%}"
-            for us in map(device_us, (*kernels, whole))
+        plain, *kernels, whole = time_alternately(calls, DEVICE, CALLS, num_bytes).values()
+        cells = [f"{num_bytes / device_us(plain) / 1e3:,.0f} GB/s"] + [
+            f"{us:,.1f} µs, {device_us(plain) / us:.0%}" for us in map(device_us, (*kernels, whole))
         ]
         row = name, f"{count:,}", f"{num_bytes / 1e6:,.1f}", *cells
         print(f"| {' | '.join(row)} | {whole['host_us']['median']:,.0f} µs |", flush=True)
 
 
 def main() -> None:
-    plain_speed = plain_read_bytes_per_us()
-    print(f"{torch.cuda.get_device_name()}: a plain read takes {plain_speed / 1e3:,.0f} GB/s, 100%")
-    print("| Pages | Blocks | MB | kvscrub's kernel | vLLM's | Whole read | Its host time |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    values = torch.randn(5 << 28, device=DEVICE)
+    print(torch.cuda.get_device_name())
+    print("| Pages | Blocks | MB | Plain read | kvscrub's kernel | vLLM's | Whole read | Host |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for name, geometry in GEOMETRIES.items():
-        print_rows(name, geometry, plain_speed)
+        print_rows(name, geometry, values)
 
 
 if __name__ == "__main__":

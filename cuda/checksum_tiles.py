@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import triton
 
 from kvscrub.adapters.checksums import FIRST_POSITION, WORD_BYTES, require_positions
 from kvscrub.adapters.non_finite import NON_FINITE_BITS
 from kvscrub.adapters.ranges import Int64Array, Ranges, concatenate
-from kvscrub.cuda.tiles import TILE_BYTES, is_ragged, require_few_tiles
+from kvscrub.cuda.tiles import is_ragged
 
-TABLE_COLUMNS = 6
+TABLE_COLUMNS = 7
 ID_OFFSET, FLAG_OFFSET = 8, 12
 RECORD = np.dtype(
     {
@@ -23,7 +24,12 @@ RECORD = np.dtype(
 )
 """One for each block of a read. So one copy brings the device both the ids and zeroed sums."""
 
-_TILE_SIZES = (TILE_BYTES, TILE_BYTES // 2, TILE_BYTES // 4, TILE_BYTES // 8)
+NUM_WARPS = 1
+"""A sum over several warps costs enough instructions to slow the read of an H200's memory."""
+
+# The interpreter's time goes by programs, not by bytes.
+_PROGRAM_BYTES = 64 * 1024 if triton.knobs.runtime.interpret else 4096
+_TILE_SIZES = (4096, 2048, 1024)
 _MOST_IDLE_SHARE = 0.15
 
 
@@ -49,39 +55,41 @@ def choose_shape(parts: Sequence[PartRanges]) -> Shape:
     most_idle = _MOST_IDLE_SHARE * ranges.lengths.sum()
     fitting = (size for size in _TILE_SIZES if (-ranges.lengths % size).sum() <= most_idle)
     tile_bytes = next(fitting, _TILE_SIZES[-1])
-    return Shape(TILE_BYTES // tile_bytes, tile_bytes, is_ragged(ranges))
+    return Shape(_PROGRAM_BYTES // tile_bytes, tile_bytes, is_ragged(ranges))
 
 
 def make_table(parts: Sequence[PartRanges], shape: Shape) -> Int64Array:
     """Return `[programs, tiles, columns]`, filled up with tiles of no length.
 
     The columns are a tile's start, stride and length, the position of its first word, or 0 if it
-    is not summed, and the mask and the pattern of its NaN.
+    is not summed, and the three words of `_bits_in_word`.
     """
+    require_positions(FIRST_POSITION + sum(_words_in(part.ranges.lengths).sum() for part in parts))
     tables, position = [], FIRST_POSITION
     for ranges, is_summed, searched_as in parts:
         counts = -(-ranges.lengths // shape.tile_bytes)
-        require_few_tiles(int(counts.sum()) // shape.tiles_per_program)
         owners = ranges.take(np.repeat(np.arange(len(ranges)), counts))
         indices = np.arange(len(owners)) - np.repeat(np.cumsum(counts) - counts, counts)
         offsets = indices * shape.tile_bytes
         lengths = np.minimum(owners.lengths - offsets, shape.tile_bytes)
-        words = -(-lengths // WORD_BYTES)
+        words = _words_in(lengths)
         positions = position + np.cumsum(words) - words if is_summed else 0
         position += int(words.sum()) if is_summed else 0
         columns = owners.starts + offsets, owners.strides, lengths, positions
         tables.append(np.stack(np.broadcast_arrays(*columns, *_bits_in_word(searched_as)), 1))
-    require_positions(position)
     spare_tiles = -sum(map(len, tables)) % shape.tiles_per_program
     table: Int64Array = np.concatenate([*tables, np.zeros((spare_tiles, TABLE_COLUMNS), np.int64)])
     return table.reshape(-1, shape.tiles_per_program, TABLE_COLUMNS)
 
 
-def _bits_in_word(dtype: torch.dtype | None) -> tuple[int, int]:
-    """Repeat the dtype's mask, less its sign, and its pattern, for each value in a word."""
+def _words_in(lengths: Int64Array) -> Int64Array:
+    return -(-lengths // WORD_BYTES)
+
+
+def _bits_in_word(dtype: torch.dtype | None) -> list[int]:
+    """Repeat the mask and the pattern of a NaN, and the sign bit, for each value of a word."""
     if dtype is None:
-        return 0, 0
-    mask, pattern = NON_FINITE_BITS[dtype]
-    value = (1 << 8 * dtype.itemsize) - 1
-    repeat = ((1 << 8 * WORD_BYTES) - 1) // value
-    return (mask & value >> 1) * repeat, (pattern & value) * repeat
+        return [0, 0, 0]
+    values = 1 << 8 * dtype.itemsize
+    repeat = ((1 << 8 * WORD_BYTES) - 1) // (values - 1)
+    return [bits % values * repeat for bits in (*NON_FINITE_BITS[dtype], values // 2)]

@@ -199,17 +199,6 @@ def _load_words(
     return words
 
 
-@triton.jit
-def _non_finite_bits(words: tl.tensor, mask: tl.tensor, pattern: tl.tensor) -> tl.tensor:
-    """Return words in which the sign bit of each value that has `pattern` is set, and no other.
-
-    `mask` is a run of bits just under each sign. If all of them match, adding the lowest carries
-    into the sign. A sign counts only where `pattern` has it set.
-    """
-    lowest, signs = mask & ~(mask << 1), ~mask & (mask << 1)
-    return ((words ^ ~pattern) & mask) + lowest & (words | ~pattern) & signs
-
-
 @kernel
 def read_blocks(
     table: tl.int64,
@@ -239,6 +228,10 @@ def read_blocks(
         total = tl.sum(words.to(tl.uint64) * keys.to(tl.uint64))
         tl.atomic_add(pointer(record, tl.int64), total.to(tl.int64), sem="relaxed")
 
-        mask, pattern = tl.load(rows + 4).to(tl.int32), tl.load(rows + 5).to(tl.int32)
-        found = _non_finite_bits(words.to(tl.int32), mask, pattern).to(tl.uint32)
+        # A value that matches becomes zero. Subtracting 1 from each value of a word then sets a
+        # sign bit that was clear, which happens in no word that lacks such a zero.
+        mask, pattern = tl.load(rows + 4).to(tl.uint32), tl.load(rows + 5).to(tl.uint32)
+        signs = tl.load(rows + 6).to(tl.uint32)
+        differences = (words & mask) ^ pattern
+        found = (differences - (signs << 1 | 1)) & (differences ^ signs) & signs
         tl.store(pointer(record + _FLAG, tl.int8), 1, mask=tl.max(found) != 0)

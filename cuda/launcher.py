@@ -28,18 +28,18 @@ _MAX_PROGRAMS = 1 << 23 if torch.version.hip else 1 << 30
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
-def compile_kernel(kernel: Any, *constants: int) -> Launch:
+def compile_kernel(kernel: Any, *constants: int, num_warps: int = _NUM_WARPS) -> Launch:
     """Compile and load a kernel on the current device, by a launch that touches no memory."""
 
     def through_dispatcher(grid: Grid, stream: int, arguments: tuple[int, ...]) -> None:
-        kernel[grid](*arguments, *constants, num_warps=_NUM_WARPS)
+        kernel[grid](*arguments, *constants, num_warps=num_warps)
 
     if INTERPRETED:
         return through_dispatcher
 
     idle_grid, idle_arguments = (1, 1, 1), (0,) * len(run_time_parameters(kernel.fn))
     with explain_triton_errors(f"launch {kernel.__name__}"):
-        compiled = kernel[idle_grid](*idle_arguments, *constants, num_warps=_NUM_WARPS)
+        compiled = kernel[idle_grid](*idle_arguments, *constants, num_warps=num_warps)
     if torch.version.hip:
         # The direct launch repeats a private call of Triton's NVIDIA back end.
         return through_dispatcher
@@ -58,10 +58,10 @@ def compile_kernel(kernel: Any, *constants: int) -> Launch:
 
 
 @cache
-def compile_once(index: int, kernel: Any, *constants: int) -> Launch:
+def compile_once(index: int, kernel: Any, *constants: int, num_warps: int = _NUM_WARPS) -> Launch:
     """Compile a kernel on this GPU, or return the launch that an earlier call made."""
     with torch.cuda.device(index):
-        return compile_kernel(kernel, *constants)
+        return compile_kernel(kernel, *constants, num_warps=num_warps)
 
 
 def grid_for_blocks(num_tiles: int, count: int) -> Grid:

@@ -12,20 +12,20 @@ import json, re, triton
 from triton.backends.compiler import GPUTarget
 from kvscrub.cuda import kernels, logits_kernel, stale_kernels, zeroer
 
-def accesses_of(kernel, constants):
+def accesses_of(kernel, constants, **options):
     types = dict.fromkeys(kernels.run_time_parameters(kernel.fn), "i64")
     types |= dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(kernel, types, constants)
-    code = triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
+    code = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options).asm["ptx"]
     return re.findall(r"(?:ld|st)\.global\S*|bar\.sync", code)
 
 accesses = {
     kernel.__name__: accesses_of(kernel, {} if kernel is kernels.fetch_ids else {"RAGGED": True})
     for kernel in (*zeroer.KERNELS, stale_kernels.zero_stale_runs)
 }
-for tiles, ragged in [(1, False), (8, False), (8, True)]:
-    constants = {"TILES": tiles, "TILE_BYTES": 16384 // tiles, "RAGGED": ragged}
-    accesses[f"read {tiles} {ragged}"] = accesses_of(kernels.read_blocks, constants)
+for tiles, ragged in [(1, False), (4, False), (4, True)]:
+    constants = {"TILES": tiles, "TILE_BYTES": 4096 // tiles, "RAGGED": ragged}
+    accesses[f"read {tiles} {ragged}"] = accesses_of(kernels.read_blocks, constants, num_warps=1)
 for wide in (False, True):
     constants = {"WIDE": wide, "RAGGED": False, "INDIRECT": False}
     accesses[f"logits {wide}"] = accesses_of(logits_kernel.replace_nan_logits, constants)
@@ -52,10 +52,10 @@ def test_even_unaligned_pages_are_written_16_bytes_at_a_time(accesses):
 
 def test_scans_read_16_bytes_at_a_time(accesses):
     assert "ld.global.v4.b32" in accesses["flag_dirty_blocks"]
-    # Each of 128 threads has eight vectors of a program's 16 KiB.
-    for tiles in (1, 8):
+    # Each of 32 threads has eight vectors of a program's 4 KiB.
+    for tiles in (1, 4):
         assert accesses[f"read {tiles} False"].count("ld.global.v4.b32") == 8
-    assert "ld.global.b8" in accesses["read 8 True"]
+    assert "ld.global.b8" in accesses["read 4 True"]
 
 
 def test_logits_are_read_16_bytes_at_a_time(accesses):

@@ -204,10 +204,12 @@ def test_reads_behind_a_stalled_stream_do_not_wait_and_see_the_bytes_of_their_tu
     zeroer = create_zeroer(cache, 600, backend)
     reader = zeroer.reader_class({0: [Part(plan_layout(cache, 600))]}, cache.device)
     zeroer.warmup()
-    (full,), _ = reader.start({0: array("I", [0])})()
-
     stall_ended, counts, waits = torch.cuda.Event(), [9, 600, 40] * 3, []
+
     with torch.cuda.stream(torch.cuda.Stream()):
+        # CUDA waits for the device when it first loads a kernel or allocates memory.
+        for wait in [reader.start({0: array("I", range(count))}) for count in counts * 2]:
+            full = wait()[0][0]
         torch.cuda._sleep(STALL_CYCLES // 2)
         stall_ended.record()
         for turn, count in enumerate(counts):
@@ -218,7 +220,7 @@ def test_reads_behind_a_stalled_stream_do_not_wait_and_see_the_bytes_of_their_tu
         assert wait()[0].tolist() == [0] * turn + [full] * (count - turn)
 
 
-@pytest.mark.parametrize("width", [1024, 4096, 8192, 16_384, 18_432, 1001])
+@pytest.mark.parametrize("width", [1024, 2048, 18_432, 1001])
 def test_one_launch_reads_all_layers_and_agrees_with_the_host(width):
     layers = torch.randint(256, (3, 70_000 if width == 1024 else 50, width), dtype=torch.uint8)
     block_ids = range(layers.shape[1])

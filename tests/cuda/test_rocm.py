@@ -136,7 +136,7 @@ def test_every_kernel_compiles_and_goes_through_the_public_launcher(gfx942):
     assert compiled == dict.fromkeys(names, 2) | variants
     assert all("gfx942" in variant["assembly"] for variant in gfx942["variants"])
 
-    assert {threads for _, threads, _ in gfx942["launches"]} == {THREADS}
+    assert {threads for _, threads, _ in gfx942["launches"]} == {THREADS, 64}
     with_work = {name for name, _, grid in gfx942["launches"] if math.prod(grid) > 1}
     assert with_work == names - {"fetch_ids", "set_graph_inputs"}
 

@@ -28,8 +28,8 @@ def _pull_lease(connector: object, request_id: str) -> float:
     return min(lease, _abort_timeout(connector, request_id))
 
 
-_PULLED = replace(kinds.ORDERED, lease=_abort_timeout)
-_PULLED_THROUGH_HOST = replace(_PULLED, keeps_cache=True)
+_PULLED = replace(kinds.PULLED, lease=_abort_timeout)
+_PULLED_THROUGH_HOST = replace(_PULLED, keeps_cache=True, loads_over_hits=True)
 _PEER_TO_PEER: ConnectorTable = {
     "hisparse_pd._HiSparseMooncakePullConnector": kinds.USES_FREED_BLOCKS,
     "mooncake.connector.MooncakePullConnector": replace(_PULLED, lease=_pull_lease),
@@ -50,13 +50,13 @@ _POOLS: ConnectorTable = {
         _STORES_AFTER_FREE
     ),
     "kv_offload.simple.simple_cpu_offload_connector.AscendSimpleCPUOffloadConnector": (
-        kinds.ORDERED_WITH_CACHE
+        kinds.SIMPLE_OFFLOADING
     ),
     "recompute_cpu_offload.recompute_cpu_offload_connector.RecomputeCPUOffloadConnectorV1": (
         _STORES_AFTER_FREE
     ),
     "simple_cpu_offload.simple_cpu_offload_connector.AscendSimpleCPUOffloadConnector": (
-        kinds.ORDERED_WITH_CACHE
+        kinds.SIMPLE_OFFLOADING
     ),
     "ucm_connector.UCMConnectorV1": kinds.UNKNOWN,
     "ucm_connector.connector.UCMConnectorV1": kinds.UNKNOWN,

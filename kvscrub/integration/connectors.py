@@ -1,7 +1,7 @@
 """How a KV connector's transfers relate to a clear. `docs/development.md` has the evidence."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import TypeAlias
 
@@ -56,7 +56,12 @@ class Transfers:
     always_loads_state: bool = False
     """Whether a hybrid model's request gets its recurrent state from it, whatever its local hit."""
     returns_exact_bytes: bool = False
-    """Whether a load gives back, bit for bit, a copy that this engine has stored."""
+    """Whether a load gives back, bit for bit, a copy that this engine has stored.
+
+    If not, a load that differs may be another engine's sound copy, so only a mix-up is damage.
+    """
+    changes_bytes: bool = False
+    """Whether it compresses or blends on purpose, so that its loads cannot be compared at all."""
     loads_over_hits: bool = True
     """Whether a load may also write to the blocks that its request has from the prefix cache."""
     forbids_nan_handling: str | None = None
@@ -76,7 +81,10 @@ UNKNOWN = Transfers()
 UNORDERED = Transfers(Loads.UNORDERED)
 ORDERED = Transfers(Loads.ORDERED, Stores.HOLD_BLOCKS, keeps_cache=False)
 ORDERED_WITH_CACHE = Transfers(Loads.ORDERED, Stores.HOLD_BLOCKS)
-OFFLOADING = Transfers(Loads.ORDERED, Stores.LIKE_OFFLOADING)
+SIMPLE_OFFLOADING = replace(ORDERED_WITH_CACHE, returns_exact_bytes=True, loads_over_hits=False)
+OFFLOADING = replace(SIMPLE_OFFLOADING, stores=Stores.LIKE_OFFLOADING)
+PULLED = replace(ORDERED, loads_over_hits=False)
+"""The consumer reads the producer's blocks, into those of its own that have no hash."""
 STORES_FREED_BLOCKS = Transfers(
     forbids_clearing="can store blocks that are already free, and nothing waits for that"
 )

@@ -58,6 +58,21 @@ OFFLOADING_SCHEDULER: Probe[object] = Probe(
     "connector_scheduler", Definition(f"{_CONNECTORS}.offloading_connector:OffloadingConnector")
 )
 OFFLOADING_JOBS: Probe[Mapping[int, object]] = Probe("_jobs", Definition(_OFFLOADING, until="0.34"))
+OFFLOADED_BLOCK_SIZE: Probe[int] = Probe(
+    "offloaded_block_size",
+    Definition(f"{_CONNECTORS}.offloading.scheduler:GroupOffloadConfig", until="0.25"),
+)
+OFFLOADED_CHUNK_SIZE: Probe[int] = Probe(
+    "tokens_per_chunk",
+    Definition(f"{_CONNECTORS}.offloading.scheduler:GroupOffloadConfig", "0.26", "0.33"),
+    Definition(f"{_CONNECTORS}.offloading.state:GroupOffloadConfig", since="0.35"),
+)
+FILE_LOOKUP: Probe[object] = Probe(
+    "_fs_lookup", Definition("vllm.v1.kv_offload.fs.manager:FSOffloadingManager", since="0.35")
+)
+FILE_LOOKUP_MAPPER: Probe[object] = Probe(
+    "_file_mapper", Definition("vllm.v1.kv_offload.fs.lookup:FsAsyncLookupManager", since="0.35")
+)
 OFFLOADING_JOBS_TO_FLUSH: Probe[set[int]] = Probe(
     "_current_batch_jobs_to_flush", Definition(_OFFLOADING)
 )

@@ -11,6 +11,7 @@ from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.integration.connectors import ConnectorTable, Loads, Stores, Transfers
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat import connector_internals, connector_probes
+from kvscrub.plugin.compat.connector_files import has_only_exact_tiers
 from kvscrub.plugin.compat.protocols import KVConnector
 from kvscrub.plugin.compat.versions import leading_numbers
 
@@ -22,7 +23,18 @@ _OLD_LMCACHE_MP = replace(
 _BENCHMARK = Transfers(
     keeps_cache=False, forbids_clearing="fills the cache with dummy values for a benchmark"
 )
-_NIXL = replace(kinds.ORDERED, lease=connector_internals.nixl_lease, always_loads_state=True)
+_NIXL = replace(kinds.PULLED, lease=connector_internals.nixl_lease, always_loads_state=True)
+_LMCACHE_SHARED_STORES = (
+    "enable_nixl_storage",
+    "enable_p2p",
+    "enable_pd",
+    "gds_path",
+    "maru_path",
+    "remote_storage_plugins",
+    "remote_url",
+    "storage_plugins",
+)
+"""The settings with which LMCache can load what another engine, or an earlier run, has stored."""
 
 
 def _moriio(connector: object) -> Transfers:
@@ -36,8 +48,8 @@ def _mooncake(connector: object) -> Transfers:
     config = require(connector, "_kv_transfer_config")
     if config.is_kv_producer and config.get_from_extra_config("transfer_mode", None) == "layerwise":
         reason = "sends layer by layer, and then stops the engine if a request is preempted"
-        return replace(kinds.ORDERED, forbids_nan_handling=reason)
-    return kinds.ORDERED
+        return replace(kinds.PULLED, forbids_nan_handling=reason)
+    return kinds.PULLED
 
 
 def _mooncake_store(connector: object) -> Transfers:
@@ -53,14 +65,28 @@ def _simple_cpu_offload(connector: object) -> Transfers:
     # Without these, evicting a block with a NaN while it is being stored would stop the engine.
     require(manager, connector_probes.SIMPLE_STORE_COMPLETION.name)
     require(manager, "cpu_block_pool")
-    return kinds.ORDERED_WITH_CACHE
+    return kinds.SIMPLE_OFFLOADING
+
+
+def _lmcache(connector: object) -> Transfers:
+    """It loads whole chunks, and only some of its copy kernels leave out a local hit."""
+    try:
+        settings = require(connector, "_lmcache_engine.config.to_dict")()
+    except MissingHookError:
+        return kinds.ORDERED_WITH_CACHE
+    settings |= settings.get("extra_config") or {}
+    is_shared = any(map(settings.get, _LMCACHE_SHARED_STORES))
+    is_compressed = is_shared and settings.get("remote_serde") not in (None, "naive")
+    if is_compressed or settings.get("enable_blending"):
+        return replace(kinds.ORDERED_WITH_CACHE, changes_bytes=True)
+    return replace(kinds.ORDERED_WITH_CACHE, returns_exact_bytes=not is_shared)
 
 
 def _lmcache_mp(connector: object) -> Transfers:
     """Before LMCache 0.5.6, its flush does not wait for the stores from a GPU."""
     with suppress(metadata.PackageNotFoundError):  # A source tree on the path has no version.
         if leading_numbers(metadata.version("lmcache")) >= (0, 5, 6):
-            return Transfers(Loads.ORDERED, Stores.LIKE_LMCACHE_MP)
+            return Transfers(Loads.ORDERED, Stores.LIKE_LMCACHE_MP, loads_over_hits=False)
     return _OLD_LMCACHE_MP
 
 
@@ -74,12 +100,14 @@ _ROWS_THAT_ALWAYS_ALLOW_CLEARING = (_mooncake, _mooncake_store, _simple_cpu_offl
 
 _IN_VLLM: ConnectorTable = {
     "decode_bench_connector.DecodeBenchConnector": _BENCHMARK,
-    "example_connector.ExampleConnector": kinds.ORDERED_WITH_CACHE,
+    "example_connector.ExampleConnector": replace(
+        kinds.ORDERED_WITH_CACHE, returns_exact_bytes=True
+    ),
     "example_hidden_states_connector.ExampleHiddenStatesConnector": kinds.ORDERED,
     "flexkv_connector.FlexKVConnectorV1": kinds.UNORDERED,
-    "hf3fs.hf3fs_connector.HF3FSKVConnector": _ORDERED_LOADS_ONLY,
+    "hf3fs.hf3fs_connector.HF3FSKVConnector": replace(_ORDERED_LOADS_ONLY, loads_over_hits=False),
     "hisparse.connector.HiSparseConnector": kinds.USES_FREED_BLOCKS,
-    "lmcache_connector.LMCacheConnectorV1": kinds.ORDERED_WITH_CACHE,
+    "lmcache_connector.LMCacheConnectorV1": _lmcache,
     "lmcache_mp_connector.LMCacheMPConnectorUpstream": _lmcache_mp_in_vllm,
     "mooncake.mooncake_connector.MooncakeConnector": _mooncake,
     "mooncake.mooncake_pull_connector.MooncakePullConnector": _mooncake,
@@ -94,7 +122,7 @@ _IN_VLLM: ConnectorTable = {
     "p2p.p2p_nccl_connector.P2pNcclConnector": replace(_ORDERED_LOADS_ONLY, keeps_cache=False),
     "prefill_bench_connector.PrefillBenchConnector": _BENCHMARK,
     "simple_cpu_offload_connector.SimpleCPUOffloadConnector": _simple_cpu_offload,
-    "umbp.connector.UMBPStoreConnector": kinds.ORDERED_WITH_CACHE,
+    "umbp.connector.UMBPStoreConnector": replace(kinds.ORDERED_WITH_CACHE, loads_over_hits=False),
 }
 _LMCACHE_DYNAMIC = "integration.vllm.lmcache_connector_v1.LMCacheConnectorV1Dynamic"
 KNOWN_CONNECTORS: ConnectorTable = {
@@ -102,8 +130,8 @@ KNOWN_CONNECTORS: ConnectorTable = {
     # Its `start_load_kv` does nothing: its scheduler side starts the loads.
     "kvbm.vllm_integration.connector.dynamo_connector.DynamoConnector": kinds.UNORDERED,
     "lmcache.integration.vllm.lmcache_mp_connector.LMCacheMPConnector": _lmcache_mp,
-    f"lmcache.{_LMCACHE_DYNAMIC}": kinds.ORDERED_WITH_CACHE,
-    f"lmcache.inprocess.{_LMCACHE_DYNAMIC}": kinds.ORDERED_WITH_CACHE,
+    f"lmcache.{_LMCACHE_DYNAMIC}": _lmcache,
+    f"lmcache.inprocess.{_LMCACHE_DYNAMIC}": _lmcache,
 }
 
 # A subclass that overrides only these still transfers as its base does. Even `__init__` can
@@ -218,6 +246,8 @@ def _look_up(connector: KVConnector, table: ConnectorTable) -> Transfers:
         connector_internals.require_internals(connector, base, of_base)
     except MissingHookError as error:
         return replace(_as_unknown(of_base), missing_name=error.hook)
+    if of_base.stores is Stores.LIKE_OFFLOADING:
+        return replace(of_base, returns_exact_bytes=has_only_exact_tiers(connector))
     return of_base
 
 
@@ -229,6 +259,7 @@ def _as_unknown(row: Transfers) -> Transfers:
     return Transfers(
         Loads.UNORDERED if has_early_loads else Loads.UNKNOWN,
         Stores.NEVER_FLUSHED if is_unflushed else Stores.UNKNOWN,
+        changes_bytes=row.changes_bytes,
         forbids_nan_handling=row.forbids_nan_handling,
     )
 

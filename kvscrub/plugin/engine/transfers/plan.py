@@ -51,7 +51,11 @@ class ConnectorPlan:
         """Members that may be using any free block, with no way for kvscrub to ask or flush."""
         self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
         self.with_exact_loads = [one for one, its in self._known if its.returns_exact_bytes]
-        """Members whose loads can be compared with the checksums of what this engine computed."""
+        """Members whose loads must equal what this engine computed."""
+        self.with_comparable_loads = [
+            one for one, its in self._known if its.keeps_cache and not its.changes_bytes
+        ]
+        """Those, and the members whose loads must at least not equal another prefix's block."""
         self.with_loads_over_hits = [
             one for one, its in self._known if its.loads_over_hits and one in self.without_multi
         ]

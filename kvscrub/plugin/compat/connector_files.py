@@ -1,8 +1,10 @@
 """The tiers of an `OffloadingConnector`, and the files that it shares with other engines."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from math import inf
 from os import fstat
 from pathlib import Path
 from typing import Protocol
@@ -44,19 +46,27 @@ class OffloadedFiles:
                 size = size or require(group, connector_probes.OFFLOADED_CHUNK_SIZE.name)
                 self.tokens_per_file[require(group, "group_idx")] = size
 
-    def age(self, last_hash: bytes, group: int) -> float | None:
-        """Return the seconds since the oldest file that ends with this block was written.
-
-        A file server has a clock of its own, so a temporary file tells the present time.
-        """
+    def ages(self, last_hashes: Sequence[bytes], group: int) -> list[float]:
+        """Return the seconds since the file that ends with each hash was written, or else -inf."""
         from vllm.v1.kv_offload.base import make_offload_key
 
-        ages = []
+        ages = [-inf] * len(last_hashes)
         for mapper in self._mappers:
-            path = Path(mapper.get_file_name(make_offload_key(last_hash, group)))
-            with suppress(OSError), tempfile.TemporaryFile(dir=path.parent) as now:
-                ages.append(fstat(now.fileno()).st_mtime - path.stat().st_mtime)
-        return max(ages, default=None)
+            now = None
+            for index, last_hash in enumerate(last_hashes):
+                path = Path(mapper.get_file_name(make_offload_key(last_hash, group)))
+                with suppress(OSError):
+                    written = path.stat().st_mtime
+                    now = now or _present_time_in(path.parent)
+                    ages[index] = max(ages[index], now - written)
+        return ages
+
+
+def _present_time_in(folder: Path) -> float:
+    """A file server has a clock of its own. A folder that is read-only leaves only this host's."""
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
+        return fstat(file.fileno()).st_mtime
+    return time.time()
 
 
 def _file_mappers(offloading: KVConnector) -> Iterator[_FileMapper]:

@@ -1,6 +1,7 @@
 """Remembers the checksums of computed blocks, to compare with what a KV connector loads."""
 
 from collections.abc import Iterable
+from time import monotonic
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -41,18 +42,23 @@ class StoredChecksums:
 
     The copies are numbered, and lie in a ring. Each links to the previous one in its hash bucket,
     so the oldest end of a chain lapses as the ring turns, and nothing is ever rehashed. The system
-    supplies the ring's pages as they are first written. A full one takes 17 bytes for each copy,
+    supplies the ring's pages as they are first written. A full one takes 21 bytes for each copy,
     8 more for each rank, and 34 MB for the buckets.
     """
 
     def __init__(self, num_ranks: int, capacity: int = CAPACITY) -> None:
         self._capacity = capacity
         self._keys = np.zeros(capacity, np.uint64)
-        self._checksums = np.zeros((capacity, num_ranks), np.int64)
+        self._checksums = np.zeros((num_ranks, capacity), np.int64).T
+        """One rank's sums lie together, so that `has_checksum` reads only those."""
+        self._start = monotonic()
+        self._seconds = np.zeros(capacity, np.float32)
+        """When each copy was added, counted from `_start`."""
         self._ordinals = np.zeros(capacity, np.uint8)
         """1 for a key's first copy, 2 for its second, and so on."""
         self._previous = np.zeros(capacity, np.int64)
-        self._newest_in_bucket = np.zeros(1 << (capacity // 4).bit_length(), np.int64)
+        self._newest_in_bucket = np.full(1 << (capacity // 4).bit_length(), -1)
+        """It is written now, or the first steps would wait for all its pages."""
         self._oldest = self._next = 1
 
     def add(self, keys: Keys, checksums: Checksums) -> None:
@@ -92,6 +98,12 @@ class StoredChecksums:
         rows = rows[(rows - self._oldest) % self._capacity < self._next - self._oldest]
         return bool((self._checksums[rows] == row).all(axis=1).any())
 
+    def ages(self, keys: Keys) -> npt.NDArray[np.float64]:
+        """Return the seconds since each key's oldest copy was added, or -inf if it has none."""
+        copies, firsts = self._copies_of(keys), np.full(len(keys), np.inf)
+        np.minimum.at(firsts, copies.indices, self._seconds[copies.rows])
+        return monotonic() - self._start - firsts
+
     def clear(self) -> None:
         self._oldest = self._next
 
@@ -125,6 +137,7 @@ class StoredChecksums:
         numbers = np.arange(self._next, self._next + len(keys))
         rows, buckets = numbers % self._capacity, self._buckets(keys)
         self._keys[rows], self._checksums[rows], self._ordinals[rows] = keys, checksums, ordinals
+        self._seconds[rows] = monotonic() - self._start
         self._previous[rows] = self._newest_in_bucket[buckets]
         self._newest_in_bucket[buckets] = numbers
         self._next += len(keys)

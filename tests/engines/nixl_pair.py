@@ -8,6 +8,8 @@ import time
 import traceback
 from contextlib import contextmanager, suppress
 
+import torch
+
 from tests.engines.driver import Driver, driving
 from tests.engines.releases import layouts_from_the_environment
 
@@ -22,13 +24,17 @@ _ENVIRONMENT = {
 
 
 @contextmanager
-def pair(model, options, connector):
-    """Both are forked: vLLM has one connector in a process, and NIXL must stay out of the host."""
+def pair(model, options, connector, with_checksums=()):
+    """Both are forked: vLLM has one connector in a process, and NIXL must stay out of the host.
+
+    `with_checksums` lists the roles that have vLLM's own `enable_kv_checksum`.
+    """
+    settings = model, options, connector, with_checksums
     with (
         _reserved_port() as prefill_port,
         _reserved_port() as decode_port,
-        _forked(model, options, connector, "kv_producer", prefill_port) as prefill,
-        _forked(model, options, connector, "kv_consumer", decode_port) as decode,
+        _forked(*settings, "kv_producer", prefill_port) as prefill,
+        _forked(*settings, "kv_consumer", decode_port) as decode,
     ):
         prefill.receive()
         decode.receive()
@@ -103,7 +109,7 @@ def _forked(*settings):
         ours.close()
 
 
-def _serve(pipe, model, options, connector, role, port):
+def _serve(pipe, model, options, connector, with_checksums, role, port):
     os.environ.update(_ENVIRONMENT, VLLM_NIXL_SIDE_CHANNEL_PORT=str(port))
     # On a CPU, the connector would pin both engines to one core, even one that they may not use.
     os.sched_setaffinity = lambda process, cores: None
@@ -116,6 +122,9 @@ def _serve(pipe, model, options, connector, role, port):
         "kv_connector_extra_config": {"kv_lease_duration": 600, "num_threads": 0},
     }
     try:
+        if role in with_checksums:
+            transfer["enable_kv_checksum"] = True
+            _allow_vllms_checksums_on_the_cpu()
         with (
             layouts_from_the_environment(),
             driving(model, options | {"kv_transfer_config": transfer}) as driver,
@@ -128,6 +137,15 @@ def _serve(pipe, model, options, connector, role, port):
                 pipe.send((function(driver, *args, **kwargs), None))
     except Exception:
         pipe.send((None, traceback.format_exc()))
+
+
+def _allow_vllms_checksums_on_the_cpu():
+    """Their kernel runs under the interpreter. Only the streams for their copy are missing."""
+    from vllm.distributed.kv_transfer.kv_checksum import checksum
+
+    checksum.kv_checksum_platform_supported = lambda: True
+    torch.accelerator.current_stream = lambda *args: None
+    torch.Tensor.record_stream = lambda tensor, stream: None
 
 
 def _favour_python_threads():

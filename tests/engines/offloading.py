@@ -4,6 +4,7 @@ import itertools
 from importlib import import_module
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from tests.engines.releases import RELEASE
@@ -52,6 +53,34 @@ def offload_to_host_memory(patches):
     patches.setattr(simple, "DmaCopyBackend", lambda: _CopyBackend(memory))
     patches.setattr(simple, "torch", _TorchWithoutStreams())
     return memory
+
+
+def with_files(folder, **extra):
+    """An `OffloadingConnector` with vLLM's file tier. Give its engine to `use_primary_tier`."""
+    tiers = [{"type": "fs", "root_dir": str(folder), "n_read_threads": 1, "n_write_threads": 1}]
+    settings = {"spec_name": "TieringOffloadingSpec", "cpu_bytes_to_use": 1 << 20} | extra
+    return connector_config(OFFLOADING, secondary_tiers=tiers, **settings)
+
+
+def use_primary_tier(memory, driver):
+    """Keep a dense model's pages in the shared memory that the file tier reads and writes."""
+    rows = driver.scheduler.connector.connector_scheduler.manager.primary_tier.get_kv_memoryview()
+    memory.saved = _PrimaryTier(rows)
+
+
+class _PrimaryTier:
+    def __init__(self, rows):
+        self._rows = rows
+
+    def __ior__(self, pages):
+        for (_, row, layer), page in pages.items():
+            self._size = page.numel()
+            self[OFFLOADING, row, layer].copy_(page)
+        return self
+
+    def __getitem__(self, key):
+        _, row, layer = key
+        return torch.from_numpy(np.asarray(self._rows)[row].view(np.int8)).split(self._size)[layer]
 
 
 class _OffloadingWorker:

@@ -23,27 +23,30 @@ class HostMemory:
         """While set, a store ends the first time that it is asked about."""
         self.is_discarding = False
         """While set, a store may read anything, because nothing will use what it saves."""
-        self._saved = {}
+        self.is_writing_nothing = False
+        """While set, a load leaves its blocks as they are, and still succeeds."""
+        self.saved = {}
+        """By a key of the connector's choice: a page, or a list of a block's pages."""
 
     def load(self, block_ids, pages):
         with self.loading(block_ids), torch.inference_mode():
-            for key, page in pages:
-                page.copy_(self._saved[key])
+            for key, page in () if self.is_writing_nothing else pages:
+                page.copy_(self.saved[key])
         self.counts["loads"] += 1
 
     def save(self, pages):
-        self._saved |= {key: page.clone() for key, page in pages}
+        self.saved |= {key: page.clone() for key, page in pages}
         self.counts["stores"] += 1
 
     @torch.inference_mode()
     def damage(self):
         """Turn all that is saved into NaN."""
-        for saved in self._saved.values():
+        for saved in self.saved.values():
             for page in saved if isinstance(saved, list) else [saved]:
                 page.view(torch.uint8).fill_(0xFF)
 
     def __contains__(self, key):
-        return key in self._saved
+        return key in self.saved
 
 
 class Store:

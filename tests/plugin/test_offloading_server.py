@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvscrub.commands.check.answers import distance
-from tests.engines import nans, scenarios
+from tests.engines import mixed_pool, nans, scenarios
 from tests.engines.processes import FORKED, SPAWNED
 from tests.engines.releases import FULL_GRAPHS, needs_0_35
 from tests.engines.server import serving
@@ -44,21 +44,32 @@ def ask(server, prompt):
     return tuple(zip(choice.token_ids, choice.logprobs.token_logprobs, strict=True))
 
 
-def loaded_tokens(server):
+def metric(server, name, **labels):
     families = text_string_to_metric_families(server.call("GET", "/metrics")[1])
     samples = (sample for family in families for sample in family.samples)
-    return sum(s.value for s in samples if s.name == "vllm:external_prefix_cache_hits_total")
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+def answer_from_another_prompts_bytes(server):
+    """The host pool must have the first two prompts. The second gets the blocks of the first."""
+    assert server.call("POST", "/reset_prefix_cache")[0] == 200
+    server.json("POST", "/collective_rpc", {"method": "mix_up_host_blocks"})
+    ask(server, PROMPTS[0])
+    return ask(server, PROMPTS[1])
 
 
 def check_server(model, options, environment, scratch):
     """Returns the log and the status of a server with kvscrub, which must answer as stock does."""
     options |= {"skip_tokenizer_init": False, "max_model_len": 128, "block_size": 16}
+    options |= {"kv_offloading_size": 0.05, "worker_extension_cls": mixed_pool.NAME}
+    environment = environment | {"VLLM_SERVER_DEV_MODE": "1"}
     roomy, stock = {"num_gpu_blocks_override": 64}, {"KVSCRUB_MODE": "off"}
     with serving(model, options | roomy, environment | stock, scratch) as server:
         right = [ask(server, prompt) for prompt in PROMPTS]
+        assert distance(answer_from_another_prompts_bytes(server), right[1]) > 5 * TOLERANCE
 
     # Two prompts fit and their answers do not, so requests are preempted and reuse all blocks.
-    small = {"num_gpu_blocks_override": 16, "kv_offloading_size": 0.05}
+    small = {"num_gpu_blocks_override": 16}
     with serving(model, options | small, environment | SETTINGS, scratch) as server:
         # The first round stores the prompts, and the others load them.
         for failing in ([], [], [BAD_PROMPT]):
@@ -69,7 +80,18 @@ def check_server(model, options, environment, scratch):
                 assert len(answer) == TOKENS
                 assert distance(answer, of_stock) < TOLERANCE
         # The second round hits 96 tokens of each prompt, and the pool can hold 15 blocks of those.
-        assert loaded_tokens(server) >= 96 * len(PROMPTS) - 15 * 16
+        loaded = metric(server, "vllm:external_prefix_cache_hits_total")
+        assert loaded >= 96 * len(PROMPTS) - 15 * 16
+        assert "kvscrub: corrupt block" not in server.log
+
+        assert distance(answer_from_another_prompts_bytes(server), right[1]) < TOLERANCE
+        (line,) = [one for one in server.log.splitlines() if "kvscrub: corrupt block" in one]
+        assert "OffloadingConnector" in line
+        assert "mix-up" in line
+        server.wait_until(lambda: metric(server, "kvscrub_corrupt_blocks_total", when="load"))
+        assert metric(server, "kvscrub_corrupt_blocks_total") == 6
+        assert metric(server, "kvscrub_blocks_verified_total", when="load") > 6
+        assert metric(server, "kvscrub_unverified_loads_total") == 0
 
         assert server.json("POST", "/v1/kvscrub/forget", {"cache_salt": SALT})["blocks"]
         assert server.json("GET", "/v1/kvscrub/audit")["cached_blocks"] == 0

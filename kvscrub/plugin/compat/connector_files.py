@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from math import inf
 from os import fstat
 from pathlib import Path
@@ -38,13 +39,25 @@ class OffloadedFiles:
 
     def __init__(self, offloading: KVConnector) -> None:
         self._mappers = list(_file_mappers(offloading))
-        self.tokens_per_file: dict[int, int] = {}
+        self.hashes_per_file: dict[int, int] = {}
         """By cache group. It is empty if no tier has files."""
         if self._mappers:
             for group in require(offloading, "connector_scheduler.config.kv_group_configs"):
-                size = connector_probes.OFFLOADED_BLOCK_SIZE.read(group)
-                size = size or require(group, connector_probes.OFFLOADED_CHUNK_SIZE.name)
-                self.tokens_per_file[require(group, "group_idx")] = size
+                size = connector_probes.HASHES_PER_OFFLOADED_BLOCK.read(group)
+                size = size or require(group, connector_probes.HASHES_PER_CHUNK.name)
+                self.hashes_per_file[require(group, "group_idx")] = size
+
+    def last_hashes(
+        self, blocks: Sequence[bytes], prefix: Sequence[bytes], group: int
+    ) -> list[set[bytes]]:
+        """For each block's hash in a prefix, return the hashes with which its file could end.
+
+        A file has a chunk of several blocks, or the part of a chunk with which a prompt ended.
+        """
+        size = self.hashes_per_file[group]
+        chunk_ends = chain.from_iterable(repeat(end, size) for end in prefix[size - 1 :: size])
+        end_of = dict(zip(prefix, chunk_ends, strict=False))
+        return [{one, end_of.get(one, one)} for one in blocks]
 
     def ages(self, last_hashes: Sequence[bytes], group: int) -> list[float]:
         """Return the seconds since the file that ends with each hash was written, or else -inf."""

@@ -9,7 +9,7 @@ from typing import Protocol, cast
 from kvscrub.integration.attributes import require
 from kvscrub.integration.connectors import Stores, Transfers
 from kvscrub.plugin.compat import connector_probes
-from kvscrub.plugin.compat.protocols import KVConnector, Request
+from kvscrub.plugin.compat.protocols import KVConnector, Request, Scheduler
 
 LMCACHE_FLUSH = "need_flush_before_forward"
 """The field of an `LMCacheMPConnector`'s metadata that makes its workers end all their stores."""
@@ -88,6 +88,12 @@ def uses_third_party_backend(offloading: KVConnector) -> bool:
     manager = require(offloading, "connector_scheduler.manager")
     modules = type(manager).__module__, setting("spec_module_path", None)
     return any(module and not module.startswith("vllm.") for module in modules)
+
+
+def is_load_checked_by_vllm(scheduler: Scheduler, request_id: str) -> bool:
+    """Ask when the load starts. vLLM fails such a load unless it matches the producer's sums."""
+    checksums = connector_probes.KV_CHECKSUM.read(scheduler)
+    return request_id in (connector_probes.LOADS_WITH_CHECKSUMS.read(checksums) or ())
 
 
 def nixl_lease(connector: object, request_id: str) -> float:

@@ -58,12 +58,12 @@ OFFLOADING_SCHEDULER: Probe[object] = Probe(
     "connector_scheduler", Definition(f"{_CONNECTORS}.offloading_connector:OffloadingConnector")
 )
 OFFLOADING_JOBS: Probe[Mapping[int, object]] = Probe("_jobs", Definition(_OFFLOADING, until="0.34"))
-OFFLOADED_BLOCK_SIZE: Probe[int] = Probe(
-    "offloaded_block_size",
+HASHES_PER_OFFLOADED_BLOCK: Probe[int] = Probe(
+    "hash_block_size_factor",
     Definition(f"{_CONNECTORS}.offloading.scheduler:GroupOffloadConfig", until="0.25"),
 )
-OFFLOADED_CHUNK_SIZE: Probe[int] = Probe(
-    "tokens_per_chunk",
+HASHES_PER_CHUNK: Probe[int] = Probe(
+    "hashes_per_chunk",
     Definition(f"{_CONNECTORS}.offloading.scheduler:GroupOffloadConfig", "0.26", "0.33"),
     Definition(f"{_CONNECTORS}.offloading.state:GroupOffloadConfig", since="0.35"),
 )
@@ -72,6 +72,18 @@ FILE_LOOKUP: Probe[object] = Probe(
 )
 FILE_LOOKUP_MAPPER: Probe[object] = Probe(
     "_file_mapper", Definition("vllm.v1.kv_offload.fs.lookup:FsAsyncLookupManager", since="0.35")
+)
+ENABLE_KV_CHECKSUM: Probe[bool] = Probe(
+    "enable_kv_checksum", Definition("vllm.config.kv_transfer:KVTransferConfig", since="0.36")
+)
+KV_CHECKSUM: Probe[object] = Probe(
+    "kv_checksum", Definition("vllm.v1.core.sched.scheduler:Scheduler", since="0.36")
+)
+LOADS_WITH_CHECKSUMS: Probe[Mapping[str, object]] = Probe(
+    "_recvs",
+    Definition(
+        "vllm.distributed.kv_transfer.kv_checksum.scheduler:KVChecksumScheduler", since="0.36"
+    ),
 )
 OFFLOADING_JOBS_TO_FLUSH: Probe[set[int]] = Probe(
     "_current_batch_jobs_to_flush", Definition(_OFFLOADING)

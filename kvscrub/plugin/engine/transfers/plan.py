@@ -8,6 +8,7 @@ from kvscrub.plugin.compat.connector_internals import (
     drops_stores_of_reused_blocks,
     uses_third_party_backend,
 )
+from kvscrub.plugin.compat.connector_probes import ENABLE_KV_CHECKSUM
 from kvscrub.plugin.compat.connectors import dotted_name, members_of, transfers_of, with_members
 from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
@@ -60,6 +61,8 @@ class ConnectorPlan:
             one for one, its in self._known if its.loads_over_hits and one in self.without_multi
         ]
         """Members whose loads may also write to blocks that the request hit locally."""
+        self.has_vllms_checksums = bool(ENABLE_KV_CHECKSUM.read(config.kv_transfer_config))
+        """kvscrub leaves them off, because they fail every load from a peer that has none."""
         self.leases = [(member, its.lease) for member, its in self._known if its.lease]
         self.with_lossy_flush = {
             member: can_cancel

@@ -29,6 +29,8 @@ EXAMPLE, UNKNOWN = "ExampleConnector", "LoadsInStep"
 MIXED_UP, FLIPPED, UNWRITTEN = "mixed up", "flipped", "unwritten"
 WORDS = {MIXED_UP: "a mix-up", UNWRITTEN: "nothing but zeros"}
 LENGTH = 37
+BY_DEFAULT = {"KVSCRUB_VERIFY": ""}
+"""With this, the host lets a corrupt block be logged."""
 
 
 class Result(NamedTuple):
@@ -92,7 +94,7 @@ def engine(model, options, folder, is_async=True):
 def damage(pages, others, how):
     """`pages` have the bytes of one prompt, and `others` those of another."""
     if how == FLIPPED:
-        pages[-1].view(torch.uint8).view(-1)[0] ^= 1
+        pages[-1].view(torch.uint8)[(0,) * pages[-1].dim()] ^= 1
         return
     for page, other in zip(pages, others, strict=True):
         page.copy_(other if how == MIXED_UP else torch.zeros_like(page))
@@ -261,7 +263,9 @@ def test_a_damaged_load_is_recomputed_and_then_refused(
     right_for_other, right = cold(prompts, model)
     options = options_for(cpu_host, model, kv_transfer_config=store.config(tmp_path), **options)
     arguments = cpu_host.model(model), options, tmp_path, store.is_async, prompts, store.damage, how
-    sound, damaged, again, other, status = cpu_host.run(load_sound_then_damaged, *arguments)
+    sound, damaged, again, other, status = cpu_host.run(
+        load_sound_then_damaged, *arguments, environment=BY_DEFAULT
+    )
 
     assert [one.answer for one in (sound, damaged, again)] == [right] * 3
     assert other.answer == right_for_other
@@ -298,7 +302,7 @@ def test_a_load_after_a_local_hit(cpu_host, cold, tmp_path, store):
     store, prompts = STORES[store], prompts_of(LENGTH)
     options = options_for(cpu_host, "dense", kv_transfer_config=store.config(tmp_path))
     arguments = cpu_host.model("dense"), options, tmp_path, prompts[1], store.damage
-    sound, damaged = cpu_host.run(load_after_a_local_hit, *arguments)
+    sound, damaged = cpu_host.run(load_after_a_local_hit, *arguments, environment=BY_DEFAULT)
     assert sound == (cold(prompts)[1], 32, 1, 0, 0)
     assert (damaged.answer, damaged.corrupt) == (cold(prompts)[1], 1)
 
@@ -384,7 +388,7 @@ def test_an_earlier_runs_file_may_have_other_rounding_but_not_another_prompt(
     options = options_for(cpu_host, "dense", kv_transfer_config=with_files(tmp_path))
     arguments = cpu_host.model("dense"), options, tmp_path, prompts
     # Without this, some releases give each run other hashes.
-    environment = {"PYTHONHASHSEED": "0"}
+    environment = BY_DEFAULT | {"PYTHONHASHSEED": "0"}
     sound, mixed_up = cpu_host.run(load_an_earlier_runs_files, *arguments, environment=environment)
     assert sound == (cold(prompts)[0], 32, 0, 0, 1)
     assert (mixed_up.answer, mixed_up.corrupt) == (cold(prompts)[0], 2)

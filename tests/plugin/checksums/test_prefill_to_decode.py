@@ -9,6 +9,7 @@ from tests.engines import scenarios
 from tests.engines.driver import Driver
 from tests.engines.nixl_pair import output_of, pair
 from tests.engines.releases import needs_0_36
+from tests.plugin.checksums.test_loads import BY_DEFAULT
 from tests.plugin.connectors.test_nixl import PULL, answers_with_no_connector
 
 PROMPTS = [scenarios.random_prompt(seed, 37) for seed in range(2)]
@@ -17,8 +18,10 @@ PRODUCER, CONSUMER = "kv_producer", "kv_consumer"
 
 @torch.inference_mode()
 def scale_held_blocks(driver, factor):
+    held = sorted(driver.held)
     for layer in driver.layers.values():
-        layer.kv_cache[sorted(driver.held)] *= factor
+        # The addition turns -0.0 into 0.0.
+        layer.kv_cache[held] = layer.kv_cache[held] * factor + 0.0
 
 
 def transfer_sound_then_damaged(model, options, with_checksums, factor):
@@ -41,7 +44,7 @@ def transfer_sound_then_damaged(model, options, with_checksums, factor):
 @pytest.fixture
 def run(cpu_host):
     return lambda function, *args: cpu_host.run(
-        function, cpu_host.model("dense"), cpu_host.engine_defaults, *args
+        function, cpu_host.model("dense"), cpu_host.engine_defaults, *args, environment=BY_DEFAULT
     )
 
 

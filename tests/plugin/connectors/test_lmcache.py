@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -20,12 +21,14 @@ from kvscrub.plugin.compat.connectors import transfers_of
 from kvscrub.plugin.worker import nan
 from tests.conftest import SMALL_ENGINE
 from tests.engines import nans, scenarios
+from tests.engines.cold import like
 from tests.engines.driver import driving
 from tests.engines.host import Host, HostError, process_group
 from tests.engines.nan_engine import Engine, expect
 from tests.engines.nans import RECOVER
 from tests.engines.offloading import connector_config
 from tests.engines.renames import rename
+from tests.plugin.checksums.test_loads import BY_DEFAULT
 from tests.plugin.connectors.test_nixl import answers_with_no_connector
 from tests.plugin.nan.test_default import assert_off
 
@@ -260,6 +263,65 @@ def test_a_stored_nan_is_loaded_once_and_recomputed(host, server_connector, is_i
     bad, sound = host.run(answers_with_no_connector, host.model("dense"), SMALL_ENGINE, prompts)
     for answer, (tokens, log_probabilities) in zip(answers, [bad, bad, sound], strict=True):
         assert answer == (tokens, pytest.approx(log_probabilities, abs=1e-4))
+
+
+def load_another_prompts_chunks(model, options, prompts):
+    from lmcache.v1 import gpu_connector
+
+    copier, loaded = HostCopier(), []
+
+    def load_the_first_loads_chunks(chunks, *args, **kwargs):
+        loaded.append(chunks)
+        HostCopier.batched_to_gpu(copier, loaded[0], *args, **kwargs)
+
+    copier.batched_to_gpu = load_the_first_loads_chunks
+    with (
+        mock.patch.object(gpu_connector, "CreateGPUConnector", return_value=copier),
+        driving(model, options, watched=False) as driver,
+    ):
+        engine = Engine(driver)
+        names = [name for prompt in [*prompts * 2, prompts[1]] for name in ask(engine, prompt)]
+        return [driver.answer(name) for name in names], len(loaded), driver.status
+
+
+def test_another_prompts_chunks_are_recomputed_and_then_refused(host):
+    prompts = [scenarios.random_prompt(seed, len(PROMPT)) for seed in (4, 5)]
+    arguments = host.model("dense"), options_with(connector_config("LMCacheConnectorV1")), prompts
+    answers, num_loads, status = host.run(
+        load_another_prompts_chunks, *arguments, environment=BY_DEFAULT
+    )
+    assert "the KV connector LMCacheConnectorV1" in host.last_log
+    assert "mix-up" in host.last_log
+    assert answers[2:] == like([answers[0], answers[1], answers[1]], host)
+    counts = status["verified_blocks"]["load"], status["corrupt_blocks"]["load"]
+    assert (num_loads, counts, status["unverified_loads"]) == (2, (4, 2), 0)
+    assert "LMCacheConnectorV1's loads are compared with" in status["details"]["checksums"]
+
+
+def rate_with_settings(settings):
+    from lmcache.v1.config import LMCacheEngineConfig
+    from vllm.distributed.kv_transfer.kv_connector.v1.lmcache_connector import LMCacheConnectorV1
+
+    # Its constructor would connect to the remote store.
+    connector = object.__new__(LMCacheConnectorV1)
+    config = LMCacheEngineConfig.from_defaults(**settings)
+    connector._lmcache_engine = SimpleNamespace(config=config)
+    row = transfers_of(connector, "cuda", vouched=[])
+    return row.returns_exact_bytes, row.changes_bytes
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_exact", "changes_bytes"),
+    [
+        ({"remote_serde": "cachegen"}, True, False),
+        ({"remote_url": "fs://store"}, False, False),
+        ({"extra_config": {"enable_nixl_storage": True}}, False, False),
+        ({"remote_url": "fs://store", "remote_serde": "cachegen"}, False, True),
+        ({"enable_blending": True}, False, True),
+    ],
+)
+def test_its_settings_decide_how_its_loads_are_checked(host, settings, is_exact, changes_bytes):
+    assert host.run(rate_with_settings, settings) == (is_exact, changes_bytes)
 
 
 def transfers_after_a_rename():

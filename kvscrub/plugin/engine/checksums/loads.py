@@ -37,7 +37,7 @@ class _Difference(NamedTuple):
 
 
 def describe_loads(plan: ConnectorPlan) -> Iterator[str]:
-    """Yield a sentence for status about each connector."""
+    """Yield a clause for status about each connector."""
     for member in plan.without_multi:
         if member in plan.with_exact_loads:
             how = "compared with what this engine stored"
@@ -65,7 +65,7 @@ class LoadJudge:
         """`rows` says where `checksums` has each block that is read for the first time."""
         # vLLM knows of a load that has failed, and its request starts again.
         loads = {i: load for i, load in check.loads.items() if i in rows and not load.is_refused}
-        wrong_ranks, compared = {}, set[int]()
+        wrong_ranks, compared = dict[int, int](), set[int]()
         if stored := self.stored:
             comparable = self._plan.with_comparable_loads
             block_ids = {i for i, load in loads.items() if load.connector in comparable}

@@ -1,0 +1,103 @@
+"""The tiers of an `OffloadingConnector`, and the files that it shares with other engines."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, repeat
+from math import inf
+from os import fstat
+from pathlib import Path
+from typing import Protocol
+
+from kvscrub.integration.attributes import MissingHookError, require
+from kvscrub.plugin.compat import connector_probes
+from kvscrub.plugin.compat.protocols import KVConnector
+
+_EXACT_SPECS = ("CPUOffloadingSpec", "TieringOffloadingSpec", "FSOffloadingSpec")
+_EXACT_TIERS = ("example", "fs")
+"""The other tiers hold peers' copies too, and do not tell when a copy was written."""
+
+
+class _FileMapper(Protocol):
+    def get_file_name(self, key: bytes) -> str: ...
+
+
+def has_only_exact_tiers(offloading: KVConnector) -> bool:
+    """Whether a load is either this engine's own copy, or a file that `OffloadedFiles` finds."""
+    with suppress(MissingHookError):
+        OffloadedFiles(offloading)
+        setting = _settings_of(offloading)
+        return setting("spec_name", _EXACT_SPECS[0]) in _EXACT_SPECS and all(
+            tier in _EXACT_TIERS for tier in _tier_types(offloading)
+        )
+    return False
+
+
+class OffloadedFiles:
+    """vLLM never overwrites a block's file, so the file has the copy of whoever wrote it first."""
+
+    def __init__(self, offloading: KVConnector) -> None:
+        self._mappers = list(_file_mappers(offloading))
+        self.hashes_per_file: dict[int, int] = {}
+        """By cache group. It is empty if no tier has files."""
+        if self._mappers:
+            for group in require(offloading, "connector_scheduler.config.kv_group_configs"):
+                size = connector_probes.HASHES_PER_OFFLOADED_BLOCK.read(group)
+                size = size or require(group, connector_probes.HASHES_PER_CHUNK.name)
+                self.hashes_per_file[require(group, "group_idx")] = size
+
+    def last_hashes(
+        self, blocks: Sequence[bytes], prefix: Sequence[bytes], group: int
+    ) -> list[set[bytes]]:
+        """For each block's hash in a prefix, return the hashes with which its file could end.
+
+        A file has a chunk of several blocks, or the part of a chunk with which a prompt ended.
+        """
+        size = self.hashes_per_file[group]
+        chunk_ends = chain.from_iterable(repeat(end, size) for end in prefix[size - 1 :: size])
+        end_of = dict(zip(prefix, chunk_ends, strict=False))
+        return [{one, end_of.get(one, one)} for one in blocks]
+
+    def ages(self, last_hashes: Sequence[bytes], group: int) -> list[float]:
+        """Return the seconds since the file that ends with each hash was written, or else -inf."""
+        from vllm.v1.kv_offload.base import make_offload_key
+
+        ages = [-inf] * len(last_hashes)
+        for mapper in self._mappers:
+            now = None
+            for index, last_hash in enumerate(last_hashes):
+                path = Path(mapper.get_file_name(make_offload_key(last_hash, group)))
+                with suppress(OSError):
+                    written = path.stat().st_mtime
+                    now = now or _present_time_in(path.parent)
+                    ages[index] = max(ages[index], now - written)
+        return ages
+
+
+def _present_time_in(folder: Path) -> float:
+    """A file server has a clock of its own. A folder that is read-only leaves only this host's."""
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
+        return fstat(file.fileno()).st_mtime
+    return time.time()
+
+
+def _file_mappers(offloading: KVConnector) -> Iterator[_FileMapper]:
+    manager = require(offloading, "connector_scheduler.manager")
+    if _settings_of(offloading)("spec_name", None) == "FSOffloadingSpec":
+        lookup = require(manager, connector_probes.FILE_LOOKUP.name)
+        yield require(lookup, connector_probes.FILE_LOOKUP_MAPPER.name)
+    elif "fs" in _tier_types(offloading):
+        tiers = zip(_tier_types(offloading), require(manager, "secondary_tiers"), strict=True)
+        yield from (require(tier, "file_mapper") for kind, tier in tiers if kind == "fs")
+
+
+def _tier_types(offloading: KVConnector) -> list[object]:
+    tiers = _settings_of(offloading)("secondary_tiers", None)
+    return [tier.get("type") for tier in tiers] if isinstance(tiers, list) else []
+
+
+def _settings_of(offloading: KVConnector) -> Callable[[str, object], object]:
+    setting: Callable[[str, object], object]
+    setting = require(offloading, "_kv_transfer_config.get_from_extra_config")
+    return setting

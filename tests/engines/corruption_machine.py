@@ -1,8 +1,13 @@
 """Finite damage for the state machine: in cached and held blocks, and in a connector's store."""
 
+import math
+import time
+
+import pytest
 import torch
 
 import kvscrub
+from kvscrub.plugin.engine.checksums import background
 from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.messages.checksums import CORRUPTION_ERROR
 from tests.engines.nan_machine import WrongAnswerError
@@ -71,15 +76,27 @@ class _SpreadsTaint:
 
 
 class _Corrupts:
+    def run_until(self, steps, wanted=()):
+        """The background check follows the tenants' clock, so that a run can be repeated."""
+        start = math.ceil(time.monotonic())
+        with pytest.MonkeyPatch.context() as patches:
+            patches.setattr(background, "monotonic", lambda: start + self._now)
+            self._checker.background._last_round = self._checker.background.next_round = start
+            super().run_until(steps, wanted)
+
+    @property
+    def _checker(self):
+        return SCRUBBER.get(self._driver.core).checker
+
     def _moves(self):
-        moves = {self._corrupt: 20, self._audit: 2}
+        moves = {self._corrupt: 40, self._audit: 2}
         if hasattr(self.model, "memory"):
             moves[self._corrupt_store] = 10
         return super()._moves() | moves
 
     def _corrupt(self):
-        """Only a block with a checksum. `_drain` shows that every cached one gets that."""
-        checker = SCRUBBER.get(self._driver.core).checker
+        """Damage a block that has a checksum."""
+        checker = self._checker
         live = self._driver.held | self._driver.cached
         live -= self.model.running_states() | set(checker.checks.rewritten())
         candidates = sorted(
@@ -97,7 +114,7 @@ class _Corrupts:
 
     @torch.inference_mode()
     def _corrupt_store(self):
-        if pages := self.model.memory._saved:
+        if pages := self.model.memory.saved:
             page = pages[self._random.choice(list(pages))]
             for part in page if isinstance(page, list) else [page]:
                 part.view(torch.uint8).fill_(_TAINT)

@@ -12,8 +12,12 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 BAD_TOKEN, BAD_CHARACTER = 5, "!"
-RECOVER, ABORT, UNCHECKED = ({"KVSCRUB_ON_NAN": value} for value in ("recover", "abort", "off"))
-BY_DEFAULT = {"KVSCRUB_ON_NAN": ""}
+# A NaN in a full block also fails its checksum. The background check goes by the clock, and could
+# find it before the request that a test has in mind.
+_CHECKSUMS = {"KVSCRUB_VERIFY": "", "KVSCRUB_SCRUB_PERIOD": "off"}
+RECOVER, ABORT = (_CHECKSUMS | {"KVSCRUB_ON_NAN": value} for value in ("recover", "abort"))
+UNCHECKED = {"KVSCRUB_ON_NAN": "off", "KVSCRUB_VERIFY": "off"}
+BY_DEFAULT = _CHECKSUMS | {"KVSCRUB_ON_NAN": ""}
 """The same as no setting, but it tells a `Host` that the call is meant to meet a NaN."""
 WITHOUT_SEARCH = {"KVSCRUB_BACKEND": "torch"}
 """That back end does not search a prefill's blocks, so only the logits can show a NaN."""

@@ -19,7 +19,7 @@ from tests.engines.nans import RECOVER
 from tests.engines.releases import RUNNERS, skip_unless_served
 from tests.engines.tenant_machine import RETENTION, with_tenants
 
-SETTINGS = VERIFY | RECOVER | {"KVSCRUB_BACKEND": "torch"}
+SETTINGS = RECOVER | VERIFY | {"KVSCRUB_BACKEND": "torch", "KVSCRUB_SCRUB_PERIOD": "20s"}
 
 
 def with_everything(*classes):
@@ -85,7 +85,7 @@ def test_the_same_with_a_damaged_store(cpu_host, pytestconfig, connector, name):
         ("mamba2_hybrid", None),
         slow("windowed", None),
         ("mamba2_hybrid", "offloading"),
-        slow("dense", "multi"),
+        slow("windowed", "simple"),
     ],
 )
 def test_a_sound_engine_finds_nothing(cpu_host, pytestconfig, name, connector):

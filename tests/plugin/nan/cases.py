@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvscrub
-from kvscrub.plugin.engine.recovery.requests import MOST_RECOMPUTATIONS
+from kvscrub.plugin.engine.recovery.restarts import MOST_RECOMPUTATIONS
 from tests.engines import nans, scenarios
 from tests.engines.nan_engine import TOLERANCE, expect
 from tests.engines.nans import BAD_TOKEN

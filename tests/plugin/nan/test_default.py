@@ -5,7 +5,7 @@ import torch
 
 import kvscrub
 from kvscrub.adapters.logits import LogitsGuard
-from kvscrub.cuda import non_finite
+from kvscrub.cuda import reader
 from kvscrub.cuda.logits import CudaLogitsGuard
 from kvscrub.plugin.engine.recovery.report import FAILURES_TO_SUSPECT_MODEL
 from kvscrub.plugin.messages import worker_calls
@@ -70,12 +70,8 @@ def with_a_check_that_cannot_be_built(patches):
     patches.setattr(CudaLogitsGuard, "__init__", lambda *_: 1 / 0)
 
 
-def with_a_search_that_flags_every_block(patches):
-    patches.setattr(non_finite, "plan_search", lambda _: lambda ids: torch.ones(len(ids)).bool())
-
-
 def with_a_search_that_finds_nothing(patches):
-    patches.setattr(non_finite, "find_non_finite", lambda view, ids: ids[:0])
+    patches.setattr(reader, "find_non_finite", lambda view, ids: ids[:0])
 
 
 def with_no_change(patches):
@@ -94,7 +90,7 @@ def serve(model, options, change):
     [
         (with_a_check_that_flags_nothing, STRICT, "logits failed its self-test: it did not flag"),
         (with_a_check_that_cannot_be_built, {}, "raised ZeroDivisionError"),
-        (with_a_search_that_flags_every_block, STRICT, "search for NaN failed its self-test"),
+        (with_a_search_that_finds_nothing, STRICT, "search for NaN failed its self-test"),
         (with_no_change, UNCHECKED, "KVSCRUB_ON_NAN is off"),
     ],
 )
@@ -168,7 +164,7 @@ def serve_with_a_faulty_second_rank(model, options):
         return ids[:0] if get_tensor_model_parallel_rank() else find(view, ids)
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(non_finite, "find_non_finite", find_on_first_rank)
+        patches.setattr(reader, "find_non_finite", find_on_first_rank)
         with scenarios.engine(model, options | {"tensor_parallel_size": 2}) as llm:
             return scenarios.answers_of(scenarios.generate(llm, [PROMPT])), kvscrub.status(llm)
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import kvscrub
+from kvscrub.plugin.engine.checksums import checks, scope
 from kvscrub.plugin.engine.recovery import prefills
-from kvscrub.plugin.worker.attention_search import AttentionSearch
+from kvscrub.plugin.worker.cache_reader import CacheReader
 from tests.engines import nans, scenarios
+from tests.engines.corruption import UNVERIFIED
 from tests.engines.driver import driving
 from tests.engines.nan_engine import Engine, expect, options_for, run_cases
 from tests.engines.nans import ABORT, BAD_TOKEN, RECOVER, WITHOUT_SEARCH
@@ -22,7 +24,7 @@ def hide_nans(engine):
 
 def decode_steps_search_nothing(engine):
     """Two requests share a prefix, whose blocks are read once."""
-    searched, start = [], AttentionSearch.start
+    searched, start = [], CacheReader.start
 
     def note_and_start(search, blocks_by_group):
         searched.append(sum(map(len, blocks_by_group.values())))
@@ -30,7 +32,7 @@ def decode_steps_search_nothing(engine):
 
     engine.ask(engine.prefix, tokens=1)
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(AttentionSearch, "start", note_and_start)
+        patches.setattr(CacheReader, "start", note_and_start)
         engine.ask(engine.prefix, engine.prefix, tokens=4)
     expect(searched, [2 + 1 + 1], "the blocks of each search")
 
@@ -137,13 +139,17 @@ def test_a_dense_model(cpu_host, runner):
         hide_nans,
         cases.damaged_prefix,
         cases.bad_token,
-        decode_steps_search_nothing,
         nan_that_an_earlier_request_left,
         output_that_has_no_step,
         abort_before_the_nan_is_known,
     ]
     status = run(cpu_host, "dense", runner, to_run)
     assert status["details"]["nan_search"] == "2 of 2 attention layers"
+
+
+def test_without_checksums_only_prefills_are_searched(cpu_host):
+    to_run = [hide_nans, cases.damaged_prefix, decode_steps_search_nothing]
+    run(cpu_host, "dense", RUNNERS[-1], to_run, RECOVER | UNVERIFIED)
 
 
 def test_without_the_search_the_logits_still_show_a_damaged_prefix(cpu_host):
@@ -211,7 +217,8 @@ def test_a_nan_behind_the_tokens_of_a_spared_block_ends_no_request(cpu_host):
 def endings_with_late_searches(model, options):
     """As under Ray's older executor, each search runs after the steps that were in flight."""
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(prefills, "can_queue_calls", lambda executor: False)
+        for module in (checks, prefills, scope):
+            patches.setattr(module, "can_queue_calls", lambda executor: False)
         with driving(nans.with_bad_token(model), options, watched=False) as driver:
             engine = Engine(driver)
             hide_nans(engine)

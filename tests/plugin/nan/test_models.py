@@ -59,7 +59,8 @@ def test_the_search_of_an_fp8_cache_passes_its_self_test(cpu_host):
     """The interpreter cannot run attention on such a cache."""
     options = half_precision(cpu_host, "dense", kv_cache_dtype="fp8")
     status = cpu_host.run(start, cpu_host.model("dense"), options)
-    assert status["details"] == {"nan_search": "2 of 2 attention layers"}
+    assert status["details"]["nan_search"] == "2 of 2 attention layers"
+    assert status["verify"] == "on"
 
 
 @pytest.mark.cuda

@@ -1,0 +1,174 @@
+"""A sound engine finds no corrupt block, whatever its cache is and whatever is done to it.
+
+Every other test shows that too, because a `Host` fails a call that logs one.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import kvscrub
+from tests.engines import scenarios
+from tests.engines.corruption import NO_BACKGROUND, CheckedEngine
+from tests.engines.driver import driving
+from tests.engines.nan_engine import expect, options_for
+from tests.engines.releases import FULL_GRAPHS, RELEASE, needs_0_35
+
+IN_EVERY_STEP = {"KVSCRUB_SCRUB_PERIOD": "0.05s"}
+EAGLE = {"method": "eagle", "num_speculative_tokens": 2}
+
+
+def converse(model, options):
+    """Answers cross the ends of blocks, and each prompt goes on from an earlier answer."""
+    with driving(model, options, watched=False) as driver:
+        engine, hits = CheckedEngine(driver), 0
+        size = engine.block_size
+        prompts = [scenarios.random_prompt(seed, size * seed - 2) for seed in (1, 2)]
+        for turn in range(2 + 2 * torch.cuda.is_available()):
+            names = engine.ask(*prompts, prompts[-1][: size + 9], tokens=5)
+            hits += sum(map(engine.cached_tokens, names))
+            answered = zip(prompts, names, strict=False)
+            prompts = [[*prompt, *driver.tokens(name), 20 + turn] for prompt, name in answered]
+        return hits, kvscrub.audit(driver.llm), driver.status
+
+
+def check_conversation(host, model, options, layers):
+    if host.has_gpu:
+        options = options | FULL_GRAPHS | {"max_cudagraph_capture_size": 16}
+    hits, audit, status = host.run(converse, model, options, environment=IN_EVERY_STEP)
+    assert status["details"]["checksums"] == f"on; they cover {layers} layers"
+    assert (audit["corrupt"], any(status["corrupt_blocks"].values())) == ([], False)
+    assert min(hits, audit["verified_blocks"]) > 0
+    assert all(status["verified_blocks"][when] for when in ("hit", "scrub", "finish"))
+
+
+@needs_0_35
+@pytest.mark.slow
+def test_a_hybrid_with_block_copies_and_prefill_checkpoints(host):
+    options = options_for(host, "mamba2_hybrid", prefix_match_unit=8, async_scheduling=True)
+    check_conversation(host, host.model("mamba2_hybrid"), options, "2 of 2")
+
+
+@needs_0_35
+@pytest.mark.parametrize(
+    "host",
+    [pytest.param("cpu", marks=pytest.mark.long), pytest.param("gpu", marks=pytest.mark.cuda)],
+    indirect=True,
+)
+@pytest.mark.parametrize("name", ["gdn_hybrid", "mamba2_hybrid"])
+def test_a_hybrid_with_a_drafter(host, name):
+    drafter = EAGLE | {"model": host.model("narrow_eagle")}
+    if name == "gdn_hybrid":
+        drafter = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    options = options_for(host, name, speculative_config=drafter, max_model_len=512)
+    if host.has_gpu and name == "gdn_hybrid":
+        options |= {"dtype": "bfloat16", "gdn_prefill_backend": "triton"}
+    check_conversation(
+        host, host.model(name), options, "2 of 2" if name == "gdn_hybrid" else "2 of 3"
+    )
+
+
+def save_mimo(parent):
+    """Its checkpoint has an MTP layer, whose cache is in the group of the other layers."""
+    folder = Path(parent, "mimo")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 1024}
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen2Config(**sizes | shape, architectures=["MiMoForCausalLM"])
+    config.num_nextn_predict_layers = 1
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+@needs_0_35
+@pytest.mark.slow
+def test_mtp(host):
+    drafter = {"method": "mtp", "num_speculative_tokens": 1}
+    options = options_for(host, "dense", speculative_config=drafter, load_format="dummy")
+    check_conversation(host, save_mimo(host.models), options, "2 of 3")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("name", ["wide_dense", "wide_mla"])
+def test_vllms_default_attention(gpu_host, name, cache):
+    changes = {"attention_backend": None, "dtype": "bfloat16", "kv_cache_dtype": cache}
+    options = options_for(gpu_host, name, **changes, block_size=64, max_model_len=512)
+    check_conversation(gpu_host, gpu_host.model(name), options, "2 of 2")
+
+
+def lose_the_cache_behind_a_request(model, options):
+    """The engine is not told, so only the workers' answers can say that the bytes are gone."""
+    with driving(model, options, watched=False) as driver:
+        engine = CheckedEngine(driver)
+        layer = driver.layers[engine.attention]
+
+        def sleep_and_wake():
+            driver.worker.sleep()
+            driver.worker.wake_up()
+            driver.core.reset_prefix_cache(reset_running_requests=True)
+
+        def bind_new_tensors():
+            layer.kv_cache = torch.zeros_like(layer.kv_cache)
+
+        def reset():
+            kvscrub.reset(driver.llm)
+
+        for lose in (sleep_and_wake, reset, driver.worker.clear_kv_cache, bind_new_tensors):
+            name = engine.start(engine.prefix, 5)
+            lose()
+            engine.finish()
+            expect(engine.ending(name)[0], "length", f"the ending after {lose}")
+            with engine.counting("verified_blocks", hit=2):
+                kvscrub.reset(driver.llm)
+                engine.ask(engine.prefix, tokens=1)
+                engine.ask(engine.prefix, tokens=1)
+
+
+def test_sleep_reset_and_new_tensors(cpu_host):
+    options = options_for(cpu_host, "dense", worker_cls="tests.engines.sleeper.SleepingWorker")
+    arguments = cpu_host.model("dense"), options
+    cpu_host.run(lose_the_cache_behind_a_request, *arguments, environment=NO_BACKGROUND)
+
+
+def stream_input(model, options, is_damaged):
+    """A turn's stop token would be the last of a block, and the next turn writes over it."""
+    from vllm.v1.request import Request
+
+    with driving(model, options, watched=False) as driver:
+        engine, core, endings = CheckedEngine(driver), driver.core, []
+        prompt = scenarios.random_prompt(1, 2 * engine.block_size - 1)
+        first = driver.tokens(*engine.ask(prompt, tokens=1))
+
+        def take_turn(prompt, length, before_last_step=lambda: None, **options):
+            sampling, hasher = scenarios.greedy(length, **options), core.request_block_hasher
+            core.add_request(
+                Request("session", prompt, sampling, None, block_hasher=hasher, resumable=True)
+            )
+            for step in range(length + 4):
+                if step == length - 1:
+                    before_last_step()
+                outputs, has_run = core.step_fn()
+                core.post_step(has_run)
+                for each in (outputs or {}).values():
+                    endings.extend(str(one.finish_reason) for one in each.outputs if one.finished)
+
+        def damage():
+            engine.flip_bit(driver.blocks_of("session", engine.attention)[1])
+
+        take_turn(prompt, 3, stop_token_ids=first)
+        take_turn([14, 15], 2)
+        take_turn([16], 4, damage if is_damaged else lambda: None)
+        core.abort_requests(["session"])
+        return endings
+
+
+@pytest.mark.hooks
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_streamed_input(cpu_host, is_damaged):
+    options = options_for(cpu_host, "dense", async_scheduling=RELEASE >= (0, 26))
+    environment = NO_BACKGROUND | ({"KVSCRUB_VERIFY": ""} if is_damaged else {})
+    arguments = cpu_host.model("dense"), options, is_damaged
+    endings = cpu_host.run(stream_input, *arguments, environment=environment)
+    assert endings == ["stop", "length", "error" if is_damaged else "length"]

@@ -79,13 +79,17 @@ class Resetter:
             abort_requests(engine, list(self._scheduler.requests))
         return answer
 
-    def reset_if_workers_slept(self) -> None:
+    def have_workers_slept(self) -> bool:
+        """Whether the cache has lost its contents in sleep since the last such call."""
+        executor = self._engine.model_executor
+        # Some executors refuse every call while they sleep. Their wake ends in a resume.
+        return not executor.is_sleeping and any(
+            call_workers(executor, worker_calls.has_newly_woken)
+        )
+
+    def reset_after_sleep(self) -> None:
         """Drop the prefix hashes, and preempt the requests that have lost their blocks."""
         engine, pool = self._engine, self._ledger.pool
-        executor = engine.model_executor
-        # Some executors refuse every call while they sleep. Their wake ends in a resume.
-        if executor.is_sleeping or not any(call_workers(executor, worker_calls.has_newly_woken)):
-            return
         cached = {block.block_id for block in pool.blocks if block.block_hash is not None}
         if not (cached or self._requests_with_blocks()):
             return

@@ -351,7 +351,7 @@ class Scrubber:
             # A caller that owns the workers can put them to sleep while the engine is idle.
             can_sleep = self.engine.vllm_config.model_config.enable_sleep_mode
             if can_sleep and not self.engine.scheduler.has_unfinished_requests():
-                self.resetter.reset_if_workers_slept()
+                self._reset_if_workers_slept()
             if self.retention and not has_busy_loop(self.engine):
                 # No loop has woken this engine while it was idle, and the request must not hit.
                 self.retention.evict_all_expired()
@@ -374,7 +374,7 @@ class Scrubber:
         self._idle.clear_if_idle()
 
     def resume_scheduler(self, original: Callable[[], None]) -> None:
-        self.resetter.reset_if_workers_slept()
+        self._reset_if_workers_slept()
         original()
 
     def reset_prefix_cache(
@@ -400,7 +400,7 @@ class Scrubber:
             self.checker.checks.send()
         answers = original(method, *args, **kwargs)
         if self.ledger.is_kept and not is_kvscrub_call(method):
-            self.resetter.reset_if_workers_slept()
+            self._reset_if_workers_slept()
         return answers
 
     def wait_for_input(
@@ -416,3 +416,10 @@ class Scrubber:
                 seconds = min(seconds, self.retention.seconds_until_due())
             timeout = max(seconds, 0) if seconds < inf else None
         return original(block, timeout)
+
+    def _reset_if_workers_slept(self) -> None:
+        if self.resetter.have_workers_slept():
+            # What the requests give up now is no longer what they computed from.
+            if self.checker:
+                self.checker.planner.forget_all()
+            self.resetter.reset_after_sleep()

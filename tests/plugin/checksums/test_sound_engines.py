@@ -18,6 +18,11 @@ from tests.engines.releases import FULL_GRAPHS, RELEASE, needs_0_35
 
 IN_EVERY_STEP = {"KVSCRUB_SCRUB_PERIOD": "0.05s"}
 EAGLE = {"method": "eagle", "num_speculative_tokens": 2}
+long_on_the_cpu = pytest.mark.parametrize(
+    "host",
+    [pytest.param("cpu", marks=pytest.mark.long), pytest.param("gpu", marks=pytest.mark.cuda)],
+    indirect=True,
+)
 
 
 def converse(model, options):
@@ -45,18 +50,14 @@ def check_conversation(host, model, options, layers):
 
 
 @needs_0_35
-@pytest.mark.slow
+@long_on_the_cpu
 def test_a_hybrid_with_block_copies_and_prefill_checkpoints(host):
     options = options_for(host, "mamba2_hybrid", prefix_match_unit=8, async_scheduling=True)
     check_conversation(host, host.model("mamba2_hybrid"), options, "2 of 2")
 
 
 @needs_0_35
-@pytest.mark.parametrize(
-    "host",
-    [pytest.param("cpu", marks=pytest.mark.long), pytest.param("gpu", marks=pytest.mark.cuda)],
-    indirect=True,
-)
+@long_on_the_cpu
 @pytest.mark.parametrize("name", ["gdn_hybrid", "mamba2_hybrid"])
 def test_a_hybrid_with_a_drafter(host, name):
     drafter = EAGLE | {"model": host.model("narrow_eagle")}
@@ -99,15 +100,14 @@ def test_vllms_default_attention(gpu_host, name, cache):
 
 
 def lose_the_cache_behind_a_request(model, options):
-    """The engine is not told, so only the workers' answers can say that the bytes are gone."""
+    """In the last two cases, only the workers' answers can say that the bytes are gone."""
     with driving(model, options, watched=False) as driver:
         engine = CheckedEngine(driver)
         layer = driver.layers[engine.attention]
 
         def sleep_and_wake():
-            driver.worker.sleep()
-            driver.worker.wake_up()
-            driver.core.reset_prefix_cache(reset_running_requests=True)
+            driver.llm.collective_rpc("sleep")
+            driver.llm.collective_rpc("wake_up")
 
         def bind_new_tensors():
             layer.kv_cache = torch.zeros_like(layer.kv_cache)

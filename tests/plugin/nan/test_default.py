@@ -158,7 +158,7 @@ def test_a_step_that_gets_its_logits_another_way_turns_it_off(cpu_host):
 def serve_with_a_faulty_second_rank(model, options):
     from vllm.distributed import get_tensor_model_parallel_rank
 
-    find = non_finite.find_non_finite
+    find = reader.find_non_finite
 
     def find_on_first_rank(view, ids):
         return ids[:0] if get_tensor_model_parallel_rank() else find(view, ids)

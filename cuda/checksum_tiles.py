@@ -24,13 +24,12 @@ RECORD = np.dtype(
 )
 """One for each block of a read. So one copy brings the device both the ids and zeroed sums."""
 
-NUM_WARPS = 1
-"""A sum over several warps costs enough instructions to slow the read of an H200's memory."""
-
+# The tiles of a program, the bytes of a tile, and the warps, as measured on an H200. Small programs
+# queue for their atomic additions to a large block's sum, and large ones idle in small pages.
+_SHAPES = ((1, 16_384, 4), (1, 8192, 1), (1, 4096, 1), (4, 1024, 1))
+_MOST_IDLE_SHARE = 0.35
 # The interpreter's time goes by programs, not by bytes.
-_PROGRAM_BYTES = 64 * 1024 if triton.knobs.runtime.interpret else 4096
-_TILE_SIZES = (4096, 2048, 1024)
-_MOST_IDLE_SHARE = 0.15
+_INTERPRETED_PROGRAM_BYTES = 64 * 1024
 
 
 class PartRanges(NamedTuple):
@@ -42,10 +41,11 @@ class PartRanges(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """The kernel's constants."""
+    """How the kernel is compiled."""
 
     tiles_per_program: int
     tile_bytes: int
+    num_warps: int
     ragged: bool
 
 
@@ -53,9 +53,11 @@ def choose_shape(parts: Sequence[PartRanges]) -> Shape:
     """Take the longest tile that leaves few lanes idle at the ends of the ranges."""
     ranges = concatenate([part.ranges for part in parts])
     most_idle = _MOST_IDLE_SHARE * ranges.lengths.sum()
-    fitting = (size for size in _TILE_SIZES if (-ranges.lengths % size).sum() <= most_idle)
-    tile_bytes = next(fitting, _TILE_SIZES[-1])
-    return Shape(_PROGRAM_BYTES // tile_bytes, tile_bytes, is_ragged(ranges))
+    fitting = (shape for shape in _SHAPES if (-ranges.lengths % shape[1]).sum() <= most_idle)
+    tiles, tile_bytes, num_warps = next(fitting, _SHAPES[-1])
+    if triton.knobs.runtime.interpret:
+        tiles = _INTERPRETED_PROGRAM_BYTES // tile_bytes
+    return Shape(tiles, tile_bytes, num_warps, is_ragged(ranges))
 
 
 def make_table(parts: Sequence[PartRanges], shape: Shape) -> Int64Array:

@@ -10,7 +10,7 @@ from kvscrub.adapters.block_ids import IdArray, PackedIds
 from kvscrub.adapters.checksums import BlockReader, Flags, Part, Sums, WaitForRead
 from kvscrub.adapters.ranges import ranges_of
 from kvscrub.adapters.views import ResolvedView
-from kvscrub.cuda.checksum_tiles import NUM_WARPS, RECORD, PartRanges, choose_shape, make_table
+from kvscrub.cuda.checksum_tiles import RECORD, PartRanges, choose_shape, make_table
 from kvscrub.cuda.kernels import read_blocks
 from kvscrub.cuda.launcher import compile_once, current_gpu, gpu_index, split_blocks, stream_finder
 
@@ -56,7 +56,10 @@ class GroupLaunch:
         shape = choose_shape(parts)
         self.table = torch.from_numpy(make_table(parts, shape)).to(device)
         self._address, self._num_programs = self.table.data_ptr(), len(self.table)
-        self._launch = compile_once(gpu_index(device), read_blocks, *shape, num_warps=NUM_WARPS)
+        constants = shape.tiles_per_program, shape.tile_bytes, shape.ragged
+        self._launch = compile_once(
+            gpu_index(device), read_blocks, *constants, num_warps=shape.num_warps
+        )
 
     def __call__(self, records: int, count: int, stream: int) -> None:
         for first, part, grid in split_blocks(self._num_programs, count):

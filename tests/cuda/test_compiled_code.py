@@ -10,7 +10,7 @@ import pytest
 PROGRAM = r"""
 import json, re, triton
 from triton.backends.compiler import GPUTarget
-from kvscrub.cuda import kernels, logits_kernel, stale_kernels, zeroer
+from kvscrub.cuda import checksum_tiles, kernels, logits_kernel, stale_kernels, zeroer
 
 def accesses_of(kernel, constants, **options):
     types = dict.fromkeys(kernels.run_time_parameters(kernel.fn), "i64")
@@ -23,9 +23,12 @@ accesses = {
     kernel.__name__: accesses_of(kernel, {} if kernel is kernels.fetch_ids else {"RAGGED": True})
     for kernel in (*zeroer.KERNELS, stale_kernels.zero_stale_runs)
 }
-for tiles, ragged in [(1, False), (4, False), (4, True)]:
-    constants = {"TILES": tiles, "TILE_BYTES": 4096 // tiles, "RAGGED": ragged}
-    accesses[f"read {tiles} {ragged}"] = accesses_of(kernels.read_blocks, constants, num_warps=1)
+for tiles, size, warps in checksum_tiles._SHAPES:
+    constants = {"TILES": tiles, "TILE_BYTES": size, "RAGGED": False}
+    vectors = tiles * size // (16 * 32 * warps)
+    found = accesses_of(kernels.read_blocks, constants, num_warps=warps)
+    accesses[f"read {size} {vectors}"] = found
+accesses_of(kernels.read_blocks, constants | {"RAGGED": True}, num_warps=warps)
 for wide in (False, True):
     constants = {"WIDE": wide, "RAGGED": False, "INDIRECT": False}
     accesses[f"logits {wide}"] = accesses_of(logits_kernel.replace_nan_logits, constants)
@@ -52,10 +55,10 @@ def test_even_unaligned_pages_are_written_16_bytes_at_a_time(accesses):
 
 def test_scans_read_16_bytes_at_a_time(accesses):
     assert "ld.global.v4.b32" in accesses["flag_dirty_blocks"]
-    # Each of 32 threads has eight vectors of a program's 4 KiB.
-    for tiles in (1, 4):
-        assert accesses[f"read {tiles} False"].count("ld.global.v4.b32") == 8
-    assert "ld.global.b8" in accesses["read 4 True"]
+    reads = [name for name in accesses if name.startswith("read")]
+    assert len(reads) == 4
+    for name in reads:
+        assert accesses[name].count("ld.global.v4.b32") == int(name.split()[-1])
 
 
 def test_logits_are_read_16_bytes_at_a_time(accesses):

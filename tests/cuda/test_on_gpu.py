@@ -220,7 +220,7 @@ def test_reads_behind_a_stalled_stream_do_not_wait_and_see_the_bytes_of_their_tu
         assert wait()[0].tolist() == [0] * turn + [full] * (count - turn)
 
 
-@pytest.mark.parametrize("width", [1024, 2048, 18_432, 1001])
+@pytest.mark.parametrize("width", [1024, 4096, 18_432, 65_536, 1001, 16_001])
 def test_one_launch_reads_all_layers_and_agrees_with_the_host(width):
     layers = torch.randint(256, (3, 70_000 if width == 1024 else 50, width), dtype=torch.uint8)
     block_ids = range(layers.shape[1])

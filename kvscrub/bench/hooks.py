@@ -7,6 +7,7 @@ from typing import Any
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.engine.patches import PATCHES
+from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.worker.patches import run_as_stock
 
 
@@ -26,8 +27,17 @@ def step_until_idle(llm: Any) -> None:
 def as_stock_vllm(llm: Any) -> Iterator[None]:
     """No step may be in flight at either end. The front end's patches stay."""
     patches = PATCHES.get(core_of(llm))
+    # Stock vLLM reuses blocks unseen, after which their checksums would be false alarms.
+    forget_checksums(llm)
     patches.uninstall()
     llm.collective_rpc(run_as_stock, args=(True,))
     yield
     llm.collective_rpc(run_as_stock, args=(False,))
     patches.install()
+    forget_checksums(llm)
+
+
+def forget_checksums(llm: Any) -> None:
+    core = core_of(llm)
+    if SCRUBBER.is_set(core) and (checker := SCRUBBER.get(core).checker):
+        checker.forget_all()

@@ -34,3 +34,19 @@ _NAMES_BY_MODULE = {
 SAFE_CACHE_CLASSES = frozenset(
     f"vllm_ascend.{module}.{name}" for module, names in _NAMES_BY_MODULE.items() for name in names
 )
+
+CONSTANT_CACHE_SPECS = frozenset(
+    f"vllm_ascend.core.{name}"
+    for name in (
+        "kv_cache_compat.ChunkedLocalAttentionSpec",
+        "kv_cache_compat.CrossAttentionSpec",
+        "kv_cache_compat.FullAttentionSpec",
+        "kv_cache_compat.LegacyMambaSpec",
+        "kv_cache_compat.LegacyMLAAttentionSpec",
+        "kv_cache_compat.RSWASpec",
+        "kv_cache_compat.SlidingWindowMLASpec",
+        "kv_cache_compat.SlidingWindowSpec",
+        "kv_cache_interface.AscendMLAAttentionSpec",
+    )
+)
+"""Those that stand for a spec of vLLM's whose blocks never change once they are full."""

@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from kvscrub.ascend.integration.connectors import CONNECTORS
-from kvscrub.ascend.integration.safe_classes import SAFE_CACHE_CLASSES
+from kvscrub.ascend.integration.safe_classes import CONSTANT_CACHE_SPECS, SAFE_CACHE_CLASSES
 from kvscrub.ascend.integration.settings import SETTINGS
 from kvscrub.ascend.integration.versions import check_release
 from kvscrub.ascend.soc import Soc, detect_soc
@@ -49,6 +49,7 @@ INTEGRATION = Integration(
     settings=SETTINGS,
     load_runner_adapter=_load_runner_adapter,
     safe_cache_classes=SAFE_CACHE_CLASSES,
+    constant_cache_specs=CONSTANT_CACHE_SPECS,
     connectors=CONNECTORS,
     has_own_prefix_lookup=True,
     tiny_hybrid=_tiny_hybrid,

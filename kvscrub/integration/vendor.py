@@ -31,6 +31,8 @@ class Integration:
     """For a port that replaces vLLM's model runners."""
     safe_cache_classes: frozenset[str] = frozenset()
     """The dotted names of the port's own cache specs and managers that are safe to clear."""
+    constant_cache_specs: frozenset[str] = frozenset()
+    """Those of the specs whose blocks never change once they are full, and so get checksums."""
     connectors: ConnectorTable = field(default_factory=dict)
     """The port's own KV connectors, and those of vLLM's that behave differently in the port."""
     has_own_prefix_lookup: bool = False

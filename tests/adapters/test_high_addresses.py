@@ -95,7 +95,7 @@ def test_a_storage_that_reaches_2_to_the_63_from_below_is_refused(address):
 def test_the_kernels_reach_the_right_bytes_of_a_low_and_a_high_cache(monkeypatch):
     from triton.runtime import interpreter
 
-    from kvscrub.cuda.non_finite import find_non_finite
+    from kvscrub.cuda.reader import find_non_finite
 
     low, behind_high, native = Arena(SIZE), Arena(SIZE), interpreter._interpreter
     shift = np.uint64(XPU - behind_high.memory.data_ptr())

@@ -113,7 +113,8 @@ class Engine:
 
     @property
     def zeroer_details(self):
-        return {key: text for key, text in self.status["details"].items() if "nan_" not in key}
+        details = self.status["details"].items()
+        return {key: text for key, text in details if not key.startswith(("nan_", "checksums"))}
 
     @property
     def zeroer(self):

@@ -8,6 +8,7 @@ import sys
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import KVCacheSpec
+from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.connectors import dotted_name
 
 _SPECS = frozenset(
@@ -25,21 +26,30 @@ _SPECS = frozenset(
         "TQFullAttentionSpec",
     )
 ) | {"vllm.v1.attention.backends.flashinfer.NVFP4AttentionSpec"}
+# These write each token once, to its slot. A subclass is not trusted for its base, because some of
+# the indexer's are ring buffers.
+_MODELS_OWN_LAYERS = (
+    "vllm.model_executor.models.deepseek_v2.DeepseekV32IndexerCache",
+    "vllm.models.kimi_k3.nvidia.mla.MultiHeadLatentAttention",
+)
 
 
-def has_constant_blocks(layer: object, spec: KVCacheSpec) -> bool:
+def has_constant_blocks(layer: object, spec: KVCacheSpec, device_type: str) -> bool:
     from vllm.model_executor.layers.attention import Attention, MLAAttention
     from vllm.model_executor.layers.mamba.abstract import MambaBase
 
-    if dotted_name(type(spec)) not in _SPECS:
+    if dotted_name(type(spec)) not in _SPECS | integration_for(device_type).constant_cache_specs:
         return False
+    classes = [type(layer)]
     if isinstance(layer, Attention | MLAAttention):
-        return not _is_from_a_plugin(require(layer, "attn_backend"), type(require(layer, "impl")))
-    return isinstance(layer, MambaBase)
+        classes.append(type(require(layer, "impl")))
+    elif not isinstance(layer, MambaBase) and dotted_name(type(layer)) not in _MODELS_OWN_LAYERS:
+        return False
+    return not _is_from_a_plugin(*classes, require(layer, "get_attn_backend")())
 
 
 def _is_from_a_plugin(*classes: type) -> bool:
-    """A plugin that compresses the cache brings an attention back end that rewrites blocks."""
+    """A plugin that compresses the cache brings a layer or a back end that rewrites blocks."""
     from vllm.platforms import current_platform
 
     # vLLM makes some back ends' classes at run time, and those claim to be from `abc`.

@@ -53,12 +53,10 @@ class CacheReader:
 
         views = [read for group in self.views.values() for read in group]
         summed = {read.layer for read in views if read.is_summed}
-        searched = {read.layer for read in views if read.searched_as and self.is_quick}
         num_layers = sum(map(len, layer_specs(runner.kv_cache_config)))
         self.checksum_coverage = f"{len(summed)} of {num_layers} layers"
-        num_layers = len(attention_layers_of_target(runner))
-        self.search_coverage = f"{len(searched)} of {num_layers} attention layers"
-        """What is searched after every prefill by default."""
+        self.num_searched_layers = len({read.layer for read in views if read.searched_as})
+        self.num_attention_layers = len(attention_layers_of_target(runner))
 
     def has_cache_moved(self) -> bool:
         """Whether a tensor has left the addresses that this reads."""
@@ -91,7 +89,8 @@ def _views_to_read(runner: ModelRunner, zeroer: RunnerZeroer) -> Iterator[tuple[
     groups = layer_specs(runner.kv_cache_config), adapter.cache_views(), adapter.value_views()
     for group, (specs, whole, values) in enumerate(zip(*groups, strict=True)):
         for name, spec in specs.items():
-            is_summed = name not in of_drafter and has_constant_blocks(layers[name], spec)
+            is_constant = has_constant_blocks(layers[name], spec, runner.device.type)
+            is_summed = is_constant and name not in of_drafter
             # A block that no step clears has old bytes, which can look like NaN.
             is_cleared = group not in zeroer.uncleared_groups
             is_searched = is_cleared and name in attention and caches_keys_and_values(runner, name)

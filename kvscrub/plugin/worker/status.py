@@ -23,8 +23,11 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
     details = zeroer.details if zeroer else {}
     if state.connector is not None:
         details = details | state.connector.details
-    if state.reader is not None and not state.nans_unhandled_because:
-        details = details | {"nan_search": state.reader.search_coverage}
+    if (reader := state.reader) and not state.nans_unhandled_because:
+        # Only then does the engine have each prefill's blocks read.
+        searched = reader.num_searched_layers if reader.is_quick or state.settings.verify else 0
+        coverage = f"{searched} of {reader.num_attention_layers} attention layers"
+        details = details | {"nan_search": coverage}
     if state.logits_check is not None:
         details = details | state.logits_check.details
     on_nan = state.settings.on_nan

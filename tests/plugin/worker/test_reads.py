@@ -5,24 +5,12 @@ import pytest
 import torch
 
 import kvscrub
-from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.messages.rpc import call_workers
 from tests.engines.driver import driving
+from tests.engines.reads import prepare, read
 from tests.engines.releases import RUNNERS, selecting, skip_unless_served
 
 HYBRID = "mamba2_hybrid"
 BLOCK = 5
-
-
-def prepare(engine):
-    (coverage,) = call_workers(engine.llm, worker_calls.prepare_reads)
-    return coverage
-
-
-def read(engine, blocks_by_group):
-    arrays = {group: np.array(ids, np.int32) for group, ids in blocks_by_group.items()}
-    (readings,) = call_workers(engine.llm, worker_calls.read_blocks, arrays, False)
-    return readings
 
 
 def rows_of_block(tensor, engine):

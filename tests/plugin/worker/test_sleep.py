@@ -9,6 +9,7 @@ from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.host import Host, HostError
 from tests.engines.offloading import OFFLOADING, connector_config, offload_to_host_memory
+from tests.engines.reads import read
 from tests.engines.releases import needs_0_35, needs_0_36
 from tests.sources import source_of
 
@@ -43,6 +44,7 @@ def assert_cache_is_unavailable(engine, cause="asleep"):
     for call in (kvscrub.reset, kvscrub.audit, lambda llm: llm.collective_rpc("clear_kv_cache")):
         with pytest.raises(kvscrub.KVScrubError, match=cause):
             call(engine.llm)
+    assert read(engine, {0: [1]}) is None
 
 
 def assert_clearing_works(engine):
@@ -61,7 +63,7 @@ def sleep_and_wake(model, options, level):
         engine.start("running", PROMPT, 9)
         engine.abort("running")
         assert engine.cached
-        freed_before = engine.cleared("free")
+        freed_before, num_losses = engine.cleared("free"), read(engine, {0: [1]}).num_losses
 
         llm.sleep(level)
         assert engine.cleared("free") == freed_before + 1, "the cached block went with its data"
@@ -72,6 +74,7 @@ def sleep_and_wake(model, options, level):
         assert llm.reset_prefix_cache()
         assert_cache_is_unavailable(engine)
         llm.wake_up(["kv_cache"])
+        assert read(engine, {0: [1]}).num_losses == num_losses + 1
         return assert_clearing_works(engine)
 
 

@@ -2,13 +2,15 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
-from math import inf
 from os import fstat
 from pathlib import Path
 from typing import Protocol
+
+import numpy as np
+import numpy.typing as npt
 
 from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.plugin.compat import connector_probes
@@ -48,7 +50,7 @@ class OffloadedFiles:
                 self.hashes_per_file[require(group, "group_idx")] = size
 
     def last_hashes(
-        self, blocks: Sequence[bytes], prefix: Sequence[bytes], group: int
+        self, blocks: Iterable[bytes], prefix: Sequence[bytes], group: int
     ) -> list[set[bytes]]:
         """For each block's hash in a prefix, return the hashes with which its file could end.
 
@@ -59,11 +61,11 @@ class OffloadedFiles:
         end_of = dict(zip(prefix, chunk_ends, strict=False))
         return [{one, end_of.get(one, one)} for one in blocks]
 
-    def ages(self, last_hashes: Sequence[bytes], group: int) -> list[float]:
+    def ages(self, last_hashes: Sequence[bytes], group: int) -> npt.NDArray[np.float64]:
         """Return the seconds since the file that ends with each hash was written, or else -inf."""
         from vllm.v1.kv_offload.base import make_offload_key
 
-        ages = [-inf] * len(last_hashes)
+        ages = np.full(len(last_hashes), -np.inf)
         for mapper in self._mappers:
             now = None
             for index, last_hash in enumerate(last_hashes):

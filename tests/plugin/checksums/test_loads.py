@@ -278,9 +278,29 @@ def test_a_damaged_load_is_recomputed_and_then_refused(
     (line,) = log_lines(cpu_host)
     assert "found after a load" in line
     assert f"the KV connector {store.name}" in line
-    assert [kind for kind, words in WORDS.items() if words in line] == [how] * (how != FLIPPED)
-    checked = "checked only for zeros and mix-ups" if store.name == UNKNOWN else "compared with"
+    # An unknown connector's blocks are not cleared, so an unwritten one can hold anything.
+    if (store.name, how) != (UNKNOWN, UNWRITTEN):
+        assert [kind for kind, words in WORDS.items() if words in line] == [how] * (how != FLIPPED)
+    checked = "checked only for" if store.name == UNKNOWN else "compared with"
     assert f"{store.name}'s loads are {checked}" in status
+
+
+def load_nothing_into_used_blocks(model, options, folder, prompts):
+    with engine(model, options, folder) as earlier:
+        earlier.ask(prompts[0])
+    with engine(model, options, folder) as one:
+        one.memory.saved, one.memory.is_writing_nothing = earlier.memory.saved, True
+        one.ask(prompts[1])
+        return one.ask(prompts[0])
+
+
+def test_a_load_that_leaves_another_requests_bytes_is_recomputed(cpu_host, cold, tmp_path):
+    """The engine has never computed this prompt, and does not clear this connector's targets."""
+    prompts = prompts_of(LENGTH)
+    options = options_for(cpu_host, "dense", kv_transfer_config=third_party(tmp_path))
+    arguments = cpu_host.model("dense"), options | {"num_gpu_blocks_override": 4}, tmp_path, prompts
+    result = cpu_host.run(load_nothing_into_used_blocks, *arguments, environment=BY_DEFAULT)
+    assert (result.answer, result.corrupt) == (cold(prompts)[0], 2)
 
 
 def load_after_a_local_hit(model, options, folder, prompt, damage_store):

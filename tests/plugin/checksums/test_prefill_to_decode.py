@@ -61,7 +61,7 @@ def test_a_load_of_zeros_is_recomputed_and_a_sound_one_is_unverified(run, right)
     assert results == right
     assert status["corrupt_blocks"]["load"] > 0
     assert status["unverified_loads"] == 1
-    assert f"{PULL}'s loads are checked only for zeros" in status["details"]["checksums"]
+    assert f"{PULL}'s loads are checked only for unwritten blocks" in status["details"]["checksums"]
 
 
 @needs_0_36

@@ -1,14 +1,13 @@
 """Judges the blocks that a KV connector has loaded, when they are first read.
 
-A block of zeros is a failed load from any connector. A block that differs from every copy that this
-engine has computed is damaged, unless another engine may have stored it, with other rounding. Then
-it is damaged only if it has the checksum of a block of another prefix.
+A block that the load has not written is damaged, whatever the connector. So is one that differs
+from every copy that this engine has computed, unless another engine may have stored it, with other
+rounding. Then it is damaged only if it has the checksum of a block of another prefix.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
-
-import numpy as np
 
 from kvscrub.plugin.compat.connector_files import OffloadedFiles
 from kvscrub.plugin.compat.protocols import KVConnector
@@ -28,23 +27,15 @@ class Verdicts(NamedTuple):
     num_compared: int
 
 
-class _Difference(NamedTuple):
-    """A loaded block that equals none of this engine's copies."""
-
-    block_id: int
-    prefix_hash: bytes
-    rank_index: int
-
-
 def describe_loads(plan: ConnectorPlan) -> Iterator[str]:
     """Yield a clause for status about each connector."""
     for member in plan.without_multi:
         if member in plan.with_exact_loads:
             how = "compared with what this engine stored"
         elif member in plan.with_comparable_loads:
-            how = "checked only for zeros and mix-ups"
+            how = "checked only for unwritten blocks and mix-ups"
         else:
-            how = "checked only for zeros"
+            how = "checked only for unwritten blocks"
         yield f"{type(member).__name__}'s loads are {how}"
     if plan.has_vllms_checksums:
         yield "vLLM checks the loads from a prefill engine, because enable_kv_checksum is set"
@@ -59,42 +50,47 @@ class LoadJudge:
             for member in plan.like_offloading
             if member in plan.with_exact_loads and (files := OffloadedFiles(member)).hashes_per_file
         }
+        self._last_contents: dict[int, tuple[bytes, list[int]]] = {}
+        """If loads skip the clear: the prefix hash and checksums that each block last had."""
         self.num_unverified = 0
 
     def judge(self, check: Check, rows: Mapping[int, int], checksums: Checksums) -> Verdicts:
         """`rows` says where `checksums` has each block that is read for the first time."""
-        # vLLM knows of a load that has failed, and its request starts again.
-        loads = {i: load for i, load in check.loads.items() if i in rows and not load.is_refused}
-        wrong_ranks, compared = dict[int, int](), set[int]()
-        if stored := self.stored:
-            comparable = self._plan.with_comparable_loads
-            block_ids = {i for i, load in loads.items() if load.connector in comparable}
-            differences: dict[tuple[Load, int], list[_Difference]] = {}
+        by_load: dict[Load, set[int]] = {}
+        for block_id, load in check.loads.items():
+            # vLLM knows of a load that has failed, and its request starts again.
+            if block_id in rows and not load.is_refused:
+                by_load.setdefault(load, set()).add(block_id)
+        wrong_ranks, num_compared = dict[int, int](), 0
+        for load, block_ids in by_load.items():
+            matched, wrong = set[int](), dict[int, int]()
             for group, hashes in _hashes_in(check, block_ids).items():
-                keys = keys_of(hashes.values(), group)
-                is_known, ranks = stored.compare(keys, checksums[[rows[i] for i in hashes]])
-                compared.update(np.compress(is_known & (ranks < 0), list(hashes)).tolist())
-                for (i, prefix_hash), rank in zip(hashes.items(), ranks.tolist(), strict=True):
-                    if rank >= 0:
-                        difference = _Difference(i, prefix_hash, rank)
-                        differences.setdefault((loads[i], group), []).append(difference)
-            for (load, group), found in differences.items():
-                damaged = self._own_copies(stored, load, group, found)
-                # This search reads the whole table, so one block stands for the load.
-                if not damaged and stored.has_checksum(checksums[rows[found[0].block_id]]):
-                    damaged = found
-                wrong_ranks |= {one.block_id: one.rank_index for one in damaged}
-            compared.update(wrong_ranks)
-        for block_id in loads.keys() - compared:
-            group = check.span_of[block_id].group
-            if (rank := self._rank_with_zeros(group, checksums[rows[block_id]])) is not None:
-                wrong_ranks[block_id] = rank
-            else:
-                self.note_unverified(loads[block_id])
-        return Verdicts(wrong_ranks, len(compared))
+                readings = checksums[[rows[i] for i in hashes]]
+                if self.stored and load.connector in self._plan.with_comparable_loads:
+                    equal, damaged = self._compare(self.stored, load, group, hashes, readings)
+                    matched |= equal
+                    wrong |= damaged
+                if not load.is_ordered:
+                    wrong |= self._unchanged(hashes, readings, matched)
+            num_compared += len(matched) + len(wrong)
+            for block_id in block_ids - matched:
+                group = check.span_of[block_id].group
+                if (rank := self._rank_with_zeros(group, checksums[rows[block_id]])) is not None:
+                    wrong[block_id] = rank
+            if wrong and not load.is_ordered:
+                # Its other blocks may hold what an earlier request left, which has no checksum.
+                wrong = dict.fromkeys(block_ids - matched, min(wrong.values())) | wrong
+            if block_ids.difference(matched, wrong):
+                self.note_unverified(load)
+            wrong_ranks |= wrong
+        return Verdicts(wrong_ranks, num_compared)
 
     def remember(self, check: Check, rows: Mapping[int, int], checksums: Checksums) -> None:
-        """A connector may store any of the blocks in `rows`, also one that was loaded."""
+        """Note the first readings of final blocks. A connector may store a loaded block too."""
+        if self._plan.with_unordered_loads:
+            for hashes in _hashes_in(check, set(rows)).values():
+                for block_id, prefix_hash in hashes.items():
+                    self._last_contents[block_id] = prefix_hash, checksums[rows[block_id]].tolist()
         if not self.stored:
             return
         block_ids = set(rows)
@@ -108,24 +104,56 @@ class LoadJudge:
         self.num_unverified += not load.is_unverified
         load.is_unverified = True
 
+    def _compare(
+        self,
+        stored: StoredChecksums,
+        load: Load,
+        group: int,
+        hashes: Mapping[int, bytes],
+        readings: Checksums,
+    ) -> tuple[set[int], dict[int, int]]:
+        """Return the blocks that equal a copy of this engine's, and the damaged ones' ranks."""
+        is_known, ranks = stored.compare(keys_of(hashes.values(), group), readings)
+        matched = set(compress(hashes, is_known & (ranks < 0)))
+        differing = {i: rank for i, rank in zip(hashes, ranks.tolist(), strict=True) if rank >= 0}
+        if not differing:
+            return matched, {}
+        own = self._own_copies(stored, load, group, {i: hashes[i] for i in differing})
+        # This search reads the whole table, so one block stands for the load.
+        if len(own) < len(differing) and stored.has_checksum(readings[(ranks >= 0).argmax()]):
+            return matched, differing
+        return matched, {block_id: differing[block_id] for block_id in own}
+
     def _own_copies(
-        self, stored: StoredChecksums, load: Load, group: int, found: list[_Difference]
-    ) -> list[_Difference]:
+        self, stored: StoredChecksums, load: Load, group: int, hashes: Mapping[int, bytes]
+    ) -> list[int]:
         """Leave out the blocks that another engine, or an earlier run, may have stored."""
         if load.connector not in self._plan.with_exact_loads:
             return []
         if not (files := self._files.get(load.connector)):
-            return found
-        names = files.last_hashes([one.prefix_hash for one in found], load.block_hashes, group)
+            return list(hashes)
+        names = files.last_hashes(hashes.values(), load.block_hashes, group)
         candidates = list(set[bytes]().union(*names))
         # This engine cannot have written a file before it had computed the file's last block.
-        earliest = stored.ages(keys_of(candidates, group)) + _SECONDS_OF_DOUBT
-        is_older = np.greater(files.ages(candidates, group), earliest)
-        of_others = {name for name, its in zip(candidates, is_older, strict=True) if its}
-        return [one for one, its in zip(found, names, strict=True) if of_others.isdisjoint(its)]
+        limits = stored.ages(keys_of(candidates, group)) + _SECONDS_OF_DOUBT
+        of_others = set(compress(candidates, files.ages(candidates, group) > limits))
+        return list(compress(hashes, map(of_others.isdisjoint, names)))
+
+    def _unchanged(
+        self, hashes: Mapping[int, bytes], readings: Checksums, matched: set[int]
+    ) -> dict[int, int]:
+        """Find the blocks that were not cleared, and on some rank still hold another prefix."""
+        ranks = {}
+        for (block_id, prefix_hash), sums in zip(hashes.items(), readings.tolist(), strict=True):
+            last_hash, last_sums = self._last_contents.get(block_id, (prefix_hash, []))
+            if last_hash != prefix_hash and block_id not in matched:
+                for index, (before, now) in enumerate(zip(last_sums, sums, strict=True)):
+                    if now and now == before:
+                        ranks[block_id] = index
+        return ranks
 
     def _rank_with_zeros(self, group: int, checksums: Checksums) -> int | None:
-        """A block is zero when its load begins, and no model computes nothing but zeros."""
+        """A cleared block is zero when its load begins, and no model computes nothing but zeros."""
         for index, worker in enumerate(self._workers):
             covered = worker.groups.get(group)
             if covered and covered.has_checksums and not checksums[index]:

@@ -4,13 +4,14 @@ import json
 import os
 from collections.abc import Iterator
 from math import inf
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import torch
 
 from kvscrub.adapters.discovery import InstalledVendor, VendorError, discover, vendor_for
 from kvscrub.adapters.errors import KVScrubError
 from kvscrub.adapters.selection import backend_for, select_backend
+from kvscrub.adapters.zeroer import KVBlockZeroer
 from kvscrub.commands.installation import (
     Machine,
     default_device,
@@ -191,7 +192,7 @@ def _plan_checksums(
         return "off", "no back end can serve this machine"
     period = settings.scrub_seconds
     background = "in the background" + (f" every {period:,g} s" if period else "")
-    if settings.verify or backend in ("cuda", "rocm"):
+    if settings.verify or _reads_quickly(device, backend):
         rest = f"but not in the background, because {SCRUB_PERIOD} is off"
         return (
             "on",
@@ -201,6 +202,12 @@ def _plan_checksums(
     if period == inf:
         return "off", f"{SCRUB_PERIOD} is off, and {too_slow}"
     return "background", f"{background}; {too_slow}"
+
+
+def _reads_quickly(device: torch.device, backend: str) -> bool:
+    create = backend_for(device, backend).load()
+    is_class = isinstance(create, type) and issubclass(create, KVBlockZeroer)
+    return is_class and cast("type[KVBlockZeroer]", create).reader_class.is_quick
 
 
 def _render(info: Info) -> str:

@@ -6,6 +6,7 @@ from unittest.mock import ANY
 import pytest
 
 import kvscrub
+from kvscrub.plugin.messages.checksums import CORRUPTION_ERROR
 from tests.engines import inspector, scenarios
 from tests.engines.manual import run_recipe
 from tests.engines.processes import FORKED
@@ -15,6 +16,7 @@ from tests.public_keys import EMPTY_AUDIT
 FREE = {"KVSCRUB_MODE": "free"}
 # For hundreds of resets, which Triton's interpreter would make slow.
 TORCH = {"KVSCRUB_BACKEND": "torch"}
+VERIFY = {"KVSCRUB_VERIFY": "on"}
 PROMPT = scenarios.random_prompt(1, 17)
 
 
@@ -79,19 +81,31 @@ async def check_that_a_draining_pause_is_not_cut_short(llm):
 
 
 async def check_a_nan_in_a_running_request(llm):
-    stream = llm.generate({"prompt_token_ids": PROMPT}, scenarios.greedy(40), "victim")
+    stream = llm.generate({"prompt_token_ids": PROMPT[:3]}, scenarios.greedy(40), "victim")
     await anext(stream)
     await llm.pause_generation(mode="keep", clear_cache=False)
     await llm.collective_rpc("poison_cache")
-    audit = await kvscrub.audit_async(llm)
-    for key in ("non_finite", "corrupt"):
-        assert [finding["requests"] for finding in audit[key]] == [["victim"]]
+    (finding,) = (await kvscrub.audit_async(llm))["non_finite"]
+    assert finding["requests"] == ["victim"]
 
     await kvscrub.reset_async(llm, abort=True)
     assert [output async for output in stream][-1].outputs[0].finish_reason == "abort"
     assert await llm.is_paused()
     await llm.resume_generation()
     assert await kvscrub.audit_async(llm) == EMPTY_AUDIT
+
+
+async def check_a_corrupt_block_in_a_running_request(llm):
+    stream = llm.generate({"prompt_token_ids": PROMPT}, scenarios.greedy(40), "victim")
+    await anext(stream)
+    await llm.pause_generation(mode="keep", clear_cache=False)
+    await llm.collective_rpc("poison_cache")
+    (finding,) = (await kvscrub.audit_async(llm))["corrupt"]
+    assert (finding["requests"], finding["layers"]) == (["victim"], [])
+
+    await llm.resume_generation()
+    assert [output async for output in stream][-1].outputs[0].stop_reason == CORRUPTION_ERROR
+    await kvscrub.reset_async(llm)
 
 
 def operate_an_async_llm(model, options, checkpoint):
@@ -103,6 +117,7 @@ def operate_an_async_llm(model, options, checkpoint):
             rollout = await update_weights_during_a_rollout(llm, checkpoint)
             await check_that_a_draining_pause_is_not_cut_short(llm)
             await check_a_nan_in_a_running_request(llm)
+            await check_a_corrupt_block_in_a_running_request(llm)
             for case in forget_cases.ASYNC_CASES + pause_cases.ASYNC_CASES:
                 await case(llm)
             return rollout
@@ -116,7 +131,9 @@ def test_an_async_llm_that_schedules_asynchronously(cpu_host):
         "worker_extension_cls": inspector.NAME,
     }
     arguments = cpu_host.model("dense"), options, cpu_host.model("retrained_dense")
-    rollout = cpu_host.run(operate_an_async_llm, *arguments, environment=FORKED | FREE | TORCH)
+    rollout = cpu_host.run(
+        operate_an_async_llm, *arguments, environment=FORKED | FREE | TORCH | VERIFY
+    )
 
     (old,) = cpu_host.transformers_answers("dense", [PROMPT], len(rollout))
     switch = next(at for at, token in enumerate(rollout) if token != old[at])

@@ -1,6 +1,6 @@
 """What `KVSCRUB_ON_NAN` costs on a GPU while nothing is wrong, beside vLLM's own count of NaNs.
 
-It needs the V2 model runner. Arguments are vLLM's engine flags.
+Checksums are off, and it needs the V2 model runner. Arguments are vLLM's engine flags.
 """
 
 import argparse
@@ -48,6 +48,8 @@ def running_as(llm: Any, variant: str) -> Iterator[None]:
     model = runner.model
     originals = [
         (SCRUBBER.get(core), "recovery", None),
+        # With checksums off, all that it does is to search a prefill's blocks for NaN.
+        (SCRUBBER.get(core), "checker", None),
         (runner, "sample_tokens", MethodType(type(runner).sample_tokens, runner)),
         (model, "compute_logits", MethodType(type(model).compute_logits, model)),
     ]
@@ -136,7 +138,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=40, help="for each number of rows")
     arguments, engine_flags = parser.parse_known_args()
     settings = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "KVSCRUB_ON_NAN": "recover"}
-    os.environ.update(local_environment({}) | settings)
+    os.environ.update(local_environment({}) | settings, KVSCRUB_VERIFY="off")
     from kvscrub.bench.models import describe_model
 
     def describe(job: Job) -> dict[str, Any]:

@@ -178,7 +178,10 @@ def status_and_audit_of_a_poisoned_engine(model, options):
         engine.start("running", [5, 6], 4)
         engine.checker.poison()
         audit = kvscrub.audit(engine.llm)
-        assert engine.llm.collective_rpc("kvscrub_status") == [engine.status]
+        (of_worker,) = engine.llm.collective_rpc("kvscrub_status")
+        # Only the engine knows about checksums.
+        of_engine = ("details", "verify", "verified_blocks", "corrupt_blocks")
+        assert of_worker | {key: engine.status[key] for key in of_engine} == engine.status
         assert engine.llm.collective_rpc("clear_kv_cache") == [None]
         assert kvscrub.status(engine.llm.llm_engine) == [engine.status], "an LLMEngine will do"
         return engine.status, audit

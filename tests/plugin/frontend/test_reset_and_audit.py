@@ -55,7 +55,7 @@ def test_an_llm_with_two_workers(cpu_host):
         "worker_extension_cls": inspector.NAME,
     }
     arguments = cpu_host.model("dense"), options
-    answer = cpu_host.run(operate_two_workers, *arguments, environment=FORKED | FREE)
+    answer = cpu_host.run(operate_two_workers, *arguments, environment=FORKED | FREE | VERIFY)
     assert [answer] == cpu_host.transformers_answers("dense", [PROMPT], 6)
 
 

@@ -68,9 +68,13 @@ class Runtime:
         self._device.calls.update(
             {"device copy": 1, "DMA task": math.ceil(count / _COPY_PIECE_BYTES)}
         )
-        return self._write(
+        code = self._write(
             "memcpy_async", target, count, lambda at, size: ctypes.memmove(at, source, size)
         )
+        if self._device.has_late_memsets and source not in self._allocations:
+            # This reads blocks. Its target is read and freed on the same stream, and so after it.
+            self._device.wait_for_event()
+        return code
 
     def memset_async(self, target, room, value, count, stream):
         """These chips have no memset task, so the runtime fills host memory and copies that."""

@@ -10,6 +10,7 @@ import kvscrub
 from kvscrub.plugin.engine.checksums import background
 from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.messages.checksums import CORRUPTION_ERROR
+from tests.engines.machine import STOP_TOKEN
 from tests.engines.nan_machine import WrongAnswerError
 
 TAINTED_TOKEN = 32
@@ -69,7 +70,7 @@ class _SpreadsTaint:
             self.ever_tainted.add(name.rpartition("-")[0])
         self._is_tainted = name in self._tainted
         tokens = super()._run(name, step, new_ids)
-        return [TAINTED_TOKEN] * len(tokens) if self._is_tainted else tokens
+        return [TAINTED_TOKEN if self._is_tainted and t != STOP_TOKEN else t for t in tokens]
 
     def _next_mark(self):
         return _TAINT if self._is_tainted and not self._reads_nan else super()._next_mark()

@@ -101,7 +101,7 @@ def _start_with_cache(engine: EngineCore, settings: Settings) -> Scrubber:
         _settle_checksums(scrubber, limits)
         logger.warning(
             "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s. "
-            "NaN recovery and checksums are off too.",
+            "NaN recovery is off too, and so are checksums.",
             "; ".join(limits),
         )
         return scrubber

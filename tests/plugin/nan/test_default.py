@@ -133,7 +133,7 @@ def test_it_is_off_where_kvscrub_is_disabled(cpu_host):
     options = cpu_host.engine_defaults | {"kv_transfer_config": connector}
     status = cpu_host.run(start, cpu_host.model("dense"), options)
     assert_off(status, "DecodeBenchConnector")
-    assert "NaN recovery is off too." in cpu_host.last_log
+    assert "NaN recovery is off too" in cpu_host.last_log
 
 
 def bypass_compute_logits(model, options):

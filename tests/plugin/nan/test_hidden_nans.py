@@ -116,7 +116,8 @@ def abort_before_the_nan_is_known(engine):
     assert driver.core.batch_queue, "its prefill must be in flight"
     driver.abort(name)
     engine.finish()
-    with engine.expecting(recovered=1):
+    # With checksums, the aborted request's hit has shown the damaged block to be corrupt.
+    with engine.expecting(**{} if driver.status["verify"] == "on" else {"recovered": 1}):
         engine.ask(engine.prefix, tokens=1)
     engine.expect_same(engine.ask(longer), cold)
 
@@ -148,7 +149,7 @@ def test_a_dense_model(cpu_host, runner):
 
 
 def test_without_checksums_only_prefills_are_searched(cpu_host):
-    to_run = [hide_nans, cases.damaged_prefix, decode_steps_search_nothing]
+    to_run = [hide_nans, decode_steps_search_nothing, abort_before_the_nan_is_known]
     run(cpu_host, "dense", RUNNERS[-1], to_run, RECOVER | UNVERIFIED)
 
 

@@ -29,6 +29,7 @@ EXAMPLE, UNKNOWN = "ExampleConnector", "LoadsInStep"
 MIXED_UP, FLIPPED, UNWRITTEN = "mixed up", "flipped", "unwritten"
 WORDS = {MIXED_UP: "a mix-up", UNWRITTEN: "nothing but zeros"}
 LENGTH = 37
+ONE_REQUEST = {"num_gpu_blocks_override": 4, "max_model_len": 48}
 BY_DEFAULT = {"KVSCRUB_VERIFY": ""}
 """With this, the host lets a corrupt block be logged."""
 
@@ -298,9 +299,25 @@ def test_a_load_that_leaves_another_requests_bytes_is_recomputed(cpu_host, cold,
     """The engine has never computed this prompt, and does not clear this connector's targets."""
     prompts = prompts_of(LENGTH)
     options = options_for(cpu_host, "dense", kv_transfer_config=third_party(tmp_path))
-    arguments = cpu_host.model("dense"), options | {"num_gpu_blocks_override": 4}, tmp_path, prompts
+    arguments = cpu_host.model("dense"), options | ONE_REQUEST, tmp_path, prompts
     result = cpu_host.run(load_nothing_into_used_blocks, *arguments, environment=BY_DEFAULT)
     assert (result.answer, result.corrupt) == (cold(prompts)[0], 2)
+
+
+def load_at_once_into_released_blocks(model, options, folder, prompts):
+    with engine(model, options, folder) as one:
+        one.ask(prompts[0])
+        one.driver.start("aborted", prompts[1], 8)
+        one.driver.abort("aborted")
+        return one.ask(prompts[0], keeps_hits=True)
+
+
+def test_a_load_that_overtakes_the_check_of_released_blocks_is_no_alarm(cpu_host, cold, tmp_path):
+    prompts, connector = prompts_of(LENGTH), connector_config("LoadsAtOnce", THIRD_PARTY)
+    options = options_for(cpu_host, "dense", kv_transfer_config=connector) | ONE_REQUEST
+    arguments = cpu_host.model("dense"), options, tmp_path, prompts
+    result = cpu_host.run(load_at_once_into_released_blocks, *arguments)
+    assert result == (cold(prompts)[0], 32, 2, 0, 0)
 
 
 def load_after_a_local_hit(model, options, folder, prompt, damage_store):

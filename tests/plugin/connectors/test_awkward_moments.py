@@ -11,6 +11,7 @@ from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.offloading import THIRD_PARTY, connector_config
 from tests.engines.releases import RUNNERS, selecting
+from tests.plugin.checksums.test_loads import BY_DEFAULT
 
 pytestmark = pytest.mark.parametrize("runner", RUNNERS)
 
@@ -29,12 +30,12 @@ FULL_POOL = {
 
 @pytest.fixture
 def run(cpu_host, runner):
-    def run(function, connector, *args, mode="allocate", **options):
+    def run(function, connector, *args, mode="allocate", settings=None, **options):
         transfer = connector_config(connector, THIRD_PARTY)
         transfer["kv_load_failure_policy"] = "recompute"
         options = cpu_host.engine_defaults | {"enable_prefix_caching": False} | options
         arguments = cpu_host.model("dense"), options | {"kv_transfer_config": transfer}, *args
-        environment = VOUCHED | selecting(runner) | {"KVSCRUB_MODE": mode}
+        environment = VOUCHED | selecting(runner) | {"KVSCRUB_MODE": mode} | (settings or {})
         return cpu_host.run(function, *arguments, environment=environment)
 
     return run
@@ -84,10 +85,10 @@ HALF_FAILS, HALF_IN_SILENCE = (True, 1, True), (True, 1, False)
 
 def test_what_an_ordered_load_does_not_fill_is_zero(cpu_host, run):
     ways = [WHOLE, WHOLE_IN_STEP, HALF_FAILS, HALF_IN_SILENCE]
-    seen = run(load_in_each_way, "LoadsInStep", ways)
+    seen = run(load_in_each_way, "LoadsInStep", ways, settings=BY_DEFAULT)
     (right,) = cpu_host.transformers_answers("dense", [PROMPT])
-    assert [poison for poison, _ in seen] == [set()] * len(ways)
-    assert [answer for _, answer in seen[:3]] == [right] * 3
+    assert seen == [(set(), right)] * len(ways)
+    assert cpu_host.last_log.count("kvscrub: corrupt block") == 1
 
 
 def test_an_unordered_load_arrives_intact_and_the_requests_other_blocks_are_zero(cpu_host, run):

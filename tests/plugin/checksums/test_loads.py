@@ -304,19 +304,20 @@ def test_a_load_that_leaves_another_requests_bytes_is_recomputed(cpu_host, cold,
     assert (result.answer, result.corrupt) == (cold(prompts)[0], 2)
 
 
-def load_at_once_into_released_blocks(model, options, folder, prompts):
+def load_at_once_into_released_blocks(model, options, folder, prompts, stop_token):
     with engine(model, options, folder) as one:
         one.ask(prompts[0])
-        one.driver.start("aborted", prompts[1], 8)
-        one.driver.abort("aborted")
-        return one.ask(prompts[0], keeps_hits=True)
+        one.driver.add("stops", prompts[1], 8, stop_token_ids=[stop_token])
+        return one.ask(prompts[0], keeps_hits=True), one.driver.outputs["stops"].outputs[0]
 
 
 def test_a_load_that_overtakes_the_check_of_released_blocks_is_no_alarm(cpu_host, cold, tmp_path):
     prompts, connector = prompts_of(LENGTH), connector_config("LoadsAtOnce", THIRD_PARTY)
     options = options_for(cpu_host, "dense", kv_transfer_config=connector) | ONE_REQUEST
     arguments = cpu_host.model("dense"), options, tmp_path, prompts
-    result = cpu_host.run(load_at_once_into_released_blocks, *arguments)
+    stop_token = cold(prompts)[1][0][2]
+    result, stopped = cpu_host.run(load_at_once_into_released_blocks, *arguments, stop_token)
+    assert stopped.finish_reason == "stop"
     assert result == (cold(prompts)[0], 32, 2, 0, 0)
 
 

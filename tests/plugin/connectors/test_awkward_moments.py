@@ -86,9 +86,9 @@ HALF_FAILS, HALF_IN_SILENCE = (True, 1, True), (True, 1, False)
 def test_what_an_ordered_load_does_not_fill_is_zero(cpu_host, run):
     ways = [WHOLE, WHOLE_IN_STEP, HALF_FAILS, HALF_IN_SILENCE]
     seen = run(load_in_each_way, "LoadsInStep", ways, settings=BY_DEFAULT)
+    assert cpu_host.last_log.count("kvscrub: corrupt block") == 1
     (right,) = cpu_host.transformers_answers("dense", [PROMPT])
     assert seen == [(set(), right)] * len(ways)
-    assert cpu_host.last_log.count("kvscrub: corrupt block") == 1
 
 
 def test_an_unordered_load_arrives_intact_and_the_requests_other_blocks_are_zero(cpu_host, run):

@@ -304,21 +304,27 @@ def test_a_load_that_leaves_another_requests_bytes_is_recomputed(cpu_host, cold,
     assert (result.answer, result.corrupt) == (cold(prompts)[0], 2)
 
 
-def load_at_once_into_released_blocks(model, options, folder, prompts, stop_token):
+def load_at_once_into_cached_blocks(model, options, folder, prompts):
     with engine(model, options, folder) as one:
-        one.ask(prompts[0])
-        one.driver.add("stops", prompts[1], 8, stop_token_ids=[stop_token])
-        return one.ask(prompts[0], keeps_hits=True), one.driver.outputs["stops"].outputs[0]
+        for prompt in prompts:
+            one.ask(prompt)
+        driver = one.driver
+        driver.start("keeps a step in flight", prompts[1][:2], 12)
+        # A round of the background check is now due, and the load starts before it is sent.
+        time.sleep(0.2)
+        driver.step()
+        driver.add("loads", prompts[0], TOKENS, logprobs=0)
+        driver.finish()
+        return driver.answer("loads"), driver.outputs["loads"].num_cached_tokens
 
 
-def test_a_load_that_overtakes_the_check_of_released_blocks_is_no_alarm(cpu_host, cold, tmp_path):
+def test_a_load_that_overtakes_the_background_check_is_no_alarm(cpu_host, cold, tmp_path):
     prompts, connector = prompts_of(LENGTH), connector_config("LoadsAtOnce", THIRD_PARTY)
-    options = options_for(cpu_host, "dense", kv_transfer_config=connector) | ONE_REQUEST
-    arguments = cpu_host.model("dense"), options, tmp_path, prompts
-    stop_token = cold(prompts)[1][0][2]
-    result, stopped = cpu_host.run(load_at_once_into_released_blocks, *arguments, stop_token)
-    assert stopped.finish_reason == "stop"
-    assert result == (cold(prompts)[0], 32, 2, 0, 0)
+    options = options_for(cpu_host, "dense", kv_transfer_config=connector, async_scheduling=True)
+    arguments = cpu_host.model("dense"), options | {"num_gpu_blocks_override": 5}, tmp_path, prompts
+    environment = {"KVSCRUB_SCRUB_PERIOD": "0.001"}
+    result = cpu_host.run(load_at_once_into_cached_blocks, *arguments, environment=environment)
+    assert result == (cold(prompts)[0], 32)
 
 
 def load_after_a_local_hit(model, options, folder, prompt, damage_store):

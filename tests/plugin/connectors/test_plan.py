@@ -150,6 +150,27 @@ def test_a_mooncake_producer_that_sends_by_layer_cannot_have_a_nan_handled(cpu_h
     assert [bool(row.forbids_nan_handling) for row in rows] == [True, False, False]
 
 
+def rate_offloading(model, options, settings):
+    with pytest.MonkeyPatch.context() as patches:
+        offload_to_host_memory(patches)
+        with driving(model, options, watched=False) as driver:
+            connector, rows = driver.scheduler.connector, []
+            # A row goes by the settings, and the other tiers need peers or an object store.
+            for extra in settings:
+                connector._kv_transfer_config.kv_connector_extra_config = extra
+                rows.append(transfers_of(connector, "cuda", []))
+            return [row.returns_exact_bytes for row in rows]
+
+
+def test_offloading_is_exact_only_with_tiers_that_tell_whose_copy_they_have(cpu_host):
+    tiering = {"spec_name": "TieringOffloadingSpec"}
+    settings = [{}, tiering, {"spec_name": "SpecOfAPlugin"}]
+    settings += [tiering | {"secondary_tiers": [{"type": name}]} for name in ("p2p", "obj", "Own")]
+    options = cpu_host.engine_defaults | {"kv_transfer_config": connector_config(OFFLOADING)}
+    are_exact = cpu_host.run(rate_offloading, cpu_host.model("dense"), options, settings)
+    assert are_exact == [True, True, False, False, False, False]
+
+
 @pytest.mark.hooks
 def test_each_member_of_a_multi_connector_counts(cpu_host, beside, tmp_path):
     members = multi(connector_config(OFFLOADING), example(tmp_path)), third_party("NeverFlushes")

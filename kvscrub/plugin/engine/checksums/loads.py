@@ -52,6 +52,7 @@ class LoadJudge:
         }
         self._last_contents: dict[int, tuple[bytes, list[int]]] = {}
         """If loads skip the clear: the prefix hash and checksums that each block last had."""
+        self.remembers = bool(self.stored or plan.with_unordered_loads)
         self.num_unverified = 0
 
     def judge(self, check: Check, rows: Mapping[int, int], checksums: Checksums) -> Verdicts:

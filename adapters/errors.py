@@ -34,3 +34,7 @@ def describe(value: object) -> str:
     except ValueError:
         # Python refuses to print an integer of more than 4,300 digits.
         return f"<{type(value).__name__} too large to print>"
+
+
+class ReadInterruptedError(KVScrubError, RuntimeError):
+    """A reader's way of reading has failed. A new reader has another, with other checksums."""

@@ -127,9 +127,11 @@ class KVBlockZeroer(ABC):
         if not ids or not self._bytes_per_block:
             return torch.zeros(len(ids), dtype=torch.int64, device="cpu").to(device)
         self._follow_moves(every_view=True)
-        if self._reader is None:
-            self._reader = self.reader_class({0: [Part(self._layout)]}, device)
-        checksums, _ = self._reader.start({0: ids})()
+        reader = self._reader or self.reader_class({0: [Part(self._layout)]}, device)
+        # A reader that raises is not used again.
+        self._reader = None
+        checksums, _ = reader.start({0: ids})()
+        self._reader = reader
         return torch.from_numpy(checksums).to(device)
 
     def warmup(self) -> None:

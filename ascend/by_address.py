@@ -1,11 +1,11 @@
 """The `ascend-310p` back end: goes by address, where torch would convert or compile."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from kvscrub.adapters.checksums import Copies, Part
+from kvscrub.adapters.checksums import Copies
 from kvscrub.adapters.layout import Layout
 from kvscrub.adapters.views import ResolvedView
 from kvscrub.ascend import tiled
@@ -25,22 +25,20 @@ class _BlockArray(NamedTuple):
 class AddressReader(SliceReader):
     """Takes a tiled block's bytes as they lie, through a plain tensor, and so converts nothing."""
 
-    def __init__(self, groups: Mapping[int, Sequence[Part]], device: torch.device) -> None:
-        super().__init__(groups, device)
-        layouts = [part.layout for parts in groups.values() for part in parts]
-        views = (view for layout in layouts for view in tiled.tiled_views(layout))
-        proven = {view: _array_of(view) for view in views if tiled.has_gapless_blocks(view)}
-        # Decided once, because the two ways give a block's elements in different orders.
-        self._arrays = proven if proven and writer_for(device).write == "copy" else {}
+    def _plan_tiled_copy(self, view: ResolvedView) -> Callable[[list[range]], Copies]:
+        """This is decided once, because slices give a block's elements in another order."""
+        device = self._device
+        if not tiled.has_gapless_blocks(view) or writer_for(device).write != "copy":
+            return super()._plan_tiled_copy(view)
+        address, size = _array_of(view)
 
-    def _copy_tiled(self, view: ResolvedView, runs: list[range]) -> Copies:
-        if view not in self._arrays:
-            return super()._copy_tiled(view, runs)
-        address, size = self._arrays[view]
-        staged = torch.empty(sum(map(len, runs)), 1, size, dtype=torch.int8, device=self._device)
-        extents = [(address + run.start * size, len(run) * size) for run in runs]
-        writer_for(self._device).gather(extents, staged.data_ptr())
-        return [staged.to("cpu", non_blocking=True)]
+        def copy(runs: list[range]) -> Copies:
+            staged = torch.empty(sum(map(len, runs)), 1, size, dtype=torch.int8, device=device)
+            extents = [(address + run.start * size, len(run) * size) for run in runs]
+            writer_for(device).gather(extents, staged.data_ptr())
+            return [staged.to("cpu", non_blocking=True)]
+
+        return copy
 
 
 class AddressZeroer(DirectZeroer):

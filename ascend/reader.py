@@ -1,6 +1,7 @@
 """Reads blocks by copies of slices, because a 310P's operators take few dtypes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 
@@ -16,7 +17,8 @@ class SliceReader(BlockReader):
     """One copy for each run of consecutive ids, in each window and each tiled tensor."""
 
     def _plan_copies(self, layout: Layout) -> CopyBlocks:
-        windows, tiled_views = list(plain_windows(layout)), tiled.tiled_views(layout)
+        windows = list(plain_windows(layout))
+        tiled_copies = [*map(self._plan_tiled_copy, tiled.tiled_views(layout))]
         needs_newer_operators = any(map(is_beyond_older_operators, windows))
 
         @torch.inference_mode()
@@ -28,16 +30,20 @@ class SliceReader(BlockReader):
                 [window[run.start : run.stop].to("cpu", non_blocking=True) for run in runs]
                 for window in windows
             ]
-            return plain + [self._copy_tiled(view, runs) for view in tiled_views]
+            return plain + [copy_tiled(runs) for copy_tiled in tiled_copies]
 
         return copy
 
-    def _copy_tiled(self, view: ResolvedView, runs: list[range]) -> Copies:
-        """Each of these copies converts the whole tensor, and waits for the device."""
-        return [
-            tiled.blocks_of(view, run).cpu().movedim(view.block_dim, 0).reshape(len(run), 1, -1)
-            for run in runs
-        ]
+    def _plan_tiled_copy(self, view: ResolvedView) -> Callable[[list[range]], Copies]:
+        return partial(_copy_tiled_slices, view)
+
+
+def _copy_tiled_slices(view: ResolvedView, runs: list[range]) -> Copies:
+    """Each of these copies converts the whole tensor, and waits for the device."""
+    return [
+        tiled.blocks_of(view, run).cpu().movedim(view.block_dim, 0).reshape(len(run), 1, -1)
+        for run in runs
+    ]
 
 
 def runs_in(ids: Iterable[int]) -> list[range]:

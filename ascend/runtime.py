@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch_npu
 
+from kvscrub.adapters.errors import ReadInterruptedError
 from kvscrub.ascend.direct import warn_once
 from kvscrub.ascend.zeros import ZEROS_BYTES, require_success, zeros_on
 
@@ -69,12 +70,20 @@ class RuntimeWriter:
         """Queue a copy of each `(address, count)`, end to end from `target`."""
         import acl
 
-        with torch_npu.npu.device(self._device):
-            stream = self._drained_stream()
-            for address, count in extents:
-                code = acl.rt.memcpy_async(target, count, address, count, _DEVICE_TO_DEVICE, stream)
-                require_success("memcpy_async", code)
-                target += count
+        kind = _DEVICE_TO_DEVICE
+        try:
+            with torch_npu.npu.device(self._device):
+                stream = self._drained_stream()
+                for address, count in extents:
+                    code = acl.rt.memcpy_async(target, count, address, count, kind, stream)
+                    require_success("memcpy_async", code)
+                    target += count
+        except Exception as error:
+            self.reject("copy", _describe(error))
+            raise ReadInterruptedError(
+                f"the copy of tiled blocks failed ({_describe(error)}), so later reads take "
+                "slices, and their checksums will differ from earlier ones"
+            ) from error
 
     def _copy(self, address: int, count: int, stream: int) -> None:
         import acl

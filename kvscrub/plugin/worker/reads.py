@@ -7,8 +7,10 @@ from functools import partial
 import numpy as np
 
 from kvscrub.adapters.block_ids import IdArray
+from kvscrub.adapters.errors import ReadInterruptedError
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.worker import answer_later
+from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages.checksums import Coverage, GroupCoverage, Readings
 from kvscrub.plugin.worker.cache import is_cache_available, synchronized
 from kvscrub.plugin.worker.cache_reader import CacheReader
@@ -43,7 +45,15 @@ def read_blocks(
         return Readings(np.zeros(count, np.int64), np.zeros(count, np.bool_), 0, 0)
     if (reader := _present_reader(wrapper)) is None:
         return None
-    wait, losses_and_layouts = reader.start(blocks_by_group), (state.num_losses, state.num_layouts)
+    try:
+        wait = reader.start(blocks_by_group)
+    except ReadInterruptedError as error:
+        logger.info("kvscrub takes its checksums anew, because %s.", error)
+        state.reader = None
+        state.num_losses += 1
+        state.num_layouts += 1
+        return None
+    losses_and_layouts = state.num_losses, state.num_layouts
 
     def answer() -> Readings:
         return Readings(*wait(), *losses_and_layouts)

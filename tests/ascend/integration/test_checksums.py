@@ -6,6 +6,7 @@ import torch
 
 import kvscrub
 from tests.ascend.engine import ATTENTION, hybrid
+from tests.ascend.npu_model.runtime import Fault
 from tests.engines.reads import prepare, read
 
 pytestmark = pytest.mark.npu_model("310P", "A2")
@@ -36,3 +37,10 @@ def test_a_hybrid_is_read_with_no_conversion_and_an_audit_finds_damage(start, de
     with torch.inference_mode():
         engine.blocks()[attention][ATTENTION, 0][1:, -1] ^= 1
     assert kvscrub.audit(engine.llm)["corrupt"]
+
+    if device.soc == "310P":
+        before = read(engine, {attention: [1]})
+        device.faults["memcpy_async"] = Fault()
+        assert read(engine, {attention: [1]}) is None
+        after = read(engine, {attention: [1]})
+        assert (after.num_losses, after.num_layouts) == (before[2] + 1, before[3] + 1)

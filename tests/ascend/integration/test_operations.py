@@ -52,7 +52,8 @@ def test_the_audit_reads_attention_in_its_own_format(start):
     kvscrub.reset(engine.llm)
     cached, _, free = engine.serve([300]).handed_out
     audit = kvscrub.audit(engine.llm)
-    assert audit | {"oldest_cached_seconds": None} == EMPTY_AUDIT | {"cached_blocks": 2}
+    by_the_clock = {"oldest_cached_seconds": None, "verified_blocks": 0}
+    assert audit | by_the_clock == EMPTY_AUDIT | {"cached_blocks": 2}
 
     with torch.inference_mode():
         blocks = engine.blocks()[0][ATTENTION, 1]

@@ -102,7 +102,7 @@ class _Corrupts:
         live -= self.model.running_states() | set(checker.checks.rewritten())
         candidates = sorted(
             block
-            for block in checker.checks.unchanged(live)
+            for block in checker.checks.not_reallocated(live)
             if checker.table.is_final_and_live(self._driver.pool.blocks[block])
             and checker.table.compare([block], torch.zeros(1, 1).numpy())[0][0]
         )

@@ -7,7 +7,7 @@ leaves out ring buffers and tails, which vLLM writes over and over.
 import sys
 
 from kvscrub.integration.attributes import require
-from kvscrub.integration.protocols import KVCacheSpec
+from kvscrub.integration.protocols import KVCacheSpec, ModelRunner
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.connectors import dotted_name
 
@@ -34,11 +34,18 @@ _MODELS_OWN_LAYERS = (
 )
 
 
-def has_constant_blocks(layer: object, spec: KVCacheSpec, device_type: str) -> bool:
+def has_constant_blocks(runner: ModelRunner, layer: object, spec: KVCacheSpec) -> bool:
     from vllm.model_executor.layers.attention import Attention, MLAAttention
     from vllm.model_executor.layers.mamba.abstract import MambaBase
 
-    if dotted_name(type(spec)) not in _SPECS | integration_for(device_type).constant_cache_specs:
+    # A pipeline's earlier stages learn which drafts were accepted, and save a state, steps late.
+    is_late = runner.speculative_config and runner.parallel_config.pipeline_parallel_size > 1
+    if is_late and isinstance(layer, MambaBase):
+        return False
+    if (
+        dotted_name(type(spec))
+        not in _SPECS | integration_for(runner.device.type).constant_cache_specs
+    ):
         return False
     classes = [type(layer)]
     if isinstance(layer, Attention | MLAAttention):

@@ -38,7 +38,7 @@ def error_output(request: Request, reason: str) -> Output:
     return Output(request.client_index, output)
 
 
-def answered_in(outputs: OutputsByClient) -> list[str]:
+def finished_normally(outputs: OutputsByClient) -> list[str]:
     """Name the requests whose outputs say that they have finished, and were not cut short."""
     return [
         output.request_id
@@ -59,12 +59,15 @@ def take(outputs: OutputsByClient, request_ids: Container[str]) -> list[Output]:
 
 
 def add(outputs: OutputsByClient, added: Sequence[Output]) -> None:
+    """An error follows its request's other outputs. Any other is older than this step's."""
     from vllm.v1 import engine
 
     for client in {one.client for one in added}:
         of_client = outputs.setdefault(client, engine.EngineCoreOutputs())
         its = [one for one in added if one.client == client]
-        _pack(of_client, _unpack(client, of_client) + its)
+        older = [one for one in its if str(one.output.finish_reason) != "error"]
+        errors = [one for one in its if str(one.output.finish_reason) == "error"]
+        _pack(of_client, older + _unpack(client, of_client) + errors)
 
 
 def _unpack(client: int, of_client: EngineCoreOutputs) -> list[Output]:
@@ -78,6 +81,8 @@ def _unpack(client: int, of_client: EngineCoreOutputs) -> list[Output]:
 def _pack(of_client: EngineCoreOutputs, unpacked: list[Output]) -> None:
     of_client.outputs = [one.output for one in unpacked]
     if not (parts := [one.logprobs for one in unpacked if one.logprobs]):
+        if probes.PACKED_LOGPROBS.read(of_client):
+            setattr(of_client, probes.PACKED_LOGPROBS.name, None)
         return
     # Each step's rows are as wide as its widest request needs, and a reader takes only its own.
     width = max(part.logprobs.shape[1] for part in parts)

@@ -111,7 +111,6 @@ class Preempter:
 
 
 def end_with_error(scheduler: Scheduler, requests: Collection[Request]) -> None:
-    """The caller must send their last outputs."""
     from vllm.v1.request import RequestStatus
 
     scheduler.finish_requests([one.request_id for one in requests], RequestStatus.FINISHED_ERROR)

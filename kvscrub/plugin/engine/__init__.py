@@ -8,7 +8,8 @@
 | `ledger`    | Keeps what is known of each block, and says why it may not be cleared now       |
 | `steps`     | Keeps the steps in flight, and what each one carries                            |
 | `transfers` | Orders clears with a KV connector's loads and stores                            |
+| `checksums` | Has the workers read blocks after a step, and compares the checksums            |
 
-`forget`, `retention`, `recovery`, `reset`, `pause`, `audit`, `status`, `heartbeat` and `idle` are
-clients of the last three, and patch nothing.
+`forget`, `retention`, `recovery`, `verifier`, `reset`, `pause`, `audit`, `status`, `heartbeat` and
+`idle` are clients of the last four, and patch nothing.
 """

@@ -16,8 +16,8 @@ from kvscrub.integration.zeroer import NULL_BLOCK
 from kvscrub.plugin.compat.engine import cache_groups_of
 from kvscrub.plugin.compat.protocols import EngineCore, KVCacheManager
 from kvscrub.plugin.engine.ledger import DISABLED, Ledger
-from kvscrub.plugin.engine.recovery.corruption import Repair
 from kvscrub.plugin.engine.support import check_workers_can_clear
+from kvscrub.plugin.engine.verifier import Verifier
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.audit import Audit, Finding, LayerBlocks
 from kvscrub.plugin.messages.forget import Tenant
@@ -25,7 +25,7 @@ from kvscrub.plugin.messages.rpc import call_workers
 
 
 def audit(
-    engine: EngineCore, ledger: Ledger, repair: Repair | None, tenant: Tenant | None
+    engine: EngineCore, ledger: Ledger, verifier: Verifier | None, tenant: Tenant | None
 ) -> Audit | str:
     """Return the audit of every block or of one tenant's, or why the cache cannot be read."""
     if reason := check_workers_can_clear(engine):
@@ -39,7 +39,7 @@ def audit(
     scans = call_workers(engine, worker_calls.scan, blocks.free, blocks.live_by_group)
 
     _, oldest = ledger.count_and_oldest(selected)
-    num_verified, by_rank = repair.audit(selected) if repair else (0, {})
+    num_verified, by_rank = verifier.audit(selected) if verifier else (0, {})
     corrupt = {rank: [LayerBlocks([], block_ids)] for rank, block_ids in by_rank.items()}
 
     holders = _holders_of(chain(*(scan.non_finite for scan in scans), *corrupt.values()), tables)

@@ -32,7 +32,6 @@ from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
 from kvscrub.plugin.engine.idle import IdleClearer
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.pause import Pauses
-from kvscrub.plugin.engine.recovery.corruption import Repair
 from kvscrub.plugin.engine.recovery.requests import NanRecovery
 from kvscrub.plugin.engine.recovery.restarts import Restarter
 from kvscrub.plugin.engine.reset import Resetter
@@ -42,12 +41,21 @@ from kvscrub.plugin.engine.steps import Steps
 from kvscrub.plugin.engine.transfers.failures import discard_work_on_failed_loads
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.engine.transfers.rules import TransferRules
+from kvscrub.plugin.engine.verifier import Verifier
+from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.audit import Audit
 from kvscrub.plugin.messages.forget import Tenant
+from kvscrub.plugin.messages.ranks import ranks_in_step
 from kvscrub.plugin.messages.rpc import is_kvscrub_call
 from kvscrub.plugin.settings import OnNan, Settings
 from kvscrub.plugin.workarounds import padded_prompts
 from kvscrub.plugin.workarounds.freed_entries import FreedEntries
+
+_CALLS_THAT_CLEAR = {
+    worker_calls.clear_all.method,
+    worker_calls.clear_freed.method,
+    worker_calls.forget.method,
+}
 
 
 class Scrubber:
@@ -74,7 +82,7 @@ class Scrubber:
         self.retention: Retention | None = None
         self.recovery: NanRecovery | None = None
         self.checker: Checker | None = None
-        self.repair: Repair | None = None
+        self.verifier: Verifier | None = None
         self._freed_entries: FreedEntries | None = None
         self._padding: padded_prompts.PromptPadding | None = None
         self._with_groups = False
@@ -95,7 +103,7 @@ class Scrubber:
             self.recovery = NanRecovery(engine, settings.on_nan, checker, *owners)
         if checker:
             self.checker = self._restarter.checker = self.status.checker = checker
-            self.repair = Repair(engine, checker, *owners)
+            self.verifier = Verifier(engine, checker, *owners)
 
     # One step.
 
@@ -165,7 +173,7 @@ class Scrubber:
         model_runner_output: ModelRunnerOutput,
     ) -> OutputsByClient:
         step = self.steps.end(scheduler_output)
-        recovery, checker, repair = self.recovery, self.checker, self.repair
+        recovery, checker, verifier = self.recovery, self.checker, self.verifier
         if not step:
             return original(scheduler_output, model_runner_output)
         of_connector, to_recompute = model_runner_output.kv_connector_output, None
@@ -177,7 +185,7 @@ class Scrubber:
             drop_outputs(model_runner_output, step.dropped)
         found = checker.conclude_due(step) if checker and checker.checks.pending else []
         with_nan = recovery.remove_nans(step, model_runner_output, found) if recovery else []
-        if repair and found and repair.isolate(found, step, with_nan):
+        if verifier and found and verifier.repair.isolate(found, step, with_nan):
             drop_outputs(model_runner_output, step.dropped)
 
         outputs = original(scheduler_output, model_runner_output)
@@ -187,10 +195,10 @@ class Scrubber:
             self._restarter.preempt([one for one in to_recompute if not one.is_finished()])
         if recovery and (with_nan or recovery.open_events):
             recovery.restart_or_end(with_nan, step, found, outputs)
-        if checker and repair:
+        if verifier:
             if found:
-                repair.conclude(found)
-            self._check_finished(checker, repair, outputs)
+                verifier.repair.conclude(found)
+            verifier.end_step(outputs)
         return outputs
 
     def post_step(self, original: Callable[[bool], None], model_executed: bool) -> None:
@@ -198,46 +206,18 @@ class Scrubber:
         original(model_executed)
         if self.retention:
             self.retention.evict_some_expired()
-        if not model_executed and self._seconds_until_idle_scrub() <= 0:
-            self._scrub_while_idle()
+        if self.verifier and not model_executed:
+            self.verifier.check_while_idle()
         if self.ledger.due or self.ledger.flushed:
             self._idle.clear_after_step(model_executed)
         while self.steps.callbacks_to_run:
             self.steps.callbacks_to_run.popleft()()
 
-    def _check_finished(self, checker: Checker, repair: Repair, outputs: OutputsByClient) -> None:
-        checker.hold_finished(outputs)
-        if checker.checks.pending:
-            is_last_step = not self._scheduler.has_unfinished_requests()
-            if not self.steps.in_flight and (checker.finishes.held or is_last_step):
-                repair.settle()
-            elif is_last_step:
-                # An in-process engine may take no other step until its next request.
-                checker.checks.send()
-        if checker.finishes.ready:
-            checker.finishes.deliver(outputs)
-
-    def _seconds_until_idle_scrub(self) -> float:
-        engine, background = self.engine, self.checker and self.checker.background
-        # The owner of a paused engine's workers may be training in them.
-        if not background or self.steps.in_flight or not has_busy_loop(engine):
-            return inf
-        if engine.is_scheduler_paused() or engine.model_executor.is_sleeping:
-            return inf
-        return background.seconds_until_idle_round()
-
-    def _scrub_while_idle(self) -> None:
-        if self.checker and self.repair:
-            self.checker.add_background_round()
-            self.repair.settle()
-
     def _needs_step(self) -> bool:
         steps = self.steps
         if steps.next.callbacks or steps.callbacks_to_run or steps.has_lost_steps():
             return True
-        if self.checker and (
-            self.checker.finishes.ready or (self.checker.finishes.held and not steps.in_flight)
-        ):
+        if self.verifier and self.verifier.needs_step():
             return True
         # Some executors refuse every call while they sleep.
         return bool(self.ledger.due) and not self.engine.model_executor.is_sleeping
@@ -342,7 +322,7 @@ class Scrubber:
     # The calls that an engine takes between steps.
 
     def audit(self, tenant: Tenant | None) -> Audit | str:
-        answer = audit(self.engine, self.ledger, self.repair, tenant)
+        answer = audit(self.engine, self.ledger, self.verifier, tenant)
         self._idle.clear_if_idle()
         return answer
 
@@ -357,6 +337,7 @@ class Scrubber:
                 self.retention.evict_all_expired()
                 self._idle.clear_if_idle()
             self.ledger.note_request(request)
+            self._restarter.failed.pop(request.request_id, None)
             if self._padding:
                 self._padding.note_request(request)
         original(request)
@@ -395,8 +376,7 @@ class Scrubber:
         self, original: Callable[..., object], /, method: object, *args: object, **kwargs: object
     ) -> object:
         self.status.is_stale = True
-        # The call may clear blocks that a request has given up, or put the workers to sleep.
-        if self.checker:
+        if self.checker and self._may_change_blocks(method):
             self.checker.checks.send()
         answers = original(method, *args, **kwargs)
         if self.ledger.is_kept and not is_kvscrub_call(method):
@@ -411,15 +391,23 @@ class Scrubber:
     ) -> object:
         """Wraps `input_queue.get`. After a timeout, the busy loop goes on to `post_step`."""
         if block and timeout is None:
-            seconds = self._seconds_until_idle_scrub()
+            seconds = self.verifier.seconds_until_idle_round() if self.verifier else inf
             if self.retention:
                 seconds = min(seconds, self.retention.seconds_until_due())
             timeout = max(seconds, 0) if seconds < inf else None
         return original(block, timeout)
 
+    def _may_change_blocks(self, method: object) -> bool:
+        """Whether the open check must be sent before this call to the workers.
+
+        Under `external_launcher`, a user may call one rank alone, and all must send alike.
+        """
+        if is_kvscrub_call(method):
+            return method in _CALLS_THAT_CLEAR
+        return not ranks_in_step(self.engine.vllm_config)
+
     def _reset_if_workers_slept(self) -> None:
         if self.resetter.have_workers_slept():
-            # What the requests give up now is no longer what they computed from.
             if self.checker:
-                self.checker.planner.forget_all()
+                self.checker.note_lost_cache()
             self.resetter.reset_after_sleep()

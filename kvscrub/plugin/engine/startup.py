@@ -162,7 +162,7 @@ def _freed_entries(engine: EngineCore) -> FreedEntries | None:
 
 
 def _add_handlers(engine: EngineCore, scrubber: Scrubber) -> None:
-    repair = scrubber.repair
+    verifier = scrubber.verifier
     engine_calls.status.add_handler(engine, scrubber.status.status)
     engine_calls.recent_status.add_handler(engine, scrubber.status.recent_status)
     engine_calls.heartbeat.add_handler(engine, scrubber.responder.heartbeat)
@@ -172,7 +172,9 @@ def _add_handlers(engine: EngineCore, scrubber: Scrubber) -> None:
     engine_calls.check_can_forget.add_handler(engine, scrubber.forgetter.check_can_forget)
     engine_calls.forget.add_handler(engine, scrubber.forgetter.forget)
     engine_calls.audit.add_handler(engine, scrubber.audit)
-    engine_calls.check_request.add_handler(engine, repair.check_request if repair else _is_sound)
+    engine_calls.check_request.add_handler(
+        engine, verifier.check_request if verifier else _is_sound
+    )
     _add_pause_handlers(engine, scrubber.pauses)
 
 

@@ -89,7 +89,7 @@ def _views_to_read(runner: ModelRunner, zeroer: RunnerZeroer) -> Iterator[tuple[
     groups = layer_specs(runner.kv_cache_config), adapter.cache_views(), adapter.value_views()
     for group, (specs, whole, values) in enumerate(zip(*groups, strict=True)):
         for name, spec in specs.items():
-            is_constant = has_constant_blocks(layers[name], spec, runner.device.type)
+            is_constant = has_constant_blocks(runner, layers[name], spec)
             is_summed = is_constant and name not in of_drafter
             # A block that no step clears has old bytes, which can look like NaN.
             is_cleared = group not in zeroer.uncleared_groups

@@ -1,6 +1,9 @@
 """What can go wrong in a cache, one case to a function. Each takes a `CheckedEngine`."""
 
+import pytest
+
 import kvscrub
+from kvscrub.plugin.worker import reads
 from tests.engines import nans, scenarios
 from tests.engines.nan_engine import expect
 
@@ -172,3 +175,49 @@ def audit_ends_a_running_request(engine):
     engine.finish()
     engine.expect_error(name)
     assert len(engine.driver.tokens(name)) < 10
+
+
+def sound_copy_of_an_evicted_block(engine):
+    """Two requests compute the same prompt, each in blocks of its own, and only one is damaged."""
+    (cold,) = engine.ask(engine.prefix, tokens=8)
+    kvscrub.reset(engine.driver.llm)
+    sound = engine.start(engine.prefix, 8)
+    damaged = engine.start(engine.prefix, 4, skip_reading_prefix_cache=True)
+    engine.flip_bit(engine.driver.blocks_of(damaged, engine.attention)[0])
+    engine.finish()
+    engine.expect_error(damaged)
+    engine.expect_same([sound], [cold])
+
+
+def front_end_asks_after_the_error(engine):
+    """It has found a stop string meanwhile, and so ignores the request's later outputs."""
+    name = engine.start(engine.prefix, 4)
+    (request_id,) = engine.driver.scheduler.requests
+    engine.flip_bit(engine.driver.blocks_of(name, engine.attention)[0])
+    engine.finish()
+    assert engine.driver.core.kvscrub_check_request(request_id) is False
+
+
+def interrupted_check(engine):
+    """Ctrl-C comes while the engine waits for a check, whose blocks had other owners before."""
+    engine.ask(scenarios.random_prompt(5, len(engine.prefix)), tokens=1)
+    engine.driver.scheduler.kv_cache_manager.evict_blocks(engine.driver.cached)
+    queue = engine.driver.pool.free_block_queue
+    # The request receives the blocks that were just used, whichever end they were freed to.
+    used = [block for block in queue.get_all_free_blocks() if block.block_id in engine.driver.dirty]
+    for block in queue.get_all_free_blocks():
+        if block not in used:
+            queue.remove(block)
+            queue.append(block)
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    name = engine.add(engine.prefix, 6)
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(reads, "Readings", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            engine.finish()
+    with engine.finding():
+        engine.driver.abort(name)
+        engine.ask(engine.prefix, tokens=2)

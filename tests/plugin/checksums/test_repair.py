@@ -83,3 +83,15 @@ def wrong_answer_from_another_prompts_bytes(engine):
 def test_with_the_setting_off_the_answer_is_wrong(host):
     with pytest.raises(HostError, match=r"AssertionError: request \d+:: got"):
         run(host, "dense", [wrong_answer_from_another_prompts_bytes], settings=UNVERIFIED)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.sound_copy_of_an_evicted_block,
+        cases.front_end_asks_after_the_error,
+        cases.interrupted_check,
+    ],
+)
+def test_awkward_moments(cpu_host, case):
+    run(cpu_host, "dense", [case], async_scheduling=True)

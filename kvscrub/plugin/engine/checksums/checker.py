@@ -11,7 +11,7 @@ import numpy as np
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.plugin.compat.engine import has_workers_in_process
-from kvscrub.plugin.compat.outputs import OutputsByClient, answered_in
+from kvscrub.plugin.compat.outputs import OutputsByClient, finished_normally
 from kvscrub.plugin.compat.protocols import EngineCore, KVCacheBlock, Request
 from kvscrub.plugin.engine.checksums.background import Background
 from kvscrub.plugin.engine.checksums.checks import Check, Checks, Run
@@ -107,7 +107,8 @@ class Checker:
     def conclude_due(self, step: Step | None) -> list[Findings]:
         """Wait for each check whose step has ended. `step` is the one that has just ended."""
         found, runs = list[Findings](), self.planner.runs
-        for check in self.checks.take_due():
+        for _ in range(self.checks.wait_for_due()):
+            check = self.checks.pending.popleft()
             for earlier in found:
                 damaged = {one.block_id for one in earlier.damage}
                 earlier.reused_ids.update(damaged.intersection(check.reallocated))
@@ -120,11 +121,13 @@ class Checker:
                     del runs[run.request.request_id]
         return found
 
-    def hold_finished(self, outputs: OutputsByClient) -> None:
+    def end_step(self, outputs: OutputsByClient) -> None:
         """Call this when the scheduler has taken in a step's output."""
-        if self.scope.verify is Verify.ON and (names := answered_in(outputs)):
+        if self.scope.verify is Verify.ON and (names := finished_normally(outputs)):
             runs = filter(None, map(self.planner.runs.get, names))
-            if unchecked := {run.request.request_id: run for run in runs if self._must_wait(run)}:
+            if unchecked := {
+                run.request.request_id: run for run in runs if self._plan_finish_check(run)
+            }:
                 self.finishes.hold(outputs, unchecked, until=self.checks.pending[-1])
         self._just_concluded.clear()
         if self.planner.saved_states:
@@ -145,9 +148,15 @@ class Checker:
             if run := self.planner.runs.get(request.request_id):
                 run.is_restarted = True
 
-    def note_non_finite(self, block_ids: Iterable[int]) -> None:
+    def forget_non_finite(self, block_ids: Iterable[int]) -> None:
         """NaN recovery has dealt with these blocks, so no check in flight need report them."""
-        self.table.forget(list(self.checks.unchanged(block_ids)))
+        self.table.forget(list(self.checks.not_reallocated(block_ids)))
+
+    def note_lost_cache(self) -> None:
+        """The workers have slept, so the blocks no longer hold what the requests computed from."""
+        self.planner.forget_all()
+        if check := self.checks.open:
+            check.spans.clear()
 
     def forget_all(self) -> None:
         """For benchmarks: an idle engine has run, or will run, steps that kvscrub does not see."""
@@ -166,7 +175,9 @@ class Checker:
         """
         table, blocks, by_group = self.table, self._pool.blocks, dict[int, list[int]]()
         final = np.arange(len(blocks))[selected].compress(table.group_array[selected] != NOT_FINAL)
-        for block_id in self.checks.unchanged(final.tolist()).difference(self.checks.rewritten()):
+        for block_id in self.checks.not_reallocated(final.tolist()).difference(
+            self.checks.rewritten()
+        ):
             if table.is_final_and_live(blocks[block_id]):
                 by_group.setdefault(table.groups[block_id], []).append(block_id)
         if not by_group:
@@ -202,7 +213,7 @@ class Checker:
     def _has_just_checked(self, run: Run) -> bool:
         return run.last_full_check in self._just_concluded
 
-    def _must_wait(self, run: Run) -> bool:
+    def _plan_finish_check(self, run: Run) -> bool:
         """Have a finished request's blocks read, if need be. Return whether a check is pending."""
         if run.is_repaired:
             return False
@@ -213,11 +224,11 @@ class Checker:
         if run.request.is_finished():
             self.planner.note_release(run.request, has_just_been_checked)
         elif not has_just_been_checked:
-            self.planner.read_all(run)
+            self.planner.plan_full_read(run)
         return not has_just_been_checked
 
     def _conclude(self, check: Check) -> list[Damage]:
-        answers, table = self.checks.wait_for(check), self.table
+        answers, table = check.readings, self.table
         if check.reallocated:
             table.forget(check.reallocated)
         if check.rewritten:

@@ -5,10 +5,10 @@ takes the blocks that requests give up in that time, and reads them before any s
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain, count, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -97,6 +97,8 @@ class Check:
         self.span_of: dict[int, Span] = {}
         """Once it is sent: each block in the order of the answers, and its foremost span."""
         self.answers: Future[list[Readings | None]] | None = None
+        self.readings: list[Readings | None] | None = None
+        """Once they have come: each worker's answer, or nothing if the check has no block."""
 
 
 class Checks:
@@ -122,27 +124,35 @@ class Checks:
         return self.open
 
     def send(self) -> None:
-        """Close the open check. If the executor cannot queue calls, `wait_for` sends it later."""
+        """Close the open check. If the executor cannot queue calls, it is sent when it is due."""
         check, self.open = self.open, None
         if check and check.spans and self.can_queue:
             make_room_for_step_and_call(self._engine)
             self._start(check)
 
-    def take_due(self) -> Iterator[Check]:
-        """Remove and yield the checks whose steps have ended."""
-        pending, in_flight = self.pending, self._steps.in_flight
-        while pending and pending[0].after not in in_flight:
-            if pending[0] is self.open:
+    def wait_for_due(self) -> int:
+        """Wait for the answers to the checks whose steps have ended, and return how many those are.
+
+        They stay pending, so that Ctrl-C or a worker's fault loses none of them.
+        """
+        in_flight = self._steps.in_flight
+        due = list(takewhile(lambda check: check.after not in in_flight, self.pending))
+        for check in due:
+            if check is self.open:
                 self.send()
-            yield pending.popleft()
+            if check.readings is not None:
+                continue
+            try:
+                if check.answers is None and check.spans:
+                    self._start(check)
+                check.readings = check.answers.result() if check.answers else []
+            except Exception:
+                # If fault tolerance recovers the engine, this check will have read nothing.
+                check.readings = [None]
+                raise
+        return len(due)
 
-    def wait_for(self, check: Check) -> list[Readings | None]:
-        """Return each worker's answer, or nothing if the check has no block."""
-        if check.answers is None and check.spans:
-            self._start(check)
-        return check.answers.result() if check.answers else []
-
-    def unchanged(self, block_ids: Iterable[int]) -> set[int]:
+    def not_reallocated(self, block_ids: Iterable[int]) -> set[int]:
         """Leave out the blocks that were handed out again after the last concluded check."""
         later = (check.reallocated for check in self.pending)
         return set(block_ids).difference(self._table.reallocated, *later, [NULL_BLOCK])

@@ -136,13 +136,13 @@ class Planner:
             return
         run.is_released = True
         if self._verifies and not (has_just_been_checked or run.is_repaired):
-            self.read_all(run)
+            self.plan_full_read(run)
             return
         if not run.is_repaired:
             self._read_new_blocks(run, self._manager.get_blocks(request.request_id).blocks)
         del self.runs[request.request_id]
 
-    def read_all(self, run: Run) -> None:
+    def plan_full_read(self, run: Run) -> None:
         """Read all of a request's blocks after the steps in flight, for its finish."""
         tables = self._manager.get_block_ids(run.request.request_id)
         self._read_tables(run, tables, 0, "finish", is_after_step=False)

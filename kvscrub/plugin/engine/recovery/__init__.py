@@ -8,6 +8,7 @@
 | `prefills`   | Finds the prefills that have read a NaN, because logits can hide one        |
 | `blocks`     | Finds where in a request's blocks its NaN begins, and what followed from it |
 | `corruption` | Evicts what a check has found, and has its requests recomputed or ended     |
-| `restarts`   | Preempts a request for either, and limits how often it is recomputed        |
+| `cases`      | Describes a corrupt block and its request, for the log                      |
+| `restarts`   | Preempts or ends a request for either, and limits its recomputations        |
 | `report`     | Logs and counts how each event ended                                        |
 """

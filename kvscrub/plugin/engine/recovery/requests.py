@@ -183,7 +183,7 @@ class NanRecovery:
         self._ledger.erase(to_erase, "nan")
         self._restarter.preempt(requests)
         if self._checker:
-            self._checker.note_non_finite(scan.non_finite)
+            self._checker.forget_non_finite(scan.non_finite)
         # vLLM hashes the last recurrent state of a decode only when it frees the request's blocks.
         self._ledger.erase(to_erase, "nan")
         return bad_ids - {NULL_BLOCK}
@@ -238,7 +238,7 @@ class NanRecovery:
             return
         for request in failures:
             self._transfers.refuse_stores(request.request_id)
-        preemption.end_with_error(self._scheduler, failures)
+        self._restarter.end_with_error(failures)
         add(outputs, [error_output(request, NAN_ERROR) for request in failures])
         for request, outcome in failures.items():
             self._close_event(self.open_events[request.request_id], outcome)

@@ -1,8 +1,9 @@
-"""Preempts the requests that have computed from bad blocks, so that they are recomputed."""
+"""Preempts the requests that have computed from bad blocks, or ends them with an error."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 
-from kvscrub.plugin.compat.preemption import Preempter
+from kvscrub.plugin.compat.preemption import Preempter, end_with_error
 from kvscrub.plugin.compat.protocols import EngineCore, Request
 from kvscrub.plugin.engine.checksums.checker import Checker
 from kvscrub.plugin.messages import worker_calls
@@ -11,6 +12,7 @@ from kvscrub.plugin.patching import Attachment
 
 MOST_RECOMPUTATIONS = 16
 """For one request's own faults. Without a limit, it could be recomputed for every token."""
+_MOST_FAILED = 16_384
 
 _RECOMPUTATIONS: Attachment[int] = Attachment("recomputations")
 
@@ -20,12 +22,23 @@ class Restarter:
         self._engine = engine
         self.preempter = Preempter(engine.scheduler)
         self.checker: Checker | None = None
+        self.failed: dict[str, None] = {}
+        """The last requests that ended with an error. A front end that has found a stop string
+        ignores that output, and asks."""
 
     def preempt(self, requests: Sequence[Request]) -> None:
         """The caller must drop their outputs that are in flight."""
         if self.checker:
             self.checker.note_restart(requests)
         self.preempter.preempt(requests)
+
+    def end_with_error(self, requests: Collection[Request]) -> None:
+        """The caller must send their last outputs."""
+        end_with_error(self._engine.scheduler, requests)
+        failed = self.failed
+        failed |= dict.fromkeys(request.request_id for request in requests)
+        for oldest in list(islice(failed, max(len(failed) - _MOST_FAILED, 0))):
+            del failed[oldest]
 
     def undo_steps(self, steps_by_request: Mapping[str, int]) -> None:
         """Tell the workers how many of each request's last outputs were dropped."""

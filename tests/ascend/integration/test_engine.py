@@ -157,7 +157,8 @@ def test_the_bench_takes_the_hooks_off_and_on(vllm_ascend, device, tmp_path, mon
     from kvscrub.harness.engine_process import running_engine
 
     monkeypatch.chdir(tmp_path)
-    load = Load(requests=1, prompt_tokens=4, answer_tokens=2)
+    # The model of the device has no sampler, which a longer answer needs for its stop token.
+    load = Load(requests=1, prompt_tokens=4, answer_tokens=1)
     with running_engine(job_on(device, tmp_path), make_tiny_hybrid, print) as llm:
         cleared = []
         for side in ("stock", "kvscrub", "stock", "kvscrub"):

@@ -28,9 +28,8 @@ class Records:
             self._on_host = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
             self._on_device = torch.empty_like(self._on_host, device=device)
         self._bytes = self._on_host.numpy()
-        self._sums, self.ids, self._flags = (
-            self._bytes.view(RECORD)[n] for n in RECORD.names or ()
-        )
+        fields = self._bytes.view(RECORD)
+        self._sums, self.ids, self._flags = fields["sum"], fields["id"], fields["flag"]
         self.address = self._on_device.data_ptr()
         self._copied = torch.get_device_module(device).Event()
 
@@ -71,7 +70,8 @@ class TritonReader(BlockReader):
 
     def __init__(self, groups: Mapping[int, Sequence[Part]], device: torch.device) -> None:
         self._device, self._gpu_index = device, gpu_index(device)
-        self._kept_alive = groups
+        # The tables have only addresses, so this keeps the tensors alive.
+        self._parts = groups
         self._launches = {
             group: GroupLaunch(
                 [PartRanges(part.layout.ranges, *part[1:]) for part in parts], device

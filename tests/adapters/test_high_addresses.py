@@ -5,7 +5,6 @@ kernels' loads and stores are redirected to an arena.
 """
 
 import os
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -103,8 +102,8 @@ def test_the_kernels_reach_the_right_bytes_of_a_low_and_a_high_cache(monkeypatch
     def redirected(access):
         return lambda at, *rest: access(np.where(at >> np.uint64(63), at - shift, at), *rest)
 
-    accesses = SimpleNamespace(load=redirected(native.load), store=redirected(native.store))
-    monkeypatch.setattr(interpreter, "_interpreter", accesses)
+    for name in ("load", "store"):
+        monkeypatch.setattr(native, name, redirected(getattr(native, name)))
     high = views_of(memory_at(XPU))
     caches = [*views_of(low.memory), *high]
 
@@ -118,6 +117,7 @@ def test_the_kernels_reach_the_right_bytes_of_a_low_and_a_high_cache(monkeypatch
     clear_stale_decode_states(torch.tensor([False]), torch.tensor([1]), *caches, backend="cuda")
     assert_cleared([1, 3])
     assert zeroer.dirty_block_ids() == [0, 2]
+    assert (zeroer.checksum_blocks(range(BLOCKS)) != 0).tolist() == [True, False, True, False]
     zeroer.clear_all()
     assert_cleared(range(BLOCKS))
     views_of(behind_high.memory)[-1][2, 5] = torch.nan

@@ -97,7 +97,7 @@ def read_in_every_way(model, options):
 
 
 @pytest.mark.hooks
-@pytest.mark.parametrize("runner", RUNNERS[-1:])
+@pytest.mark.parametrize("runner", RUNNERS[:1])
 def test_a_hybrids_groups_through_resets_and_new_tensors(host, runner):
     skip_unless_served(HYBRID, runner)
     environment = selecting(runner) | {"KVSCRUB_ON_NAN": "off"}

@@ -53,6 +53,11 @@ class _SpreadsTaint:
         self._written[block] = self._read_cache([block])[0]
         self.counts[f"corrupted_{kind}"] += 1
 
+    def damage(self, block):
+        """A NaN on top of finite damage would hide that, which is a documented limit."""
+        if not (self._written[block] == _TAINT).any():
+            super().damage(block)
+
     def running_states(self):
         """A recurrent layer computes on in these blocks, so their bytes have no checksum."""
         return {i for row in self._rows.values() for blocks in row.states.values() for i in blocks}

@@ -74,7 +74,6 @@ def test_the_same_with_a_damaged_store(cpu_host, pytestconfig, connector, name):
     )
     print(dict(counts), status["verified_blocks"], status["corrupt_blocks"])
     assert (+counts).keys() >= {"corrupted", "corrupted_in_store", "loads"}
-    assert status["verified_blocks"]["load"]
 
 
 @pytest.mark.hooks

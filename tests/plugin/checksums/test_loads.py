@@ -230,7 +230,7 @@ SLOW, LONG = pytest.mark.slow, pytest.mark.long
 @pytest.mark.parametrize(
     ("store", "how", "model", "length", "options"),
     [
-        case("offloading", MIXED_UP),
+        case("offloading", MIXED_UP, LONG),
         case("offloading", FLIPPED, async_scheduling=True),
         case("offloading", UNWRITTEN, LONG),
         case("offloading", MIXED_UP, length=32),
@@ -247,12 +247,12 @@ SLOW, LONG = pytest.mark.slow, pytest.mark.long
         case("simple", MIXED_UP),
         case("simple", FLIPPED, LONG, async_scheduling=True),
         case("simple", UNWRITTEN, LONG, model="mamba2_hybrid"),
-        case("example", FLIPPED),
+        case("example", FLIPPED, SLOW),
         case("example", MIXED_UP, LONG, async_scheduling=True),
         case("example", UNWRITTEN, LONG),
         case("multi", MIXED_UP, LONG),
         case("third party", MIXED_UP, LONG),
-        case("third party", UNWRITTEN),
+        case("third party", UNWRITTEN, LONG),
         case("synchronous third party", MIXED_UP),
         case("synchronous third party", UNWRITTEN, LONG, async_scheduling=True),
     ],
@@ -425,6 +425,7 @@ def load_an_earlier_runs_files(model, options, folder, prompts):
         return sound, one.ask(prompts[0])
 
 
+@SLOW
 def test_an_earlier_runs_file_may_have_other_rounding_but_not_another_prompt(
     cpu_host, cold, tmp_path
 ):

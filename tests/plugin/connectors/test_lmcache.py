@@ -18,7 +18,7 @@ import kvscrub
 from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat import connectors
 from kvscrub.plugin.compat.connectors import transfers_of
-from kvscrub.plugin.worker import nan
+from kvscrub.plugin.worker import reads
 from tests.conftest import SMALL_ENGINE
 from tests.engines import nans, scenarios
 from tests.engines.cold import like
@@ -241,7 +241,7 @@ def load_a_nan(model, options, bad, sound):
     ):
         engine = Engine(driver)
         # So that the NaN is first seen in a load, as if the store had damaged it.
-        with mock.patch.object(nan, "attention_search", return_value=None), engine.expecting():
+        with mock.patch.object(reads, "_present_reader", return_value=None), engine.expecting():
             store_with_a_nan(engine, bad)
         ask(engine, sound)
         with engine.expecting(recovered=1):
@@ -268,15 +268,15 @@ def test_a_stored_nan_is_loaded_once_and_recomputed(host, server_connector, is_i
 def load_another_prompts_chunks(model, options, prompts):
     from lmcache.v1 import gpu_connector
 
-    copier, loaded = HostCopier(), []
+    copy, loaded = HostCopier.batched_to_gpu, []
 
-    def load_the_first_loads_chunks(chunks, *args, **kwargs):
+    def load_the_first_loads_chunks(copier, chunks, *args, **kwargs):
         loaded.append(chunks)
-        HostCopier.batched_to_gpu(copier, loaded[0], *args, **kwargs)
+        copy(copier, loaded[0], *args, **kwargs)
 
-    copier.batched_to_gpu = load_the_first_loads_chunks
     with (
-        mock.patch.object(gpu_connector, "CreateGPUConnector", return_value=copier),
+        mock.patch.object(HostCopier, "batched_to_gpu", load_the_first_loads_chunks),
+        mock.patch.object(gpu_connector, "CreateGPUConnector", return_value=HostCopier()),
         driving(model, options, watched=False) as driver,
     ):
         engine = Engine(driver)

@@ -1,4 +1,4 @@
-"""A `worker_extension_cls` for a server with offloading, whose one worker is in its engine core."""
+"""A `worker_extension_cls` for a server with an `OffloadingConnector`."""
 
 NAME = f"{__name__}.MixedPool"
 
@@ -6,14 +6,16 @@ NAME = f"{__name__}.MixedPool"
 class MixedPool:
     def mix_up_host_blocks(self):
         """Make the load after the next one read that one's host blocks, as a stale index would."""
-        from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-        prepare_load, sources = CPUOffloadingManager.prepare_load, []
+        worker, sources = get_kv_transfer_group().connector_worker, []
+        start_kv_transfers = worker.start_kv_transfers
 
-        def prepare_stale_load(*args, **kwargs):
-            sources.append(source := prepare_load(*args, **kwargs))
-            if len(sources) == 2:
-                source.block_ids[:] = sources[0].block_ids
-            return source
+        def start_with_a_stale_index(metadata):
+            for job in metadata.load_jobs.values():
+                sources.append(job.src_spec.block_ids.copy())
+                if len(sources) == 2:
+                    job.src_spec.block_ids = sources[0]
+            start_kv_transfers(metadata)
 
-        CPUOffloadingManager.prepare_load = prepare_stale_load
+        worker.start_kv_transfers = start_with_a_stale_index

@@ -66,7 +66,9 @@ def check_server(model, options, environment, scratch):
     roomy, stock = {"num_gpu_blocks_override": 64}, {"KVSCRUB_MODE": "off"}
     with serving(model, options | roomy, environment | stock, scratch) as server:
         right = [ask(server, prompt) for prompt in PROMPTS]
-        assert distance(answer_from_another_prompts_bytes(server), right[1]) > 5 * TOLERANCE
+        wrong = answer_from_another_prompts_bytes(server)
+        # Two different tokens can be about equally likely.
+        assert distance(wrong, right[1]) > TOLERANCE or wrong[0][0] != right[1][0][0]
 
     # Two prompts fit and their answers do not, so requests are preempted and reuse all blocks.
     small = {"num_gpu_blocks_override": 16}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain, repeat
 from os import fstat
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -100,6 +100,5 @@ def _tier_types(offloading: KVConnector) -> list[object]:
 
 
 def _settings_of(offloading: KVConnector) -> Callable[[str, object], object]:
-    setting: Callable[[str, object], object]
-    setting = require(offloading, "_kv_transfer_config.get_from_extra_config")
-    return setting
+    path = "_kv_transfer_config.get_from_extra_config"
+    return cast("Callable[[str, object], object]", require(offloading, path))

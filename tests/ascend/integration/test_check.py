@@ -40,6 +40,20 @@ def test_the_check_fills_exactly_the_blocks_that_it_names(start, device):
         assert is_nan.unique().tolist() == [not device.saturates]
 
 
+def test_the_check_writes_back_the_bytes_that_it_saved(start):
+    engine = start(dense(), {"MODE": "off"})
+    with torch.inference_mode():
+        for blocks in all_tensors(engine):
+            blocks.random_(1, 0x7C)
+    before = [blocks[2].clone() for blocks in all_tensors(engine)]
+    engine.llm.collective_rpc(worker_cache.save_blocks, args=([[2]],))
+    engine.llm.collective_rpc(worker_cache.fill_blocks, args=(0, NUM_BLOCKS, False))
+    engine.llm.collective_rpc(worker_cache.write_saved_blocks, args=([[2]],))
+    for blocks, saved in zip(all_tensors(engine), before, strict=True):
+        assert torch.equal(blocks[2], saved)
+        assert not (blocks[:2].any() or blocks[3:].any())
+
+
 def test_the_check_puts_back_the_embedding_that_it_changed(start, device):
     engine = start(dense(), {"MODE": "off"})
     table = engine.runner.get_model().model.embed_tokens.weight.data.fill_(1)

@@ -105,7 +105,7 @@ def test_every_feature_that_is_on_by_default(cpu_host):
 @pytest.mark.parametrize(
     ("settings", "verdicts"),
     [
-        ({"KVSCRUB_ON_NAN": "off"}, ["right", "error"]),
+        ({"KVSCRUB_ON_NAN": "off", "KVSCRUB_VERIFY": ""}, ["right", "error"]),
         ({"KVSCRUB_ON_NAN": "off", "KVSCRUB_VERIFY": "off"}, ["wrong", "wrong"]),
     ],
 )
@@ -169,7 +169,8 @@ def test_a_row_that_would_prove_nothing_says_why(cpu_host):
     options = cpu_host.engine_defaults | {"enable_prefix_caching": False}
     arguments = cpu_host.model("dense"), options, ignore_the_embedding
     features = ["forget", "recovery", "failed_request", *FOREIGN_ROWS]
-    findings = cpu_host.run(short_experiment, *arguments, features, environment=nans.RECOVER)
+    settings = nans.RECOVER | {"KVSCRUB_VERIFY": "on"}
+    findings = cpu_host.run(short_experiment, *arguments, features, environment=settings)
     assert findings["nan_request"] is findings["nan_in_prefix"] is None
     assert findings["crash_under_nan"] is None
     assert findings["late_write"] == "error"

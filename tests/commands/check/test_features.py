@@ -24,6 +24,8 @@ from tests.engines.releases import needs_0_36
 from tests.plugin.tenants.test_forget import without_compiled_experts
 
 ROOMY = ENGINE_DEFAULTS | {"num_gpu_blocks_override": 40}
+MAY_CORRUPT = {"KVSCRUB_VERIFY": "on"}
+"""For the faults that leave a zeroed block in the prefix cache, which a checksum then shows."""
 
 
 class Bench:
@@ -136,7 +138,9 @@ def test_forget_reset_and_audit(cpu_host):
         ("audit", "failed", "free blocks with data", partial(audit_without, "free_with_data")),
         ("audit", "failed", "cached blocks with NaN", partial(audit_without, "non_finite")),
     ]
-    cpu_host.run(run_on_bench, cpu_host.model("dense"), ROOMY, expectations)
+    cpu_host.run(
+        run_on_bench, cpu_host.model("dense"), ROOMY, expectations, environment=MAY_CORRUPT
+    )
 
 
 def wait_for_no_longer(bench, patches):
@@ -151,7 +155,7 @@ def test_retention(cpu_host):
         ("retention", "not measured", "KVSCRUB_RETENTION=2s", wait_for_no_longer),
     ]
     arguments = cpu_host.model("dense"), ROOMY, expectations
-    cpu_host.run(run_on_bench, *arguments, environment={"KVSCRUB_RETENTION": "500ms"})
+    cpu_host.run(run_on_bench, *arguments, environment=MAY_CORRUPT | {"KVSCRUB_RETENTION": "500ms"})
 
 
 def spread_nan_over_the_batch(bench, patches):

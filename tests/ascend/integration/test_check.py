@@ -51,7 +51,7 @@ def test_the_check_writes_back_the_bytes_that_it_saved(start):
     engine.llm.collective_rpc(worker_cache.write_saved_blocks, args=([[2]],))
     for blocks, saved in zip(all_tensors(engine), before, strict=True):
         assert torch.equal(blocks[2], saved)
-        assert not (blocks[:2].any() or blocks[3:].any())
+        assert (blocks[:2].any(), blocks[3:].any()) == (False, False)
 
 
 def test_the_check_puts_back_the_embedding_that_it_changed(start, device):

@@ -48,8 +48,9 @@ def running_as(llm: Any, variant: str) -> Iterator[None]:
     model = runner.model
     originals = [
         (SCRUBBER.get(core), "recovery", None),
-        # With checksums off, all that it does is to search a prefill's blocks for NaN.
+        # With checksums off, all that these two do is to search a prefill's blocks for NaN.
         (SCRUBBER.get(core), "checker", None),
+        (SCRUBBER.get(core), "verifier", None),
         (runner, "sample_tokens", MethodType(type(runner).sample_tokens, runner)),
         (model, "compute_logits", MethodType(type(model).compute_logits, model)),
     ]

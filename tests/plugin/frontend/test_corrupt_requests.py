@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 
 import pytest
 
@@ -112,3 +113,19 @@ def test_a_stop_string_in_an_async_llm_and_an_error_in_a_route(cpu_host):
     arguments = cpu_host.model("dense"), cpu_host.engine_defaults
     endings = cpu_host.run(end_in_an_async_llm, *arguments, environment=ONLY_AT_ENDS | FORKED)
     assert endings == ([FAILED] * 2, [STOPPED] * 2, CORRUPTION_ERROR)
+
+
+def stop_after_the_engine_has_failed_the_request(model, options):
+    with scenarios.engine(nans.with_bad_token(model), options | OPTIONS) as llm:
+        llm.collective_rpc("damage_cache_in_step", args=(3,))
+        llm.enqueue([FILLS_A_BLOCK], until_stop())
+        while not kvscrub.status(llm)[0]["corrupt_blocks"]["finish"]:
+            time.sleep(0.05)
+        return endings_in(llm.wait_for_completion(use_tqdm=False))
+
+
+@pytest.mark.slow
+def test_a_stop_string_that_the_front_end_finds_late(cpu_host):
+    arguments = cpu_host.model("dense"), cpu_host.engine_defaults
+    run = stop_after_the_engine_has_failed_the_request
+    assert cpu_host.run(run, *arguments, environment=ONLY_AT_ENDS | FORKED) == [FAILED]

@@ -3,6 +3,7 @@
 Every other test shows that too, because a `Host` fails a call that logs one.
 """
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -172,3 +173,60 @@ def test_streamed_input(cpu_host, is_damaged):
     arguments = cpu_host.model("dense"), options, is_damaged
     endings = cpu_host.run(stream_input, *arguments, environment=environment)
     assert endings == ["stop", "length", "error" if is_damaged else "length"]
+
+
+def save_whisper(parent):
+    """A second of sound fills 50 positions of the cross-attention cache."""
+    folder = Path(parent, "whisper")
+    special = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|notimestamps|>"]
+    vocabulary = {text: token for token, text in enumerate([*special, *map(str, range(1020))])}
+    tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=[], pad_token=special[0])
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=1)
+    transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+    transformers.WhisperConfig(
+        **{
+            f"{part}_{name}": size
+            for part in ("encoder", "decoder")
+            for name, size in sizes.items()
+        },
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
+        architectures=["WhisperForConditionalGeneration"],
+        vocab_size=1024,
+        d_model=64,
+        max_source_positions=50,
+        decoder_start_token_id=1,
+        begin_suppress_tokens=None,
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def transcribe_twice(model, options):
+    """The second request's cross-attention blocks are damaged while it decodes."""
+    with driving(model, options, watched=False) as driver:
+        engine, endings = CheckedEngine(driver), []
+        sound = {"audio": (torch.arange(16_000).sin().numpy(), 16_000)}
+        prompt = {
+            "encoder_prompt": {"prompt": "", "multi_modal_data": sound},
+            "decoder_prompt": {"prompt_token_ids": [1, *range(10, 23)]},
+        }
+        layer = driver.layer_named("encoder_attn")
+        for name in ("sound", "damaged"):
+            driver.llm.llm_engine.add_request(name, prompt, scenarios.greedy(5))
+            driver.step_until(partial(driver.tokens, name))
+            if name == "damaged":
+                engine.flip_bit(driver.blocks_of(name, layer)[-1], layer)
+            engine.finish()
+            endings.append(engine.ending(name)[0])
+        return endings, driver.status
+
+
+@needs_0_35
+@pytest.mark.slow
+def test_cross_attention(cpu_host):
+    changes = {"skip_tokenizer_init": False, "load_format": "dummy", "enable_prefix_caching": False}
+    arguments = save_whisper(cpu_host.models), options_for(cpu_host, "dense", **changes)
+    environment = NO_BACKGROUND | {"KVSCRUB_VERIFY": ""}
+    endings, status = cpu_host.run(transcribe_twice, *arguments, environment=environment)
+    assert (endings, sum(status["corrupt_blocks"].values())) == (["length", "error"], 1)
+    assert status["details"]["checksums"].endswith("they cover 2 of 2 layers")

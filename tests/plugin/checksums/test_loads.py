@@ -23,7 +23,7 @@ from tests.engines.offloading import (
     use_primary_tier,
     with_files,
 )
-from tests.engines.releases import ALIGNED_STATE, needs_0_36
+from tests.engines.releases import ALIGNED_STATE, RELEASE, needs_0_36
 
 EXAMPLE, UNKNOWN = "ExampleConnector", "LoadsInStep"
 MIXED_UP, FLIPPED, UNWRITTEN = "mixed up", "flipped", "unwritten"
@@ -225,6 +225,9 @@ def case(store, how, *marks, model="dense", length=LENGTH, **options):
 
 
 SLOW, LONG = pytest.mark.slow, pytest.mark.long
+NEEDS_0_26 = pytest.mark.skipif(
+    RELEASE < (0, 26), reason="a test cannot make this release's offloading pass over host memory"
+)
 
 
 @pytest.mark.parametrize(
@@ -241,9 +244,9 @@ SLOW, LONG = pytest.mark.slow, pytest.mark.long
         case("synchronous offloading", MIXED_UP, needs_0_36, LONG, async_scheduling=True),
         case("synchronous offloading", FLIPPED, needs_0_36, LONG, length=32),
         case("synchronous offloading", MIXED_UP, needs_0_36, LONG, model="mamba2_hybrid"),
-        case("files", FLIPPED),
-        case("files", MIXED_UP, LONG),
-        case("files", UNWRITTEN, LONG),
+        case("files", FLIPPED, NEEDS_0_26),
+        case("files", MIXED_UP, NEEDS_0_26, LONG),
+        case("files", UNWRITTEN, NEEDS_0_26, LONG),
         case("simple", MIXED_UP),
         case("simple", FLIPPED, LONG, async_scheduling=True),
         case("simple", UNWRITTEN, LONG, model="mamba2_hybrid"),
@@ -367,6 +370,7 @@ def compute_twice_then_load(model, options, folder, prompt):
         return one.ask(prompt)
 
 
+@NEEDS_0_26
 def test_a_hash_that_is_computed_again_with_other_rounding_is_no_alarm(cpu_host, cold, tmp_path):
     prompts = prompts_of(LENGTH)
     options = options_for(cpu_host, "dense", kv_transfer_config=offloading(tmp_path))
@@ -382,6 +386,7 @@ def load_over_a_hit_with_other_rounding(model, options, folder, prompt):
         return [one.ask(prompt, keeps_hits=True) for _ in range(2)]
 
 
+@SLOW
 def test_a_load_that_writes_over_a_local_hit_is_no_alarm(cpu_host, cold, tmp_path):
     prompts = prompts_of(LENGTH)
     options = options_for(cpu_host, "dense", kv_transfer_config=STORES["example"].config(tmp_path))
@@ -426,6 +431,7 @@ def load_an_earlier_runs_files(model, options, folder, prompts):
 
 
 @SLOW
+@NEEDS_0_26
 def test_an_earlier_runs_file_may_have_other_rounding_but_not_another_prompt(
     cpu_host, cold, tmp_path
 ):

@@ -102,7 +102,7 @@ class StoredChecksums:
         """Return the seconds since each key's oldest copy was added, or -inf if it has none."""
         copies, firsts = self._copies_of(keys), np.full(len(keys), np.inf)
         np.minimum.at(firsts, copies.indices, self._seconds[copies.rows])
-        return np.subtract(monotonic() - self._start, firsts, out=firsts)
+        return np.asarray(monotonic() - self._start - firsts)
 
     def clear(self) -> None:
         self._oldest = self._next

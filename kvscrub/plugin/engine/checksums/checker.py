@@ -265,6 +265,10 @@ class Checker:
         table, spans = self.table, check.span_of.values()
         ids, checksums = np.fromiter(check.span_of, np.int64, len(spans)), _checksums_in(readings)
         is_final = np.fromiter([span.is_final for span in spans], np.bool_, len(spans))
+        non_finite = np.stack([one.non_finite for one in readings], axis=1)
+        if check.overtaken:
+            is_overtaken = np.isin(ids, list(check.overtaken))
+            is_final[is_overtaken] = non_finite[is_overtaken] = False
         has_checksum, differs = table.compare(ids, checksums)
         differs &= is_final[:, None]
         was_corrupt = table.are_corrupt(ids)
@@ -280,10 +284,9 @@ class Checker:
                 differs[rows[block_id], index], is_new[rows[block_id]] = True, False
         is_new &= is_final
         table.record(ids[is_new], checksums[is_new])
-        if self.loads.stored:
+        if self.loads.remembers:
             self.loads.remember(check, _rows_of(ids, is_new), checksums)
 
-        non_finite = np.stack([one.non_finite for one in readings], axis=1)
         if not (non_finite.any() or differs.any() or was_corrupt.any()):
             return []
         # A connector can load a part of a block that was not cleared.

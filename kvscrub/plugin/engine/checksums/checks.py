@@ -91,6 +91,8 @@ class Check:
         """In the step's order, in which a request can hit what an earlier one writes."""
         self.loads: dict[int, Load] = {}
         """The loaded blocks that are read for the first time."""
+        self.overtaken: set[int] = set()
+        """The blocks that a later load may write before they are read, because it does not wait."""
         self.callbacks: list[Callable[[], None]] = []
         """These are called once what the check found has been repaired."""
 

@@ -102,7 +102,7 @@ class LoadJudge:
             self.stored.add(keys_of(hashes.values(), group), checksums[[rows[i] for i in hashes]])
 
     def note_unverified(self, load: Load) -> None:
-        self.num_unverified += not load.is_unverified
+        self.num_unverified += not (load.is_unverified or load.is_checked_by_vllm)
         load.is_unverified = True
 
     def _compare(

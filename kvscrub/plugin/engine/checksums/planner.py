@@ -184,6 +184,8 @@ class Planner:
             first = (load.end - 1) // size if kind is CacheKind.RECURRENT else load.start // size
             if self._verifies:
                 self.unread_loads |= dict.fromkeys(tables[number][first:stop], load)
+            for check in () if load.is_ordered else self._checks.pending:
+                check.overtaken.update(tables[number][0 if load.writes_over_hit else first :])
             if load.writes_over_hit and kind is not CacheKind.RECURRENT:
                 hit = tables[number][: load.start // size]
                 overwritten += hit
@@ -307,7 +309,10 @@ class Planner:
                 Span(when, number, table[num_hit:num_final], hash_at=partial(hash_at, num_hit))
             )
             if number in self._searched_groups:
-                stop = final_tokens // size if self._skips_some_clears else len(table)
+                # A step that is being scheduled has yet to clear the blocks that it has added.
+                stop = len(table) if is_after_step else -(-request.num_computed_tokens // size)
+                if self._skips_some_clears:
+                    stop = final_tokens // size
                 self._add(Span(when, number, table[num_final:stop], is_final=False))
         run.final_tokens = final_tokens
 
@@ -396,5 +401,6 @@ class Planner:
     def _hash_at(
         self, hashes: Sequence[bytes], block_size: int, first: int, index: int
     ) -> bytes | None:
-        position = (first + index + 1) * block_size // self._pool.hash_block_size - 1
-        return hashes[position] if position < len(hashes) else None
+        # Without prefix caching, a hybrid's hashes can each cover several blocks.
+        count, rest = divmod((first + index + 1) * block_size, self._pool.hash_block_size)
+        return hashes[count - 1] if count <= len(hashes) and not rest else None

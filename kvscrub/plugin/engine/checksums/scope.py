@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from kvscrub.plugin.compat.cache_rewriters import reasons_bytes_may_change
 from kvscrub.plugin.compat.engine import can_queue_calls
 from kvscrub.plugin.compat.protocols import EngineCore
+from kvscrub.plugin.engine.checksums.loads import describe_loads
 from kvscrub.plugin.engine.support import cannot_work
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.messages import worker_calls
@@ -69,6 +70,8 @@ def settle_scope(
     if verify is not Verify.OFF:
         layers = " and ".join(dict.fromkeys(worker.description for worker in workers))
         description = f"{description}; they cover {layers}"
+    if verify is Verify.ON:
+        description = "; ".join([description, *describe_loads(plan)])
     searches_steps = handles_nans and not faults and (is_quick or verify is Verify.ON)
     scope = Scope(
         verify,

@@ -37,6 +37,7 @@ class Load:
     is_ordered: bool
     """Whether it writes nothing before the workers have begun its step."""
     writes_over_hit: bool
+    is_checked_by_vllm: bool
     is_admitted: bool = False
     """Whether a step has computed for the request since."""
     is_refused: bool = False

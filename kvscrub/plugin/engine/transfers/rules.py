@@ -12,7 +12,11 @@ from math import inf
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.step_ids import StepIds
-from kvscrub.plugin.compat.connector_internals import is_offloading_before_0_35, limit_offloading
+from kvscrub.plugin.compat.connector_internals import (
+    is_load_checked_by_vllm,
+    is_offloading_before_0_35,
+    limit_offloading,
+)
 from kvscrub.plugin.compat.protocols import (
     KVCacheBlock,
     KVCacheBlocks,
@@ -37,7 +41,7 @@ class TransferRules:
     """With no connector the plan is empty, so nothing is flushed, skipped or refused."""
 
     def __init__(self, scheduler: Scheduler, plan: ConnectorPlan, ledger: Ledger) -> None:
-        self.plan = plan
+        self.plan, self._scheduler = plan, scheduler
         self._manager, self._ledger = scheduler.kv_cache_manager, ledger
         self._stores = StoreFlusher(scheduler, plan)
         self._unordered_loads = UnorderedLoads(self._manager)
@@ -228,6 +232,7 @@ class TransferRules:
             is_async=_OFFER.get_or(request, (0, True))[1],
             is_ordered=member not in self.plan.with_unordered_loads,
             writes_over_hit=member in self.plan.with_loads_over_hits,
+            is_checked_by_vllm=is_load_checked_by_vllm(self._scheduler, request.request_id),
         )
         self.started_loads.append(load)
         # Several members can each load a range. The request's record spans them all.

@@ -70,7 +70,7 @@ class _SpreadsTaint:
         self._tainted.discard(name)
 
     def _run(self, name, step, new_ids):
-        if (self._written[list(self._blocks_read_by(name))] == _TAINT).any():
+        if self._reads_byte(name, _TAINT):
             self._tainted.add(name)
             self.ever_tainted.add(name.rpartition("-")[0])
         self._is_tainted = name in self._tainted

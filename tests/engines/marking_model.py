@@ -60,11 +60,11 @@ class MarkingModel:
         worker.take_draft_token_ids = self._propose
 
     def dirty_blocks(self):
-        return set(self._read_cache().any(1).nonzero().flatten().tolist()) - {0}
+        return set(rows_with_any(self._read_cache().numpy())) - {0}
 
     def check_live_blocks(self, read=frozenset()):
         """Each block that is held, cached or read by the step is as its owner left it."""
-        changed = (self._read_cache() != self._written).any(1).nonzero().flatten().tolist()
+        changed = rows_with_any(self._read_cache().numpy() != self._written.numpy())
         live = (self._driver.held | self._driver.cached) - self._new_ids | read
         if damaged := live.intersection(changed):
             raise LiveByteError(f"blocks {sorted(damaged)} lost what was written to them")
@@ -129,7 +129,7 @@ class MarkingModel:
         row, count = self._rows[name], step.num_scheduled_tokens[name]
         # Only now, since a request can hit a prefix that an earlier one writes in the same step.
         if empty := [
-            block for block in self._blocks_read_by(name) if not self._written[block].any()
+            block for block in self._blocks_read_by(name) if not self._written.numpy()[block].any()
         ]:
             raise LiveByteError(f"a request reads blocks {empty}, which were handed out anew")
         self._check_and_note_positions(row, count)
@@ -155,6 +155,9 @@ class MarkingModel:
         self.counts.update(chunks=is_chunk, accepted=accepted, rejected=drafted - accepted)
         # Few tokens, so that answers can be prefixes of later prompts, and stop at any time.
         return [] if is_chunk else self._random.choices(range(10, 30), k=1 + accepted)
+
+    def _reads_byte(self, name, byte):
+        return (self._written.numpy()[list(self._blocks_read_by(name))] == byte).any()
 
     def _next_mark(self):
         return next(self._marks)
@@ -221,6 +224,11 @@ class _Group:
 
     def _covering(self, table, start, stop):
         return table[start // self.size : (stop - 1) // self.size + 1]
+
+
+def rows_with_any(array):
+    """NumPy is many times quicker at this than torch."""
+    return array.max(1).nonzero()[0].tolist()
 
 
 def without_requests(step, *also_kept):

@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 
+from tests.engines.marking_model import rows_with_any
 from tests.engines.nans import BAD_TOKEN
 
 WRONG_TOKEN = 31
@@ -38,7 +39,7 @@ class _SpreadsNans:
         self._written[block] = self._read_cache([block])[0]
 
     def blocks_with_nan(self):
-        return set((self._read_cache() == _NAN_BYTE).any(1).nonzero().flatten().tolist())
+        return set(rows_with_any(self._read_cache().numpy() == _NAN_BYTE))
 
     def _admit(self, name, tables, computed):
         super()._admit(name, tables, computed)
@@ -47,7 +48,7 @@ class _SpreadsNans:
     def _run(self, name, step, new_ids):
         end = self._rows[name].computed + step.num_scheduled_tokens[name]
         prompt = self._driver.scheduler.requests[name].prompt_token_ids
-        reads_nan = BAD_TOKEN in prompt[:end] or self._blocks_read_by(name) & self.blocks_with_nan()
+        reads_nan = BAD_TOKEN in prompt[:end] or self._reads_byte(name, _NAN_BYTE)
         self._reads_nan = reads_nan
         tokens = super()._run(name, step, new_ids)
         if reads_nan or self._random.random() < 0.005:

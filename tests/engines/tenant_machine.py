@@ -3,14 +3,13 @@
 import itertools
 
 import pytest
-import torch
 
 import kvscrub
 from kvscrub.plugin.engine import ledger, retention
 from kvscrub.plugin.engine.forget import _Call
 from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.messages.forget import tenant_of
-from tests.engines.marking_model import MARKS, LiveByteError, StaleByteError
+from tests.engines.marking_model import MARKS, LiveByteError, StaleByteError, rows_with_any
 
 SALTS = [None, "first tenant", "second tenant", "third tenant"]
 # The clock moves 2 s at a time, so a block is either too young to expire, or a second too old.
@@ -47,7 +46,7 @@ class _MarksByTenant:
         others = {
             b for one in SALTS if one != salt for b in _blocks_with_marks(self._snapshot, one)
         }
-        changed = (self._read_cache() != self._snapshot).any(1).nonzero().flatten().tolist()
+        changed = rows_with_any(self._read_cache().numpy() != self._snapshot.numpy())
         if not is_freeing and (damaged := others.intersection(changed) - {0}):
             raise LiveByteError(f"a forget changed blocks {sorted(damaged)} of other tenants")
         if evicted := others & self._only_cached - self._driver.cached:
@@ -64,10 +63,10 @@ class _MarksByTenant:
 
 
 def _blocks_with_marks(cache, salt):
-    is_marked = (
-        (cache != 0) & (cache <= MARKS[-1]) & ((cache - 1) % len(SALTS) == SALTS.index(salt))
-    )
-    return set(torch.nonzero(is_marked.any(1)).flatten().tolist())
+    marks = cache.numpy()
+    # There are four tenants, and a mask is quicker than a remainder.
+    is_marked = (marks - 1 < MARKS[-1]) & ((marks - 1) & 3 == SALTS.index(salt))
+    return set(rows_with_any(is_marked))
 
 
 class _Forgets:

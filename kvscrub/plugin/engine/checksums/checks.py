@@ -164,15 +164,18 @@ class Checks:
 
     def _start(self, check: Check) -> None:
         # A block is read once, however many requests share it.
-        by_group: dict[int, dict[int, Span]] = {}
+        span_of: dict[int, Span] = {}
         for span in sorted(check.spans, key=lambda one: (one.is_final, _PRECEDENCE[one.when])):
-            by_group.setdefault(span.group, {}).update(dict.fromkeys(span.block_ids, span))
-        blocks = {}
-        for group, span_of in by_group.items():
-            span_of.pop(NULL_BLOCK, None)
-            if span_of:
-                blocks[group] = np.fromiter(span_of, np.int32, len(span_of))
-                check.span_of |= span_of
+            span_of.update(dict.fromkeys(span.block_ids, span))
+        span_of.pop(NULL_BLOCK, None)
+        blocks, groups = {}, {span.group for span in check.spans}
+        for group in groups:
+            its = span_of
+            if len(groups) > 1:
+                its = {block_id: span for block_id, span in span_of.items() if span.group == group}
+            if its:
+                blocks[group] = np.fromiter(its, np.int32, len(its))
+                check.span_of |= its
         if blocks:
             executor = self._engine.model_executor
             check.answers = start_call(executor, worker_calls.read_blocks, blocks, self.can_queue)

@@ -255,17 +255,29 @@ def damage_in_a_long_decode(engine):
     engine.expect_same([name], clean)
 
 
+def hidden_damage_in_a_long_decode(engine):
+    """The splits keep this NaN from the logits, so tokens are sampled from it."""
+    name = engine.add(scenarios.random_prompt(1, 400), 7)
+    engine.driver.step_until(lambda: len(engine.driver.tokens(name)) > 1)
+    nans.damage_in(
+        engine.driver, engine.attention, engine.driver.blocks_of(name, engine.attention)[:1]
+    )
+    with engine.expecting():
+        engine.finish()
+    expect(engine.ending(name)[0], "error", name)
+
+
 @needs_0_35
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["wide_dense", "wide_mla"])
 @pytest.mark.parametrize(
-    ("case", "attention"),
+    ("to_run", "attention"),
     [
-        (damaged_long_prefix, {}),
-        (damage_in_a_long_decode, {"flash_attn_max_num_splits_for_cuda_graph": 1}),
+        ([damaged_long_prefix, hidden_damage_in_a_long_decode], {}),
+        ([damage_in_a_long_decode], {"flash_attn_max_num_splits_for_cuda_graph": 1}),
     ],
 )
-def test_vllms_default_attention(gpu_host, name, case, attention):
+def test_vllms_default_attention(gpu_host, name, to_run, attention):
     options = options_for(gpu_host, name, **FULL_GRAPHS, attention_config=attention) | {
         "attention_backend": None,
         "dtype": "float16",
@@ -273,4 +285,4 @@ def test_vllms_default_attention(gpu_host, name, case, attention):
         "max_model_len": 512,
         "max_num_batched_tokens": 512,
     }
-    gpu_host.run(run_cases, gpu_host.model(name), options, [case], environment=RECOVER)
+    gpu_host.run(run_cases, gpu_host.model(name), options, to_run, environment=RECOVER)

@@ -267,7 +267,7 @@ class Scrubber:
         self.ledger.note_allocated(blocks, owner)
         self.transfers.note_allocated(blocks)
         if self.checker:
-            self.checker.note_allocated(blocks)
+            self.checker.planner.note_allocated(blocks)
         return blocks
 
     def allocate_new_computed_blocks(

@@ -10,7 +10,6 @@ from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.outputs import OutputsByClient
 from kvscrub.plugin.compat.protocols import EngineCore
 from kvscrub.plugin.engine.checksums.checker import Checker
-from kvscrub.plugin.engine.checksums.checks import Span
 from kvscrub.plugin.engine.checksums.scope import Verify
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.recovery.corruption import Repair
@@ -95,8 +94,7 @@ class Verifier:
         num_verified, by_rank = checker.compare_now(selected)
         if by_rank:
             for block_id in np.unique(np.concatenate(list(by_rank.values()))).tolist():
-                span = Span("scrub", checker.table.groups[block_id], [block_id])
-                checker.checks.current().spans.append(span)
+                checker.checks.current().add("scrub", checker.table.groups[block_id], [block_id])
             self._conclude_if_no_step_is_in_flight()
         return num_verified, by_rank
 

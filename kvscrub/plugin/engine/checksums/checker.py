@@ -12,7 +12,7 @@ import numpy as np
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.plugin.compat.engine import has_workers_in_process
 from kvscrub.plugin.compat.outputs import OutputsByClient, finished_normally
-from kvscrub.plugin.compat.protocols import EngineCore, KVCacheBlock, Request
+from kvscrub.plugin.compat.protocols import EngineCore, Request
 from kvscrub.plugin.engine.checksums.background import Background
 from kvscrub.plugin.engine.checksums.checks import Check, Checks, Run
 from kvscrub.plugin.engine.checksums.finishes import Finishes
@@ -68,8 +68,9 @@ class Checker:
         self._pool = ledger.pool
         self.table = ChecksumTable(ledger.pool.num_gpu_blocks, len(workers))
         self.checks = Checks(engine, steps, self.table)
-        self.planner = Planner(engine.scheduler, scope, self.table, self.checks)
         self.loads, self.finishes = LoadJudge(plan, workers), Finishes()
+        needs_hashes = self.loads.remembers
+        self.planner = Planner(engine.scheduler, scope, self.table, self.checks, needs_hashes)
         self.background: Background | None = None
         if scope.scrub_seconds != inf:
             groups = [its for one in workers for its in one.groups.values()]
@@ -135,10 +136,6 @@ class Checker:
 
     # What happens to requests and blocks.
 
-    def note_allocated(self, blocks: list[KVCacheBlock]) -> None:
-        self.table.note_allocated(blocks)
-        self.planner.note_allocated(blocks)
-
     def note_release(self, request: Request) -> None:
         run = self.planner.runs.get(request.request_id)
         self.planner.note_release(request, run is not None and self._has_just_checked(run))
@@ -156,7 +153,7 @@ class Checker:
         """The workers have slept, so the blocks no longer hold what the requests computed from."""
         self.planner.forget_all()
         if check := self.checks.open:
-            check.spans.clear()
+            check.drop_reads()
 
     def forget_all(self) -> None:
         """For benchmarks: an idle engine has run, or will run, steps that kvscrub does not see."""

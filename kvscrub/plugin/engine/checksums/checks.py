@@ -101,6 +101,18 @@ class Check:
         self.answers: Future[list[Readings | None]] | None = None
         self.readings: list[Readings | None] | None = None
         """Once they have come: each worker's answer, or nothing if the check has no block."""
+        self._shared_spans: dict[tuple[When, int, bool], Span] = {}
+
+    def add(self, when: When, group: int, block_ids: list[int], is_final: bool = True) -> None:
+        """Blocks whose hashes are not needed share a span, because a step can have thousands."""
+        if not (span := self._shared_spans.get(key := (when, group, is_final))):
+            span = self._shared_spans[key] = Span(when, group, [], is_final)
+            self.spans.append(span)
+        span.block_ids.extend(block_ids)
+
+    def drop_reads(self) -> None:
+        self.spans.clear()
+        self._shared_spans.clear()
 
 
 class Checks:
@@ -180,4 +192,4 @@ class Checks:
             executor = self._engine.model_executor
             check.answers = start_call(executor, worker_calls.read_blocks, blocks, self.can_queue)
         else:
-            check.spans.clear()
+            check.drop_reads()

@@ -8,7 +8,7 @@ This runs in every step. A request that is decoding costs it two comparisons, ex
 that fills a block.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -40,15 +40,20 @@ class _Group(NamedTuple):
 
 class Planner:
     def __init__(
-        self, scheduler: Scheduler, scope: Scope, table: ChecksumTable, checks: Checks
+        self,
+        scheduler: Scheduler,
+        scope: Scope,
+        table: ChecksumTable,
+        checks: Checks,
+        needs_hashes: bool,
     ) -> None:
+        """`needs_hashes` says that checksums are also kept by prefix hash, for a KV connector."""
+        self._needs_hashes = needs_hashes
         self._scheduler, self._manager = scheduler, scheduler.kv_cache_manager
         self._pool, self._table, self._checks = self._manager.block_pool, table, checks
         self._verifies = scope.verify is Verify.ON
-        self._searched_groups, self._skips_some_clears = (
-            scope.searched_groups,
-            scope.skips_some_clears,
-        )
+        self._searched_groups = scope.searched_groups
+        self._skips_some_clears = scope.skips_some_clears
         self._speculates = scheduler.num_spec_tokens > 0
         sizes_and_kinds = zip(block_sizes(self._manager), cache_kinds(self._manager), strict=True)
         self._groups = [
@@ -61,6 +66,12 @@ class Planner:
             for kind in CacheKind
         }
         self._recurrent, self._windowed = by_kind[CacheKind.RECURRENT], by_kind[CacheKind.WINDOW]
+        self._growing = [
+            (one.number, one.block_size)
+            for one in self._groups
+            if one.has_checksums and one.kind in (CacheKind.FULL_ATTENTION, CacheKind.WINDOW)
+        ]
+        """The groups whose blocks become final one by one, as a request's tokens fill them."""
         self.watches_frees = bool(self._recurrent or self._windowed)
         """Whether a request can give up a final block before it ends."""
 
@@ -109,24 +120,28 @@ class Planner:
     # What happens to requests and blocks.
 
     def note_allocated(self, blocks: list[KVCacheBlock]) -> None:
-        if self.unread_loads:
-            for block in blocks:
-                self.unread_loads.pop(block.block_id, None)
+        table, unread_loads = self._table, self.unread_loads
+        for block in blocks:
+            block_id = block.block_id
+            table.reallocated.append(block_id)
+            table.groups[block_id], table.state_hashes[block_id] = NOT_FINAL, None
+            if unread_loads:
+                unread_loads.pop(block_id, None)
 
     def note_freed(self, blocks: list[KVCacheBlock], passed_by: Request | None) -> None:
         """`passed_by` is the request whose window or recurrent layer has moved past the blocks."""
-        table, spans = self._table, list[Span]()
+        table, final = self._table, list[tuple[int, int]]()
         for block in blocks:
             group = table.groups[block.block_id]
             if group in self._windowed or self._is_marked_state(block):
-                spans.append(Span("finish", group, [block.block_id]))
+                final.append((group, block.block_id))
             elif block.block_hash and split_block_hash(block.block_hash)[1] in self._recurrent:
                 self.saved_states.append(block)
         run = self.runs.get(passed_by.request_id) if passed_by else None
-        if spans and run and self._verifies:
-            for span in spans:
-                self._add(span)
-            self._checks.current().readers.append(Reader(run, (), [s.block_ids[0] for s in spans]))
+        if final and run and self._verifies:
+            for group, block_id in final:
+                self._add("finish", group, [block_id])
+            self._checks.current().readers.append(Reader(run, (), [i for _, i in final]))
 
     def note_release(self, request: Request, has_just_been_checked: bool) -> None:
         """The request has finished or is preempted, and is about to give up all its blocks."""
@@ -139,13 +154,16 @@ class Planner:
             self.plan_full_read(run)
             return
         if not run.is_repaired:
-            self._read_new_blocks(run, self._manager.get_blocks(request.request_id).blocks)
+            self._read_new_blocks(run)
         del self.runs[request.request_id]
 
-    def plan_full_read(self, run: Run) -> None:
-        """Read all of a request's blocks after the steps in flight, for its finish."""
+    def plan_full_read(self, run: Run, is_after_step: bool = False) -> None:
+        """Read all of a request's blocks after the steps in flight, for its finish.
+
+        `is_after_step` says that the step which was scheduled last is known to be among those.
+        """
         tables = self._manager.get_block_ids(run.request.request_id)
-        self._read_tables(run, tables, 0, "finish", is_after_step=False)
+        self._read_tables(run, tables, 0, "finish", is_after_step)
         check = self._checks.current()
         check.readers.append(Reader(run, tables))
         run.last_full_check = check.number
@@ -190,7 +208,7 @@ class Planner:
                 hit = tables[number][: load.start // size]
                 overwritten += hit
                 if self._verifies and load.is_ordered:
-                    self._add(Span("hit", number, self._marked(hit)))
+                    self._add("hit", number, self._marked(hit))
         self.unread_loads.pop(NULL_BLOCK, None)
         if overwritten and load.is_async:
             self._being_overwritten[name] = set(overwritten)
@@ -205,14 +223,17 @@ class Planner:
         goes back for streamed input, and a recurrent layer can continue in the loaded state.
         """
         run, start = self.runs[admission.request.request_id], admission.hit_tokens
-        tables, read, rewritten = self._manager.get_block_ids(run.request.request_id), [], []
+        tables, read, rewritten = admission.block_ids, [], []
         for group in self._groups:
             number, size, table = group.number, group.block_size, tables[group.number]
+            # Most requests begin in a block that is new, and then so are all their later ones.
+            if not (run.load or self._marked(table[start // size : start // size + 1])):
+                continue
             rewritten += (marked := self._marked(table[start // size :]))
             if not self._verifies:
                 continue
             if group.kind is not CacheKind.RECURRENT:
-                self._add(Span("hit", number, marked))
+                self._add("hit", number, marked)
                 read += marked
             if run.load and run.load.is_async:
                 stop = -(-start // size)
@@ -239,46 +260,47 @@ class Planner:
                     ids[ids.index(block_id)] = NULL_BLOCK
             num_full = 0
         else:
-            hash_at = partial(self._hash_at, load.block_hashes, size, first)
-            self._add(Span("load", group.number, ids[:num_full], hash_at=hash_at))
-        self._add(Span("load", group.number, ids[num_full:], is_final=False))
+            hash_at = self._hashes_from(load.block_hashes, size, first)
+            self._add("load", group.number, ids[:num_full], hash_at)
+        self._add("load", group.number, ids[num_full:], is_final=False)
         return table[first:]
 
     # After a step.
 
     def _plan_request(self, run: Run, step: Step, start: int) -> None:
-        request, name = run.request, run.request.request_id
+        request = run.request
         if start < run.final_tokens:
             for group in self._groups:
-                table = self._manager.get_block_ids(name)[group.number]
+                table = self._manager.get_block_ids(request.request_id)[group.number]
                 self._unmark(self._marked(table[start // group.block_size :]))
             run.final_tokens = start
-        was_prefilling, is_first = run.is_prefilling, not run.next_position
-        run.is_prefilling &= request.is_prefill_chunk
         may_finish = request.num_computed_tokens >= run.last_position
-
-        if self._verifies:
-            reads_all = is_first or may_finish or was_prefilling != run.is_prefilling
+        if run.is_prefilling:
+            self._plan_prefill(run, step, start, "finish" if may_finish else "scrub")
+        elif may_finish and self._verifies:
+            self.plan_full_read(run, is_after_step=True)
         else:
-            reads_all = was_prefilling and bool(self._searched_groups)
-        if reads_all or (was_prefilling and self._verifies):
-            tables, sources = self._manager.get_block_ids(name), []
-            if reads_all:
-                hit_tokens = run.local_hit_tokens if was_prefilling else 0
-                self._read_tables(run, tables, hit_tokens, "finish" if may_finish else "scrub")
-                run.last_full_check = self._checks.current().number
-            else:
-                self._read_new_blocks(run, self._manager.get_blocks(name).blocks)
-            if is_first and self._verifies:
-                sources = self._read_copy_sources(step, tables)
-            reader = Reader(run, tables, sources, start if was_prefilling else None)
-            self._checks.current().readers.append(reader)
-        else:
-            self._read_new_blocks(run, self._manager.get_blocks(name).blocks)
+            self._read_new_blocks(run)
 
-        sizes = (group.block_size for group in self._groups if group.has_checksums)
-        next_ends = ((run.final_tokens // size + 1) * size for size in sizes)
-        run.next_position = 1 if run.is_prefilling else min([*next_ends, run.last_position])
+        run.next_position = 1 if run.is_prefilling else run.last_position
+        for _, size in self._growing:
+            run.next_position = min(run.next_position, (run.final_tokens // size + 1) * size)
+
+    def _plan_prefill(self, run: Run, step: Step, start: int, when: When) -> None:
+        """With checksums, the chunks between the first and the last read only their own blocks."""
+        is_first, run.is_prefilling = not run.next_position, run.request.is_prefill_chunk
+        if not (self._verifies or self._searched_groups):
+            self._read_new_blocks(run)
+            return
+        check, tables = self._checks.current(), self._manager.get_block_ids(run.request.request_id)
+        if is_first or not run.is_prefilling or not self._verifies:
+            self._read_tables(run, tables, run.local_hit_tokens, when, is_after_step=True)
+            run.last_full_check = check.number
+        else:
+            self._read_new_blocks(run)
+        has_copies = is_first and self._verifies and run.local_hit_tokens
+        sources = self._read_copy_sources(step, tables) if has_copies else []
+        check.readers.append(Reader(run, tables, sources, start))
 
     def _read_tables(
         self,
@@ -286,7 +308,7 @@ class Planner:
         tables: Sequence[list[int]],
         hit_tokens: int,
         when: When,
-        is_after_step: bool = True,
+        is_after_step: bool,
     ) -> None:
         """Read the blocks within `hit_tokens` as a hit, and the others on the occasion `when`."""
         request, final_tokens = run.request, self._final_tokens(run.request)
@@ -302,29 +324,28 @@ class Planner:
             num_final = len(table) if kind is CacheKind.CROSS_ATTENTION else final_tokens // size
             if not has_checksums:
                 num_final = 0
-            num_hit = min(num_hit, num_final)
-            hash_at = partial(self._hash_at, request.block_hashes, size)
-            self._add(Span("hit", number, table[:num_hit], hash_at=partial(hash_at, 0)))
-            self._add(
-                Span(when, number, table[num_hit:num_final], hash_at=partial(hash_at, num_hit))
-            )
+            if num_hit := min(num_hit, num_final):
+                hash_at = self._hashes_from(request.block_hashes, size, 0)
+                self._add("hit", number, table[:num_hit], hash_at)
+            hash_at = self._hashes_from(request.block_hashes, size, num_hit)
+            self._add(when, number, table[num_hit:num_final], hash_at)
             if number in self._searched_groups:
                 # A step that is being scheduled has yet to clear the blocks that it has added.
                 stop = len(table) if is_after_step else -(-request.num_computed_tokens // size)
                 if self._skips_some_clears:
                     stop = final_tokens // size
-                self._add(Span(when, number, table[num_final:stop], is_final=False))
+                self._add(when, number, table[num_final:stop], is_final=False)
         run.final_tokens = final_tokens
 
-    def _read_new_blocks(self, run: Run, tables: Sequence[Sequence[KVCacheBlock]]) -> None:
+    def _read_new_blocks(self, run: Run) -> None:
         """Read the attention blocks that have become final since the request's last read."""
-        final_tokens = self._final_tokens(run.request)
-        for number, size, kind, has_checksums in self._groups:
+        request, final_tokens = run.request, self._final_tokens(run.request)
+        for number, size in self._growing:
             first, stop = run.final_tokens // size, final_tokens // size
-            if has_checksums and first < stop and kind is not CacheKind.RECURRENT:
-                ids = [block.block_id for block in tables[number][first:stop]]
-                hash_at = partial(self._hash_at, run.request.block_hashes, size, first)
-                self._add(Span("scrub", number, ids, hash_at=hash_at))
+            if first < stop:
+                blocks = self._manager.get_blocks(request.request_id).blocks[number][first:stop]
+                hash_at = self._hashes_from(request.block_hashes, size, first)
+                self._add("scrub", number, [block.block_id for block in blocks], hash_at)
         run.final_tokens = final_tokens
 
     def _read_copy_sources(self, step: Step, tables: Sequence[list[int]]) -> list[int]:
@@ -336,7 +357,7 @@ class Planner:
                 if group.kind is CacheKind.RECURRENT:
                     self._read_state(block, "hit")
                 else:
-                    self._add(Span("hit", group.number, self._marked([source])))
+                    self._add("hit", group.number, self._marked([source]))
                 sources.append(source)
         return sources
 
@@ -351,32 +372,39 @@ class Planner:
             # vLLM can move a hash to a copy of the block, and compute on in the block itself.
             self._unmark([block.block_id])
             self._table.state_hashes[block.block_id] = block.block_hash
-        self._add(Span(when, group, [block.block_id], hash_at=lambda index: prefix_hash))
+        self._add(when, group, [block.block_id], lambda index: prefix_hash)
         return True
 
     # The table and the open check.
 
-    def _add(self, span: Span) -> None:
+    def _add(
+        self,
+        when: When,
+        group: int,
+        block_ids: list[int],
+        hash_at: Callable[[int], bytes | None] | None = None,
+        is_final: bool = True,
+    ) -> None:
         """Mark the blocks as final if they are, and have them read unless that is for later."""
-        if self._being_overwritten and span.is_final:
-            skipped = set[int]().union(*self._being_overwritten.values())
-            ids = [NULL_BLOCK if block_id in skipped else block_id for block_id in span.block_ids]
-            span = span._replace(block_ids=ids)
-        if not span.block_ids:
+        if not block_ids:
             return
-        if span.is_final:
+        if is_final:
+            if self._being_overwritten:
+                skipped = set[int]().union(*self._being_overwritten.values())
+                block_ids = [NULL_BLOCK if i in skipped else i for i in block_ids]
             groups = self._table.groups
-            if len(span.block_ids) == 1:
-                groups[span.block_ids[0]] = span.group
-            else:
-                self._table.group_array[span.block_ids] = span.group
+            for block_id in block_ids:
+                groups[block_id] = group
             groups[NULL_BLOCK] = NOT_FINAL
             if not self._verifies:
                 return
-        check = self._checks.current()
-        check.spans.append(span)
+        check = self._checks.open or self._checks.current()
+        if hash_at:
+            check.spans.append(Span(when, group, block_ids, is_final, hash_at))
+        else:
+            check.add(when, group, block_ids, is_final)
         if unread := self.unread_loads:
-            check.loads |= {i: unread.pop(i) for i in unread.keys() & span.block_ids}
+            check.loads |= {i: unread.pop(i) for i in unread.keys() & block_ids}
 
     def _unmark(self, block_ids: list[int]) -> None:
         """The newest step writes to these final blocks."""
@@ -397,6 +425,12 @@ class Planner:
         """A draft that is rejected is overwritten, so count only the tokens that are known."""
         computed = request.num_computed_tokens
         return min(computed, request.num_tokens) if self._speculates else computed
+
+    def _hashes_from(
+        self, hashes: Sequence[bytes], block_size: int, first: int
+    ) -> Callable[[int], bytes | None] | None:
+        """Return the `hash_at` of a span that starts at this index of a request's table."""
+        return partial(self._hash_at, hashes, block_size, first) if self._needs_hashes else None
 
     def _hash_at(
         self, hashes: Sequence[bytes], block_size: int, first: int, index: int

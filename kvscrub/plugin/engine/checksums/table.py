@@ -1,7 +1,7 @@
 """Each block's checksum on each rank."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -38,13 +38,6 @@ class ChecksumTable:
         self._checksums = np.zeros((num_blocks, num_ranks), np.int64)
 
     # The scheduler's half.
-
-    def note_allocated(self, blocks: Iterable[KVCacheBlock]) -> None:
-        groups, state_hashes = self.groups, self.state_hashes
-        for block in blocks:
-            block_id = block.block_id
-            self.reallocated.append(block_id)
-            groups[block_id], state_hashes[block_id] = NOT_FINAL, None
 
     def unmark(self, block_id: int) -> None:
         self.groups[block_id], self.state_hashes[block_id] = NOT_FINAL, None

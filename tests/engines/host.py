@@ -10,6 +10,7 @@ import subprocess
 import sys
 import traceback
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -44,13 +45,18 @@ class Host:
 
     @classmethod
     @contextmanager
-    def running(cls, environment, scratch, engine_defaults):
+    def running(cls, environment, scratch, engine_defaults, imports=()):
+        """The process imports the modules in `imports` at once, while the caller goes on."""
         log = scratch / "host.log"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with (
             log.open("wb") as errors,
             process_group(
-                [sys.executable, "-m", __name__], env=environment, cwd=ROOT, stderr=errors, **pipes
+                [sys.executable, "-m", __name__, *imports],
+                env=environment,
+                cwd=ROOT,
+                stderr=errors,
+                **pipes,
             ) as process,
         ):
             yield cls(process, log, engine_defaults, environment)
@@ -92,6 +98,8 @@ def _serve():
     collect_less_often()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    for module in sys.argv[1:]:
+        import_module(module)
     while sys.stdin.buffer.peek(1):
         try:
             function, args, kwargs, environment = pickle.load(sys.stdin.buffer)

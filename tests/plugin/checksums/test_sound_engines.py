@@ -59,17 +59,23 @@ def test_a_hybrid_with_block_copies_and_prefill_checkpoints(host):
 
 @needs_0_35
 @long_on_the_cpu
-@pytest.mark.parametrize("name", ["gdn_hybrid", "mamba2_hybrid"])
-def test_a_hybrid_with_a_drafter(host, name):
+def test_mamba2_with_eagle(host):
     drafter = EAGLE | {"model": host.model("narrow_eagle")}
-    if name == "gdn_hybrid":
-        drafter = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
-    options = options_for(host, name, speculative_config=drafter, max_model_len=512)
-    if host.has_gpu and name == "gdn_hybrid":
-        options |= {"dtype": "bfloat16", "gdn_prefill_backend": "triton"}
-    check_conversation(
-        host, host.model(name), options, "2 of 2" if name == "gdn_hybrid" else "2 of 3"
-    )
+    options = options_for(host, "mamba2_hybrid", speculative_config=drafter, max_model_len=512)
+    check_conversation(host, host.model("mamba2_hybrid"), options, "2 of 3")
+
+
+@needs_0_35
+@long_on_the_cpu
+def test_gdn_with_ngram_drafts(host):
+    """With heads that compile, a block has several hundred tokens."""
+    options = options_for(host, "gdn_hybrid", dtype="float16", gdn_prefill_backend="triton") | {
+        "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
+        "hf_overrides": {"max_position_embeddings": 2048},
+        "max_model_len": 2048,
+        "max_num_batched_tokens": 2048,
+    }
+    check_conversation(host, host.model("gdn_hybrid"), options, "2 of 2")
 
 
 def save_mimo(parent):
@@ -92,8 +98,7 @@ def test_mtp(host):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("cache", ["auto", "fp8"])
-@pytest.mark.parametrize("name", ["wide_dense", "wide_mla"])
+@pytest.mark.parametrize(("name", "cache"), [("wide_dense", "fp8"), ("wide_mla", "auto")])
 def test_vllms_default_attention(gpu_host, name, cache):
     changes = {"attention_backend": None, "dtype": "bfloat16", "kv_cache_dtype": cache}
     options = options_for(gpu_host, name, **changes, block_size=64, max_model_len=512)

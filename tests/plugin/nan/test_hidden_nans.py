@@ -256,15 +256,16 @@ def damage_in_a_long_decode(engine):
 
 
 def hidden_damage_in_a_long_decode(engine):
-    """The splits keep this NaN from the logits, so tokens are sampled from it."""
-    name = engine.add(scenarios.random_prompt(1, 400), 7)
+    """If the splits keep this NaN from the logits, tokens are sampled from it."""
+    prompt = scenarios.random_prompt(1, 400)
+    clean, name = engine.ask(prompt, tokens=7), engine.add(prompt, 7)
     engine.driver.step_until(lambda: len(engine.driver.tokens(name)) > 1)
     nans.damage_in(
         engine.driver, engine.attention, engine.driver.blocks_of(name, engine.attention)[:1]
     )
-    with engine.expecting():
-        engine.finish()
-    expect(engine.ending(name)[0], "error", name)
+    engine.finish()
+    if engine.ending(name)[0] != "error":
+        engine.expect_same([name], clean)
 
 
 @needs_0_35

@@ -1,5 +1,7 @@
 """Nothing touches the cache while it is asleep or lent out, and clearing works afterwards."""
 
+from contextlib import ExitStack
+
 import pytest
 
 import kvscrub
@@ -18,13 +20,35 @@ LONG_PROMPT = scenarios.random_prompt(2, 37)
 FREE = {"KVSCRUB_MODE": "free"}
 
 
+@pytest.fixture(scope="module")
+def fresh_gpu_hosts(engine_environment, tmp_path_factory):
+    """Each call gives a host and what stops it. The next host imports vLLM during the test."""
+
+    def start():
+        stack, scratch = ExitStack(), tmp_path_factory.mktemp("sleep")
+        running = Host.running(
+            engine_environment, scratch, SMALL_GPU_ENGINE, ["vllm.entrypoints.llm"]
+        )
+        return stack, stack.enter_context(running)
+
+    waiting = [start()]
+
+    def take():
+        waiting.append(start())
+        return waiting.pop(0)
+
+    yield take
+    waiting[0][0].close()
+
+
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
-def host(request, engine_environment, tmp_path):
+def host(request):
     """On a GPU, vLLM allows a process only one engine that can sleep."""
     if request.param == "cpu":
         yield request.getfixturevalue("cpu_host")
         return
-    with Host.running(engine_environment, tmp_path, SMALL_GPU_ENGINE) as fresh:
+    stack, fresh = request.getfixturevalue("fresh_gpu_hosts")()
+    with stack:
         yield fresh
 
 

@@ -50,7 +50,7 @@ def check_members(value, annotation):
 
 
 def check_an_engine(model, options):
-    from vllm.v1.engine import EngineCoreOutputs
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, KVConnectorOutput
 
     with driving(model, options, watched=False) as engine:
@@ -66,7 +66,7 @@ def check_an_engine(model, options):
             (engine.scheduler.get_kv_connector(), protocols.KVConnector),
             (KVConnectorOutput(), protocols.KVConnectorOutput),
             (EMPTY_MODEL_RUNNER_OUTPUT, protocols.ModelRunnerOutput),
-            (EngineCoreOutputs(), protocols.EngineCoreOutputs),
+            (EngineCoreOutputs(outputs=[EngineCoreOutput("a", [])]), protocols.EngineCoreOutputs),
         ]
         return {name for root in roots for name in check_members(*root)}
 

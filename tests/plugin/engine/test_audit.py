@@ -94,7 +94,9 @@ def hunt_a_nan(model, options):
 @pytest.mark.parametrize("backend", ["cuda", "torch"])
 def test_the_recipe_finds_a_nan_in_the_prefix_cache(host, backend):
     arguments = host.model("dense"), host.engine_defaults
-    printed = host.run(hunt_a_nan, *arguments, environment={"KVSCRUB_BACKEND": backend})
+    # With checksums, the first audit would evict a block that has changed.
+    environment = {"KVSCRUB_BACKEND": backend, "KVSCRUB_VERIFY": "off"}
+    printed = host.run(hunt_a_nan, *arguments, environment=environment)
     assert printed == "the prefix cache: first in model.layers.0.self_attn.attn, on rank 0\n"
 
 

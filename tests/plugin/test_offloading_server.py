@@ -51,10 +51,10 @@ def metric(server, name, **labels):
 
 
 def answer_from_another_prompts_bytes(server):
-    """The host pool must have the first two prompts. The second gets the blocks of the first."""
-    assert server.call("POST", "/reset_prefix_cache")[0] == 200
+    """The host pool must have every prompt. The second one gets the blocks of the third."""
+    server.wait_until(lambda: server.json("POST", "/reset_prefix_cache")["success"])
     server.json("POST", "/collective_rpc", {"method": "mix_up_host_blocks"})
-    ask(server, PROMPTS[0])
+    ask(server, PROMPTS[2])
     return ask(server, PROMPTS[1])
 
 

@@ -36,13 +36,9 @@ def hit_with_another_prompts_bytes(engine):
 def saved_state_with_another_prompts_bytes(engine):
     mixer = engine.driver.layer_named("mixer")
     cold, states = cache_prefix(engine, mixer)
-    other = other_prompts_block(engine, mixer)
-    for state in states:
-        engine.mix_up(other, state, mixer)
-    names = engine.ask(engine.prefix, tokens=2)
-    engine.expect_same(names, cold)
-    assert engine.driver.status["corrupt_blocks"]["hit"]
-    kvscrub.audit(engine.driver.llm)
+    engine.mix_up(other_prompts_block(engine, mixer), states[-1], mixer)
+    with engine.finding(hit=1):
+        engine.expect_same(engine.ask(engine.prefix, tokens=2), cold)
 
 
 def shared_hit_is_read_once(engine):

@@ -30,14 +30,14 @@ DENSE = [
 def run(host, name, chosen, runner="V2", settings=BY_DEFAULT, **changes):
     skip_unless_served(name, runner)
     environment = settings | NO_BACKGROUND | selecting(runner)
-    options = options_for(host, name, **changes)
+    options = options_for(host, name, **{"async_scheduling": True} | changes)
     return host.run(run_cases, host.model(name), options, chosen, environment=environment)
 
 
 @pytest.mark.hooks
 @pytest.mark.parametrize("runner", RUNNERS)
-def test_a_dense_model_with_asynchronous_scheduling(host, runner):
-    status = run(host, "dense", DENSE, runner, async_scheduling=True)
+def test_a_dense_model(host, runner):
+    status = run(host, "dense", DENSE, runner)
     assert status["verify"] == "on"
     assert status["details"]["checksums"].endswith("they cover 2 of 2 layers")
     assert status["cleared_by_cause"]["corrupt"]["blocks"]
@@ -94,4 +94,4 @@ def test_with_the_setting_off_the_answer_is_wrong(host):
     ],
 )
 def test_awkward_moments(cpu_host, case):
-    run(cpu_host, "dense", [case], async_scheduling=True)
+    run(cpu_host, "dense", [case])

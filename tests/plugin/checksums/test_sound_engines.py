@@ -41,6 +41,8 @@ def converse(model, options):
 
 
 def check_conversation(host, model, options, layers):
+    if options.get("speculative_config", {}).get("method") != "ngram":
+        options = options | {"async_scheduling": True}
     if host.has_gpu:
         options = options | FULL_GRAPHS | {"max_cudagraph_capture_size": 16}
     hits, audit, status = host.run(converse, model, options, environment=IN_EVERY_STEP)
@@ -53,7 +55,7 @@ def check_conversation(host, model, options, layers):
 @needs_0_35
 @long_on_the_cpu
 def test_a_hybrid_with_block_copies_and_prefill_checkpoints(host):
-    options = options_for(host, "mamba2_hybrid", prefix_match_unit=8, async_scheduling=True)
+    options = options_for(host, "mamba2_hybrid", prefix_match_unit=8)
     check_conversation(host, host.model("mamba2_hybrid"), options, "2 of 2")
 
 
@@ -147,14 +149,14 @@ def stream_input(model, options, is_damaged):
         prompt = scenarios.random_prompt(1, 2 * engine.block_size - 1)
         first = driver.tokens(*engine.ask(prompt, tokens=1))
 
-        def take_turn(prompt, length, before_last_step=lambda: None, **options):
-            sampling, hasher = scenarios.greedy(length, **options), core.request_block_hasher
+        def take_turn(prompt, after_first_token=lambda: None, **options):
+            sampling, hasher = scenarios.greedy(4, **options), core.request_block_hasher
             core.add_request(
                 Request("session", prompt, sampling, None, block_hasher=hasher, resumable=True)
             )
-            for step in range(length + 4):
-                if step == length - 1:
-                    before_last_step()
+            for step in range(8):
+                if step == 2:
+                    after_first_token()
                 outputs, has_run = core.step_fn()
                 core.post_step(has_run)
                 for each in (outputs or {}).values():
@@ -163,9 +165,9 @@ def stream_input(model, options, is_damaged):
         def damage():
             engine.flip_bit(driver.blocks_of("session", engine.attention)[1])
 
-        take_turn(prompt, 3, stop_token_ids=first)
-        take_turn([14, 15], 2)
-        take_turn([16], 4, damage if is_damaged else lambda: None)
+        take_turn(prompt, stop_token_ids=first)
+        take_turn([14, 15])
+        take_turn([16], damage if is_damaged else lambda: None)
         core.abort_requests(["session"])
         return endings
 

@@ -42,15 +42,15 @@ def test_a_key_is_unknown_once_the_ring_has_dropped_one_of_its_copies():
     add(table, (7, [2]))
     add(table, *((key, [key]) for key in (10, 11, 12)))
     assert [verdict(table, 7, [copy]) for copy in (1, 2)] == [None, -1]
-    assert [table.has_checksum(np.array([copy])) for copy in (1, 2, 12)] == [False, True, True]
+    assert [table.has_any_of(np.array([[copy]])) for copy in (1, 2, 12)] == [False, True, True]
 
 
 def test_a_cleared_table_knows_nothing():
     table = StoredChecksums(2, capacity=4)
     add(table, (7, [1, 2]))
-    assert [table.has_checksum(np.array(row)) for row in ([1, 2], [1, 3])] == [True, False]
+    assert [table.has_any_of(np.array([[9, 9], row])) for row in ([1, 2], [1, 3])] == [True, False]
     table.clear()
-    assert (verdict(table, 7, [1, 2]), table.has_checksum(np.array([1, 2]))) == (None, False)
+    assert (verdict(table, 7, [1, 2]), table.has_any_of(np.array([[1, 2]]))) == (None, False)
 
 
 def test_a_keys_age_is_that_of_its_oldest_copy(monkeypatch):

@@ -200,12 +200,9 @@ class Checker:
             return None
         if (other := self.table.block_with(damage.checksums[index], index)) is not None:
             return f"block {other}"
-        stored = self.loads.stored
-        return (
-            "another stored block"
-            if stored and stored.has_checksum(np.array(damage.checksums))
-            else None
-        )
+        if self.loads.stored and self.loads.stored.has_any_of(np.array([damage.checksums])):
+            return "another stored block"
+        return None
 
     def _has_just_checked(self, run: Run) -> bool:
         return run.last_full_check in self._just_concluded

@@ -120,8 +120,7 @@ class LoadJudge:
         if not differing:
             return matched, {}
         own = self._own_copies(stored, load, group, {i: hashes[i] for i in differing})
-        # This search reads the whole table, so one block stands for the load.
-        if len(own) < len(differing) and stored.has_checksum(readings[(ranks >= 0).argmax()]):
+        if len(own) < len(differing) and stored.has_any_of(readings[ranks >= 0]):
             return matched, differing
         return matched, {block_id: differing[block_id] for block_id in own}
 

@@ -92,11 +92,15 @@ class StoredChecksums:
         differing_rank[~is_known] = -1
         return is_known, differing_rank
 
-    def has_checksum(self, row: Checksums) -> bool:
-        """Whether any copy has exactly these sums. This reads the whole table."""
-        rows = (self._checksums[: self._next, 0] == row[0]).nonzero()[0]
+    def has_any_of(self, checksums: Checksums) -> bool:
+        """Whether any copy has exactly the sums of one of these rows. It reads the whole table."""
+        # Sixteen bits of the first rank's sum rule out nearly every copy, in one pass.
+        may_match = np.zeros(1 << 16, np.bool_)
+        may_match[checksums[:, 0].astype(np.uint16)] = True
+        rows = may_match[self._checksums[: self._next, 0].astype(np.uint16)].nonzero()[0]
         rows = rows[(rows - self._oldest) % self._capacity < self._next - self._oldest]
-        return bool((self._checksums[rows] == row).all(axis=1).any())
+        rows = rows[np.isin(self._checksums[rows, 0], checksums[:, 0])]
+        return bool((self._checksums[rows, None] == checksums).all(axis=2).any())
 
     def ages(self, keys: Keys) -> npt.NDArray[np.float64]:
         """Return the seconds since each key's oldest copy was added, or -inf if it has none."""

@@ -100,9 +100,16 @@ def test_mtp(host):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("name", "cache"), [("wide_dense", "fp8"), ("wide_mla", "auto")])
-def test_vllms_default_attention(gpu_host, name, cache):
-    changes = {"attention_backend": None, "dtype": "bfloat16", "kv_cache_dtype": cache}
+@pytest.mark.parametrize(
+    ("name", "backend", "cache"),
+    [
+        ("wide_dense", None, "auto"),
+        ("wide_mla", None, "auto"),
+        ("wide_dense", "TRITON_ATTN", "fp8"),
+    ],
+)
+def test_vllms_default_attention_and_an_fp8_cache(gpu_host, name, backend, cache):
+    changes = {"attention_backend": backend, "dtype": "bfloat16", "kv_cache_dtype": cache}
     options = options_for(gpu_host, name, **changes, block_size=64, max_model_len=512)
     check_conversation(gpu_host, gpu_host.model(name), options, "2 of 2")
 

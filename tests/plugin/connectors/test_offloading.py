@@ -13,6 +13,7 @@ from kvscrub.plugin.compat.load_streams import streams_that_must_wait
 from kvscrub.plugin.compat.worker import worker_connector as connector_of_worker
 from kvscrub.plugin.worker.connector import TransferOrder
 from tests.engines import scenarios
+from tests.engines.corruption import BY_DEFAULT, UNVERIFIED
 from tests.engines.driver import driving
 from tests.engines.models import INTERPRETED
 from tests.engines.offloading import (
@@ -78,7 +79,7 @@ def ask_twice(model, options, length, plant=None):
             return answers[NUM_PROMPTS:], poisoned, driver.status
 
 
-def compare(host, name, connector, runner, asynchronous, mode, plant=None):
+def compare(host, name, connector, runner, asynchronous, mode, plant=None, settings=UNVERIFIED):
     """Returns how many answers are wrong, with the rest of what `ask_twice` returns."""
     options = host.engine_defaults | {"enable_prefix_caching": True}
     options |= {"async_scheduling": asynchronous, "max_model_len": 48}
@@ -88,6 +89,8 @@ def compare(host, name, connector, runner, asynchronous, mode, plant=None):
         options |= ALIGNED_STATE
         length, pool = 37, 7
     model, environment = host.model(name), selecting(runner) | {"KVSCRUB_MODE": mode}
+    # Checksums would repair what a planted race does.
+    environment |= settings if plant else {}
     roomy = options | {"num_gpu_blocks_override": 40}
     right, _, _ = host.run(ask_twice, model, roomy, length, environment=environment)
     options |= {"num_gpu_blocks_override": pool, "kv_transfer_config": connector_config(connector)}
@@ -95,7 +98,8 @@ def compare(host, name, connector, runner, asynchronous, mode, plant=None):
     print(right, answers, sep="\n")
     # Stock vLLM 0.30's `SimpleCPUOffloadConnector` misses one of a hybrid's prompts.
     allowed_misses = int((RELEASE, connector, name) == ((0, 30), SIMPLE, "mamba2_hybrid"))
-    assert sum(not hit for _, _, hit in answers) <= allowed_misses
+    # A load that is found to be corrupt is no hit.
+    assert sum(not hit for _, _, hit in answers) <= allowed_misses or settings is BY_DEFAULT
     wrong = sum(
         ours[:2] != (tokens, pytest.approx(log_probabilities, abs=TOLERANCE))
         for ours, (tokens, log_probabilities, _) in zip(answers, right, strict=True)
@@ -136,6 +140,13 @@ def test_without_the_fence_and_the_wait_the_answers_are_wrong(gpu_host):
     arguments = "dense", SIMPLE, "V2", False, "allocate", no_fence_and_no_wait
     wrong, _, _ = compare(gpu_host, *arguments)
     assert wrong
+
+
+@pytest.mark.cuda
+def test_checksums_repair_the_loads_that_this_race_erases(gpu_host):
+    arguments = "dense", SIMPLE, "V2", False, "allocate", no_fence_and_no_wait, BY_DEFAULT
+    wrong, _, status = compare(gpu_host, *arguments)
+    assert (wrong, bool(status["corrupt_blocks"]["load"])) == (0, True)
 
 
 def no_wait(patches):
@@ -238,7 +249,9 @@ def is_right_after_a_preemption(host, plant=None):
     right, _ = host.run(serve_two_at_once, host.model("dense"), options)
     options |= {"num_gpu_blocks_override": 5, "max_model_len": 48}
     options["kv_transfer_config"] = connector_config(OFFLOADING, store_trigger="on_preemption")
-    answers, loads = host.run(serve_two_at_once, host.model("dense"), options, plant)
+    environment = UNVERIFIED if plant else {}
+    arguments = host.model("dense"), options, plant
+    answers, loads = host.run(serve_two_at_once, *arguments, environment=environment)
     assert loads == 1
     return answers == [(tokens, pytest.approx(values, abs=TOLERANCE)) for tokens, values in right]
 

@@ -11,7 +11,7 @@ from kvscrub.integration.zeroer import RunnerZeroer
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.worker import allow_late_compilation, is_cache_lent
 from kvscrub.plugin.registration import NOT_LOADED
-from kvscrub.plugin.worker.state import STATE, WorkerState
+from kvscrub.plugin.worker.state import STATE
 from kvscrub.plugin.worker.zeroer import build_zeroer, follow_new_tensors, require_new_tensors_fit
 
 CACHE_TAG = "kv_cache"
@@ -130,16 +130,26 @@ def _cache_unavailable_reason(wrapper: WorkerWrapperBase) -> str | None:
 
 
 def on_sleep(
-    state: WorkerState, sleep: Callable[..., object], *args: object, **kwargs: object
+    wrapper: WorkerWrapperBase, sleep: Callable[..., object], *args: object, **kwargs: object
 ) -> object:
-    # Set the flag first, because vLLM's own checks can raise after it has unmapped the memory.
-    state.is_asleep = True
+    _give_up_cache(wrapper)
     return sleep(*args, **kwargs)
 
 
-def on_discard(state: WorkerState, discard: Callable[..., object], tags: Collection[str]) -> object:
-    state.is_asleep |= CACHE_TAG in tags
+def on_discard(
+    wrapper: WorkerWrapperBase, discard: Callable[..., object], tags: Collection[str]
+) -> object:
+    if CACHE_TAG in tags:
+        _give_up_cache(wrapper)
     return discard(tags)
+
+
+def _give_up_cache(wrapper: WorkerWrapperBase) -> None:
+    """Call this first, because vLLM's own checks can raise after it has unmapped the memory."""
+    STATE.get(wrapper).is_asleep = True
+    # A read of blocks may still be queued, and not every release waits before it unmaps them.
+    device = wrapper.worker.model_runner.device
+    torch.get_device_module(device).synchronize(device)
 
 
 def on_wake_up(

@@ -79,10 +79,10 @@ def _table(wrapper: WorkerWrapperBase) -> Iterator[Patch]:
     # that lacks these methods stops start-up.
     can_sleep = probes.SLEEP.exists_on(worker) or worker.vllm_config.model_config.enable_sleep_mode
     if state.has_started and can_sleep:
-        yield Patch(worker, "sleep", partial(cache.on_sleep, state))
+        yield Patch(worker, "sleep", partial(cache.on_sleep, wrapper))
         yield Patch(worker, "wake_up", partial(cache.on_wake_up, wrapper))
     if state.has_started and probes.DISCARD.exists_on(worker):
-        yield Patch(worker, "discard", partial(cache.on_discard, state))
+        yield Patch(worker, "discard", partial(cache.on_discard, wrapper))
 
 
 def install(wrapper: WorkerWrapperBase) -> None:

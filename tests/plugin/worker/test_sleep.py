@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import pytest
+import torch
 
 import kvscrub
 from kvscrub.plugin.worker.cache import CACHE_TAG
@@ -327,3 +328,19 @@ def poll_and_add_a_request_while_asleep(model, options):
 @pytest.mark.parametrize("host", ["cpu"], indirect=True)
 def test_sleeping_workers_are_not_asked_and_woken_ones_are(host, options):
     host.run(allowing_sleep_mode, poll_and_add_a_request_while_asleep, host.model("dense"), options)
+
+
+def order_of_wait_and_unmapping(model, options):
+    with pytest.MonkeyPatch.context() as patches, driving(model, options) as engine:
+        events = []
+        patches.setattr(torch.cpu, "synchronize", lambda device=None: events.append("wait"))
+        patches.setattr(type(engine.worker), "_protect_cache", lambda *_: events.append("unmap"))
+        engine.worker.sleep()
+        engine.worker.discard([CACHE_TAG])
+        return events.copy()
+
+
+def test_a_queued_read_ends_before_the_cache_is_unmapped(cpu_host):
+    options = cpu_host.engine_defaults | {"worker_cls": "tests.engines.sleeper.SleepingWorker"}
+    events = cpu_host.run(order_of_wait_and_unmapping, cpu_host.model("dense"), options)
+    assert events == ["wait", "unmap"] * 2

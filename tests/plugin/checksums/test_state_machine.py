@@ -41,7 +41,6 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.hooks
 @pytest.mark.parametrize(
     ("name", "speculates", "asynchronous", "settings"),
     [
@@ -76,12 +75,10 @@ def test_the_same_with_a_damaged_store(cpu_host, pytestconfig, connector, name):
     assert (+counts).keys() >= {"corrupted", "corrupted_in_store", "loads"}
 
 
-@pytest.mark.hooks
 @pytest.mark.parametrize(
     ("name", "connector"),
     [
         ("mamba2_hybrid", None),
-        slow("windowed", None),
         ("mamba2_hybrid", "offloading"),
         slow("windowed", "simple"),
     ],

@@ -246,6 +246,10 @@ PARTIAL_HITS: Probe[bool] = Probe(
     "enable_partial_hash_hits",
     Definition("vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator", since="0.26"),
 )
+CACHE_PARTIAL_TAIL: Probe[object] = Probe(
+    "_cache_partial_tail_block",
+    Definition("vllm.v1.core.single_type_kv_cache_manager:MambaManager", since="0.26"),
+)
 GROUPS_BY_SPEC: Probe[object] = Probe(
     "attention_groups", Definition("vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator")
 )

@@ -15,6 +15,7 @@ from kvscrub.plugin.compat.protocols import KVConnector
 from kvscrub.plugin.engine.scrubber import Scrubber
 from kvscrub.plugin.patching import Attachment, Patch, Patches
 from kvscrub.plugin.workarounds import (
+    advanced_states,
     early_frees,
     evicted_stores,
     finished_stores,
@@ -93,6 +94,9 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
             unwritten_blocks.allocate_if_source_is_written, scheduler, scrubber.ledger.new_blocks
         )
         yield Patch(manager, "allocate_slots", wait_for_source)
+    # A running state gets its prompt's hash. This can go when 0.33 is the oldest release.
+    for group in advanced_states.affected_managers(manager):
+        yield Patch(group, probes.CACHE_PARTIAL_TAIL.name, advanced_states.cache_prompt_once)
     # With a drafter, a hit can be longer than its blocks. This can go when 0.26 is the oldest.
     if overstated_hits.is_needed(scheduler):
         find_hit = partial(overstated_hits.look_no_further_for_mamba, coordinator)

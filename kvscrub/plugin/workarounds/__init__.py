@@ -4,6 +4,7 @@
 |--------------------|---------|-------------------------------------------------|-----------------|
 | `graph_guard`      | worker  | A prompt replays a decode graph on stale state  | 0.34 (V2: 0.28) |
 | `draft_groups`     | engine  | Every cache group is taken for the drafter's    | 0.33            |
+| `advanced_states`  | engine  | A running state gets its prompt's hash          | 0.33            |
 | `early_frees`      | engine  | A window frees a block that is still in use     | 0.26            |
 | `overstated_hits`  | engine  | With a drafter, a hit is longer than its blocks | 0.26            |
 | `hybrid_hits`      | engine  | A prefix hit comes without its recurrent state  | 0.27            |

@@ -54,12 +54,10 @@ class _SpreadsTaint:
         self.counts[f"corrupted_{kind}"] += 1
 
     def damage(self, block):
-        """A NaN on top of finite damage would hide that, which is a documented limit."""
-        if not (self._written[block] == _TAINT).any():
-            super().damage(block)
-            # A check can find this NaN for a request that never gets to read it.
-            for name, row in self._rows.items():
-                self.nans_by_request[name.rpartition("-")[0]] += any(block in t for t in row.tables)
+        super().damage(block)
+        # A check can find this NaN for a request that never gets to read it.
+        for name, row in self._rows.items():
+            self.nans_by_request[name.rpartition("-")[0]] += any(block in t for t in row.tables)
 
     def running_states(self):
         """A recurrent layer computes on in these blocks, so their bytes have no checksum."""

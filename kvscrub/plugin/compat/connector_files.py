@@ -1,11 +1,14 @@
-"""The tiers of an `OffloadingConnector`, and the files that it shares with other engines."""
+"""Tells whether a connector's files are this engine's own, or may be another engine's."""
 
+import fcntl
+import os
+import secrets
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
-from os import fstat
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -19,9 +22,11 @@ from kvscrub.plugin.compat.protocols import KVConnector
 _EXACT_SPECS = ("CPUOffloadingSpec", "TieringOffloadingSpec", "FSOffloadingSpec")
 _EXACT_TIERS = ("example", "fs")
 """The other tiers hold peers' copies too, and do not tell when a copy was written."""
+_CLAIM_FILE = ".kvscrub-last-engine"
 
 
 class _FileMapper(Protocol):
+    def get_config_file_path(self) -> str: ...
     def get_file_name(self, key: bytes) -> str: ...
 
 
@@ -36,8 +41,58 @@ def has_only_exact_tiers(offloading: KVConnector) -> bool:
     return False
 
 
+class FolderClaim:
+    """Tells whether another engine has used a folder at any time since this one started.
+
+    Each engine holds a shared lock on one file there, and writes an id of its own into it. So a new
+    engine sees an earlier one by its lock, and the earlier one sees the new one by the id.
+    """
+
+    def __init__(self, folder: Path, must_be_empty: bool) -> None:
+        self._path, self._id = folder / _CLAIM_FILE, secrets.token_hex(16).encode()
+        self._was_alone = False
+        # A folder that is read-only, or has no locks, counts as shared.
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            weakref.finalize(self, os.close, file)
+            was_alone = False
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.pwrite(file, self._id, 0)
+                was_alone = True
+            fcntl.flock(file, fcntl.LOCK_SH)
+            if not was_alone:
+                os.pwrite(file, self._id, 0)
+            has_old_files = must_be_empty and any(one != self._path for one in folder.iterdir())
+            self._was_alone = was_alone and not has_old_files
+
+    def is_shared(self) -> bool:
+        with suppress(OSError):
+            return not self._was_alone or self._path.read_bytes() != self._id
+        return True
+
+
+def folders_of(connector: KVConnector) -> list[Path]:
+    """Return where a connector with exact loads has files that other engines can replace."""
+    if _is_example(connector):
+        return [Path(str(_settings_of(connector)("shared_storage_path", "/tmp")))]
+    with suppress(MissingHookError):
+        return [Path(one.get_config_file_path()).parent for one in _file_mappers(connector)]
+    return []
+
+
+def claim_folders(connector: KVConnector) -> list[FolderClaim]:
+    """Only `OffloadedFiles` can tell an earlier run's files from this engine's, by their ages."""
+    return [FolderClaim(folder, _is_example(connector)) for folder in folders_of(connector)]
+
+
+def _is_example(connector: KVConnector) -> bool:
+    return any(cls.__name__ == "ExampleConnector" for cls in type(connector).__mro__)
+
+
 class OffloadedFiles:
-    """vLLM never overwrites a block's file, so the file has the copy of whoever wrote it first."""
+    """vLLM skips a block whose file exists, so the file can have the copy of an earlier run."""
 
     def __init__(self, offloading: KVConnector) -> None:
         self._mappers = list(_file_mappers(offloading))
@@ -80,7 +135,7 @@ class OffloadedFiles:
 def _present_time_in(folder: Path) -> float:
     """A file server has a clock of its own. A folder that is read-only leaves only this host's."""
     with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
-        return fstat(file.fileno()).st_mtime
+        return os.fstat(file.fileno()).st_mtime
     return time.time()
 
 

@@ -72,6 +72,7 @@ class Request(Protocol):
     num_computed_tokens: int
     num_output_placeholders: int
     is_prefill_chunk: bool
+    all_token_ids: Sequence[int]
     block_hashes: Sequence[bytes]
     sampling_params: object | None
     pooling_params: object | None

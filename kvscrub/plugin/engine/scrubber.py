@@ -100,7 +100,7 @@ class Scrubber:
             self.retention = Retention(engine, settings.retention_seconds, ledger, self.steps)
         owners = ledger, self.steps, self.transfers, self._restarter
         if settings.on_nan is not OnNan.OFF:
-            self.recovery = NanRecovery(engine, settings.on_nan, checker, *owners)
+            self.recovery = NanRecovery(engine, settings.on_nan, *owners)
         if checker:
             self.checker = self._restarter.checker = self.status.checker = checker
             self.verifier = Verifier(engine, checker, *owners)
@@ -302,7 +302,7 @@ class Scrubber:
         if self.transfers.plan.outermost:
             self.transfers.note_release(request)
         if self.checker:
-            self.checker.note_release(request)
+            self.checker.finishes.note_release(request)
         return original(request)
 
     def evict_blocks(self, original: Callable[[set[int]], None], block_ids: set[int]) -> None:

@@ -11,7 +11,7 @@ class Outcome(Enum):
     RECOVERED = "recovered"
     """The request was recomputed, and went on."""
     FAILED = "failed"
-    """The NaN came back, so the request ended with an error."""
+    """The request ended with an error, because the NaN came back or its cache was corrupt."""
     ABORTED = "aborted"
     """The request ended with an error at its first NaN, because of `KVSCRUB_ON_NAN=abort`."""
     CANCELLED = "cancelled"

@@ -138,6 +138,19 @@ def damage_between_chunks(engine):
     engine.expect_same([name], cold)
 
 
+def nan_on_top_of_finite_damage(engine):
+    """Recomputing the request would keep the tokens that it has sent from the wrong bytes."""
+    other = other_prompts_block(engine)
+    name = engine.start(engine.prefix, 12)
+    block = engine.driver.blocks_of(name, engine.attention)[0]
+    engine.mix_up(other, block)
+    engine.driver.step_until(lambda: len(engine.driver.tokens(name)) > 3)
+    nans.damage_in(engine.driver, engine.attention, [block])
+    with engine.finding(finish=1), engine.expecting(failed=1):
+        engine.finish()
+    engine.expect_error(name)
+
+
 def nan_that_attention_hides_during_decoding(engine):
     """It is in the block that is being written, which has no checksum. Keep this case last."""
     nans.hide_from_logits(engine.driver.layers)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.engines import nans
 from tests.engines.corruption import BY_DEFAULT, NO_BACKGROUND, UNVERIFIED, run_cases
 from tests.engines.host import HostError
 from tests.engines.nan_engine import options_for
@@ -23,6 +24,7 @@ DENSE = [
     cases.preempted_request_has_sent_wrong_tokens,
     cases.hit_reveals_damage_in_a_running_request,
     cases.audit_ends_a_running_request,
+    cases.nan_on_top_of_finite_damage,
     cases.nan_that_attention_hides_during_decoding,
 ]
 
@@ -37,7 +39,7 @@ def run(host, name, chosen, runner="V2", settings=BY_DEFAULT, **changes):
 @pytest.mark.hooks
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_a_dense_model(host, runner):
-    status = run(host, "dense", DENSE, runner)
+    status = run(host, "dense", DENSE, runner, nans.BY_DEFAULT)
     assert status["verify"] == "on"
     assert status["details"]["checksums"].endswith("they cover 2 of 2 layers")
     assert status["cleared_by_cause"]["corrupt"]["blocks"]

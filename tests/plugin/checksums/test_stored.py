@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from kvscrub.plugin.engine.checksums import stored
-from kvscrub.plugin.engine.checksums.stored import MOST_COPIES, StoredChecksums, keys_of
+from kvscrub.plugin.engine.checksums.stored import MOST_COPIES, StoredChecksums, digests_of, keys_of
 
 
 def add(table, *copies):
     keys, rows = zip(*copies, strict=True)
-    table.add(np.array(keys, np.uint64), np.array(rows))
+    table.add(np.array(keys, np.uint64), np.array(rows), digests_of(key % 1000 for key in keys))
 
 
 def verdict(table, key, row):
@@ -43,6 +43,26 @@ def test_a_key_is_unknown_once_the_ring_has_dropped_one_of_its_copies():
     add(table, *((key, [key]) for key in (10, 11, 12)))
     assert [verdict(table, 7, [copy]) for copy in (1, 2)] == [None, -1]
     assert [table.has_any_of(np.array([[copy]])) for copy in (1, 2, 12)] == [False, True, True]
+
+
+@pytest.mark.parametrize("use", ["is_renewed", "is_computed_again"])
+def test_a_key_that_is_in_use_keeps_its_copies_while_the_ring_turns(use):
+    table = StoredChecksums(1, capacity=16)
+    add(table, (7, [1]), (7, [2]), (8, [3]))
+    for key in range(100, 200):
+        add(table, (key, [key]))
+        if key % 5 == 0 and use == "is_renewed":
+            table.renew(np.array([7, 7], np.uint64))
+        elif key % 5 == 0:
+            add(table, (7, [2]))
+    assert [verdict(table, 7, [copy]) for copy in (1, 2, 3)] == [-1, -1, 0]
+    assert verdict(table, 8, [3]) is None
+
+
+def test_a_copy_of_the_same_tokens_is_no_mix_up():
+    table, row = StoredChecksums(1, capacity=4), np.array([[1]])
+    add(table, (7, [1]))
+    assert [table.has_any_of(row, np.array([digest])) for digest in (7, 8)] == [False, True]
 
 
 def test_a_cleared_table_knows_nothing():

@@ -115,6 +115,14 @@ def test_a_stop_string_in_an_async_llm_and_an_error_in_a_route(cpu_host):
     assert endings == ([FAILED] * 2, [STOPPED] * 2, CORRUPTION_ERROR)
 
 
+def test_vllm_allows_no_stop_string_in_streamed_input():
+    """A turn that ended at one would be reported before its blocks were checked."""
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    with pytest.raises(Exception, match="with stop strings"):
+        AsyncLLM._validate_streaming_input_sampling_params(until_stop())
+
+
 def stop_after_the_engine_has_failed_the_request(model, options):
     with scenarios.engine(nans.with_bad_token(model), options | OPTIONS) as llm:
         llm.collective_rpc("damage_cache_in_step", args=(3,))

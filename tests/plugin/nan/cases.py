@@ -277,7 +277,10 @@ def damage_before_every_token(engine):
             engine.driver.step()
             if engine.driver.tokens(name) != before:
                 blocks = engine.driver.blocks_of(name, engine.attention)
-                nans.damage_in(engine.driver, engine.attention, blocks)
+                # A NaN in a full block would fail its checksum, and end the request at once.
+                length = len(engine.driver.tokens(name)) + 1
+                last = blocks[length // engine.block_size :]
+                nans.damage_in(engine.driver, engine.attention, last)
     expect(engine.ending(name)[0], "error", name)
     engine.finish()
 

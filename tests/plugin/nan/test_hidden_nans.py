@@ -258,27 +258,26 @@ def damage_in_a_long_decode(engine):
 def hidden_damage_in_a_long_decode(engine):
     """If the splits keep this NaN from the logits, tokens are sampled from it."""
     prompt = scenarios.random_prompt(1, 400)
-    clean, name = engine.ask(prompt, tokens=7), engine.add(prompt, 7)
+    name = engine.add(prompt, 7)
     engine.driver.step_until(lambda: len(engine.driver.tokens(name)) > 1)
     nans.damage_in(
         engine.driver, engine.attention, engine.driver.blocks_of(name, engine.attention)[:1]
     )
     engine.finish()
-    if engine.ending(name)[0] != "error":
-        engine.expect_same([name], clean)
+    expect(engine.ending(name)[0], "error", name)
 
 
 @needs_0_35
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["wide_dense", "wide_mla"])
 @pytest.mark.parametrize(
-    ("to_run", "attention"),
+    ("to_run", "attention", "settings"),
     [
-        ([damaged_long_prefix, hidden_damage_in_a_long_decode], {}),
-        ([damage_in_a_long_decode], {"flash_attn_max_num_splits_for_cuda_graph": 1}),
+        ([damaged_long_prefix, hidden_damage_in_a_long_decode], {}, {}),
+        ([damage_in_a_long_decode], {"flash_attn_max_num_splits_for_cuda_graph": 1}, UNVERIFIED),
     ],
 )
-def test_vllms_default_attention(gpu_host, name, to_run, attention):
+def test_vllms_default_attention(gpu_host, name, to_run, attention, settings):
     options = options_for(gpu_host, name, **FULL_GRAPHS, attention_config=attention) | {
         "attention_backend": None,
         "dtype": "float16",
@@ -286,4 +285,4 @@ def test_vllms_default_attention(gpu_host, name, to_run, attention):
         "max_model_len": 512,
         "max_num_batched_tokens": 512,
     }
-    gpu_host.run(run_cases, gpu_host.model(name), options, to_run, environment=RECOVER)
+    gpu_host.run(run_cases, gpu_host.model(name), options, to_run, environment=RECOVER | settings)

@@ -13,9 +13,9 @@ from tests.engines.releases import RUNNERS, selecting, skip_unless_served
 from tests.plugin.connectors.test_nixl import CASES, PROMPTS, answers_with_no_connector
 
 
-def damage_a_held_block(driver, name):
+def damage_a_held_block(driver, name, index=1):
     layer = driver.layer_named("attn")
-    nans.damage_in(driver, layer, driver.blocks_of(name, layer)[1:2])
+    nans.damage_in(driver, layer, [driver.blocks_of(name, layer)[index]])
 
 
 def hide_nans(driver):
@@ -51,7 +51,8 @@ def serve_with_nans(model, options, connector):
         results.append(decode(engines, "hit", in_transit, engines.compute("hit", in_transit)))
 
         place = engines.compute("in decode", in_decode)
-        damage = partial(engines.decode.run, damage_a_held_block, "in decode")
+        # In a full block, a NaN would fail a checksum, and end a request that has sent a token.
+        damage = partial(engines.decode.run, damage_a_held_block, "in decode", -1)
         results.append(decode(engines, "in decode", in_decode, place, damage))
 
         engines.decode.run(hide_nans)

@@ -9,6 +9,8 @@ later ones are compared with that.
 | `scope`      | Decides at start-up what is checked, and says why where nothing can be    |
 | `checks`     | Collects the blocks to read between two steps, and sends them in one call |
 | `planner`    | Decides when a request's blocks are final, and when they are read again   |
+| `rewrites`   | Plans the reads of loaded blocks, and of those about to be overwritten    |
+| `reads`      | Marks blocks as final for those two, and adds them to the open check      |
 | `background` | Chooses the blocks for the background check, within its share of time     |
 | `table`      | Keeps each block's checksum                                               |
 | `checker`    | Compares the workers' answers with the table, and counts                  |

@@ -11,13 +11,14 @@ import numpy as np
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.plugin.compat.engine import has_workers_in_process
-from kvscrub.plugin.compat.outputs import OutputsByClient, finished_normally
+from kvscrub.plugin.compat.outputs import OutputsByClient
 from kvscrub.plugin.compat.protocols import EngineCore, Request
 from kvscrub.plugin.engine.checksums.background import Background
-from kvscrub.plugin.engine.checksums.checks import Check, Checks, Run
+from kvscrub.plugin.engine.checksums.checks import Check, Checks
 from kvscrub.plugin.engine.checksums.finishes import Finishes
 from kvscrub.plugin.engine.checksums.loads import LoadJudge
 from kvscrub.plugin.engine.checksums.planner import Planner
+from kvscrub.plugin.engine.checksums.reads import Reads
 from kvscrub.plugin.engine.checksums.scope import Scope, Verify
 from kvscrub.plugin.engine.checksums.table import NOT_FINAL, ChecksumTable, Mask
 from kvscrub.plugin.engine.ledger import Ledger
@@ -42,7 +43,8 @@ class Damage(NamedTuple):
     checksums: tuple[int, ...]
     """What was read on each of this engine's workers."""
     is_mismatch: bool
-    """If not, it has a NaN or an infinity, or it was found to be corrupt before."""
+    is_corrupt: bool
+    """It is a mismatch, or was found to be corrupt before. If not, it only is not finite."""
     is_non_finite: bool
     is_zero: bool
 
@@ -68,9 +70,10 @@ class Checker:
         self._pool = ledger.pool
         self.table = ChecksumTable(ledger.pool.num_gpu_blocks, len(workers))
         self.checks = Checks(engine, steps, self.table)
-        self.loads, self.finishes = LoadJudge(plan, workers), Finishes()
-        needs_hashes = self.loads.remembers
-        self.planner = Planner(engine.scheduler, scope, self.table, self.checks, needs_hashes)
+        self.loads, manager = LoadJudge(plan, workers, ledger), engine.scheduler.kv_cache_manager
+        reads = Reads(manager, scope, self.table, self.checks, self.loads.remembers)
+        self.planner = Planner(engine.scheduler, scope, reads)
+        self.finishes = Finishes(self.planner, self.checks)
         self.background: Background | None = None
         if scope.scrub_seconds != inf:
             groups = [its for one in workers for its in one.groups.values()]
@@ -80,8 +83,6 @@ class Checker:
             self.background = Background(ledger, self.table, scope.scrub_seconds, slowest, idle)
         self.num_verified, self.num_corrupt = Counter[When](), Counter[When]()
         self._losses_and_layouts: list[tuple[int, int]] = []
-        self._just_concluded: list[int] = []
-        """While the scheduler takes in a step's output: the checks that followed that step."""
 
     # One step.
 
@@ -115,7 +116,7 @@ class Checker:
                 earlier.reused_ids.update(damaged.intersection(check.reallocated))
             found.append(Findings(check, self._conclude(check), set()))
             if step and check.after is step:
-                self._just_concluded.append(check.number)
+                self.finishes.just_concluded.append(check.number)
             for run, *_ in check.readers:
                 is_done = run.is_released and run.last_full_check == check.number
                 if is_done and runs.get(run.request.request_id) is run:
@@ -124,30 +125,18 @@ class Checker:
 
     def end_step(self, outputs: OutputsByClient) -> None:
         """Call this when the scheduler has taken in a step's output."""
-        if self.scope.verify is Verify.ON and (names := finished_normally(outputs)):
-            runs = filter(None, map(self.planner.runs.get, names))
-            if unchecked := {
-                run.request.request_id: run for run in runs if self._plan_finish_check(run)
-            }:
-                self.finishes.hold(outputs, unchecked, until=self.checks.pending[-1])
-        self._just_concluded.clear()
+        if self.scope.verify is Verify.ON:
+            self.finishes.hold_unchecked(outputs)
+        self.finishes.just_concluded.clear()
         if self.planner.saved_states:
             self.planner.read_saved_states()
 
     # What happens to requests and blocks.
 
-    def note_release(self, request: Request) -> None:
-        run = self.planner.runs.get(request.request_id)
-        self.planner.note_release(request, run is not None and self._has_just_checked(run))
-
     def note_restart(self, requests: Iterable[Request]) -> None:
         for request in requests:
             if run := self.planner.runs.get(request.request_id):
                 run.is_restarted = True
-
-    def forget_non_finite(self, block_ids: Iterable[int]) -> None:
-        """NaN recovery has dealt with these blocks, so no check in flight need report them."""
-        self.table.forget(list(self.checks.not_reallocated(block_ids)))
 
     def note_lost_cache(self) -> None:
         """The workers have slept, so the blocks no longer hold what the requests computed from."""
@@ -162,8 +151,7 @@ class Checker:
         self.planner.forget_all()
         self.table.forget(slice(None))
         self.table.group_array.fill(NOT_FINAL)
-        if self.loads.stored:
-            self.loads.stored.clear()
+        self.loads.forget_stored()
 
     def compare_now(self, selected: IdArray | slice) -> tuple[int, dict[int, IdArray]]:
         """Return how many of the blocks have checksums, and by rank those that do not match.
@@ -182,7 +170,7 @@ class Checker:
         asked = {group: np.array(ids, np.int32) for group, ids in by_group.items()}
         answers = call_workers(self._engine, worker_calls.read_blocks, asked, False)
         readings = [one for one in answers if one]
-        if [(one.num_losses, one.num_layouts) for one in readings] != self._losses_and_layouts:
+        if _losses_and_layouts_in(readings) != self._losses_and_layouts:
             return 0, {}
         ids = np.concatenate(list(asked.values()))
         has_checksum, differs = table.compare(ids, _checksums_in(readings))
@@ -204,23 +192,6 @@ class Checker:
             return "another stored block"
         return None
 
-    def _has_just_checked(self, run: Run) -> bool:
-        return run.last_full_check in self._just_concluded
-
-    def _plan_finish_check(self, run: Run) -> bool:
-        """Have a finished request's blocks read, if need be. Return whether a check is pending."""
-        if run.is_repaired:
-            return False
-        if run.is_released:
-            return True
-        # A connector keeps its blocks, or it is a session that waits for more streamed input.
-        has_just_been_checked = self._has_just_checked(run)
-        if run.request.is_finished():
-            self.planner.note_release(run.request, has_just_been_checked)
-        elif not has_just_been_checked:
-            self.planner.plan_full_read(run)
-        return not has_just_been_checked
-
     def _conclude(self, check: Check) -> list[Damage]:
         answers, table = check.readings, self.table
         if check.reallocated:
@@ -238,8 +209,7 @@ class Checker:
             for load in check.loads.values():
                 self.loads.note_unverified(load)
             # A connector may store a block whose checksum has now been missed.
-            if self.loads.stored:
-                self.loads.stored.clear()
+            self.loads.forget_stored()
         damage = sorted(union_over_ranks(self._engine.vllm_config, set(own)))
         if damage:
             table.mark_corrupt([one.block_id for one in damage if one.is_mismatch])
@@ -249,11 +219,11 @@ class Checker:
     def _follow_losses(self, readings: list[Readings]) -> None:
         """Drop the checksums if the cache has lost its contents since the last answers."""
         before = self._losses_and_layouts
-        now = self._losses_and_layouts = [(one.num_losses, one.num_layouts) for one in readings]
+        now = self._losses_and_layouts = _losses_and_layouts_in(readings)
         if before and now != before:
             self.table.forget(slice(None))
-            if self.loads.stored and [n for _, n in now] != [n for _, n in before]:
-                self.loads.stored.clear()
+            if [n for _, n in now] != [n for _, n in before]:
+                self.loads.forget_stored()
 
     def _compare(self, check: Check, readings: list[Readings]) -> list[Damage]:
         table, spans = self.table, check.span_of.values()
@@ -280,6 +250,7 @@ class Checker:
         table.record(ids[is_new], checksums[is_new])
         if self.loads.remembers:
             self.loads.remember(check, _rows_of(ids, is_new), checksums)
+            self.loads.renew(check, ids[is_compared])
 
         if not (non_finite.any() or differs.any() or was_corrupt.any()):
             return []
@@ -293,6 +264,7 @@ class Checker:
                 self._workers[(differs if differs[row].any() else is_bad)[row].argmax()].rank,
                 tuple(checksums[row].tolist()),
                 is_mismatch=bool(differs[row].any()),
+                is_corrupt=bool(differs[row].any() or was_corrupt[row]),
                 is_non_finite=bool(non_finite[row].any()),
                 is_zero=bool((differs[row] & (checksums[row] == 0)).any()),
             )
@@ -302,6 +274,10 @@ class Checker:
 
 def _severity(damage: Damage) -> tuple[bool, bool]:
     return damage.is_mismatch, damage.is_non_finite
+
+
+def _losses_and_layouts_in(readings: list[Readings]) -> list[tuple[int, int]]:
+    return [(one.num_losses, one.num_layouts) for one in readings]
 
 
 def _checksums_in(readings: list[Readings]) -> Checksums:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain, count, takewhile
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -67,6 +67,17 @@ class Reader(NamedTuple):
     """In a step of its prefill, the position of the first token that the step computes."""
 
 
+class Content(NamedTuple):
+    """What a final block was computed from."""
+
+    prefix_hash: bytes
+    tokens_digest: int | None
+    """A hash of its position and last tokens, which no salt changes. A saved state has none."""
+
+
+ContentAt: TypeAlias = Callable[[int], Content | None]
+
+
 class Span(NamedTuple):
     """Some blocks of one cache group, and the occasion on which they are read."""
 
@@ -75,8 +86,8 @@ class Span(NamedTuple):
     block_ids: list[int]
     is_final: bool = True
     """A block that is still being written has no checksum, and is only searched for NaN."""
-    hash_at: Callable[[int], bytes | None] | None = None
-    """Gives the prefix hash for an index of `block_ids`. A token in flight has no hash yet."""
+    content_at: ContentAt | None = None
+    """Takes an index of `block_ids`. A block whose last token is in flight has no hash yet."""
 
 
 class Check:

@@ -14,7 +14,7 @@ from kvscrub.plugin.compat.engine import CacheKind, block_sizes, cache_kinds, sp
 from kvscrub.plugin.compat.outputs import error_output
 from kvscrub.plugin.compat.protocols import EngineCore, Request
 from kvscrub.plugin.engine.checksums.checker import Checker, Damage, Findings
-from kvscrub.plugin.engine.checksums.checks import Reader
+from kvscrub.plugin.engine.checksums.checks import Reader, Run
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.recovery.blocks import running_holders
 from kvscrub.plugin.engine.recovery.cases import Case, Cause, describe
@@ -49,8 +49,7 @@ class Repair:
     ) -> bool:
         """Evict the blocks, and drop the outputs of their requests in `step` and later ones.
 
-        Return whether there is such a request. NaN recovery sees to the blocks that are not finite
-        in the requests `with_nan`.
+        Return whether there is such a request. NaN recovery is restarting those `with_nan`.
         """
         for findings in found:
             if findings.damage:
@@ -70,21 +69,18 @@ class Repair:
                 callback()
 
     def _isolate(self, findings: Findings, with_nan: Collection[str]) -> None:
-        checker = self._checker
         causes = {one.block_id: self._cause_of(one, findings) for one in findings.damage}
-        finite = {i: cause for i, cause in causes.items() if not cause.damage.is_non_finite}
         cases, left_to_nan_recovery = list[Case](), set[int]()
 
         def open_cases(readers: Iterable[Reader]) -> None:
             for reader in readers:
-                has_nan = reader.run.is_restarted or reader.run.request.request_id in with_nan
-                if has_nan:
-                    held = chain(*reader.tables, reader.other_ids)
-                    left_to_nan_recovery.update((causes.keys() - finite).intersection(held))
-                cases.extend(self._open_cases([reader], finite if has_nan else causes))
+                own = _not_for_nan_recovery(causes, reader.run, with_nan)
+                if len(own) < len(causes):
+                    left_to_nan_recovery.update((causes.keys() - own).intersection(_ids_of(reader)))
+                cases.extend(self._open_cases([reader], own))
 
         open_cases(findings.check.readers)
-        live = checker.checks.not_reallocated(causes) - findings.reused_ids
+        live = self._checker.checks.not_reallocated(causes) - findings.reused_ids
         # A prompt that computes NaN is no corruption, and NaN recovery finds who else holds it.
         live -= {i for i in left_to_nan_recovery if not causes[i].damage.is_mismatch}
         open_cases(self._holders(live))
@@ -92,19 +88,25 @@ class Repair:
             if prefix_hash := self._ledger.pool.blocks[block_id].block_hash:
                 self._transfers.refuse_hash(split_block_hash(prefix_hash)[0])
         self._ledger.erase(live, "corrupt")
+        self._report(causes, cases, left_to_nan_recovery)
+        self._follow(cases)
 
-        with_cases = {case.block_id for case in cases}
-        held_in_cases = causes.keys() & chain.from_iterable(
-            chain(*case.reader.tables, case.reader.other_ids) for case in cases
-        )
+    def _report(
+        self, causes: dict[int, Cause], cases: list[Case], left_to_nan_recovery: set[int]
+    ) -> None:
+        """Count the blocks, and log those that no request's line will name."""
+        checker, with_cases = self._checker, {case.block_id for case in cases}
+        held = left_to_nan_recovery.union(*(_ids_of(case.reader) for case in cases))
         for block_id, cause in causes.items():
             is_mismatch = cause.damage.is_mismatch
             if is_mismatch or (cause.damage.is_non_finite and block_id in with_cases):
                 checker.num_corrupt[cause.when] += 1
-            if is_mismatch and block_id not in held_in_cases | left_to_nan_recovery:
+            if is_mismatch and block_id not in held:
                 self._log.warn(partial(describe, checker, cause, None, "it was evicted"))
 
-        # Other requests can hold what these have computed.
+    def _follow(self, cases: list[Case]) -> None:
+        """Evict what these requests have computed, and open cases for the others that hold it."""
+        checker = self._checker
         while cases:
             self._cases += cases
             computed = dict[int, Cause]()
@@ -216,6 +218,29 @@ class Repair:
         self._ledger.erase(computed, "corrupt")
         steps_to_undo, self._steps_to_undo = self._steps_to_undo, Counter()
         self._restarter.undo_steps(steps_to_undo)
+        # A request that was preempted and admitted again can have a case for each of its runs.
         for case in cases:
-            outcome = outcomes[case.reader.run.request]
-            self._log.warn(partial(describe, self._checker, case.cause, case, outcome))
+            if outcome := outcomes.pop(case.reader.run.request, None):
+                self._log.warn(partial(describe, self._checker, case.cause, case, outcome))
+
+
+def _not_for_nan_recovery(
+    causes: dict[int, Cause], run: Run, with_nan: Collection[str]
+) -> dict[int, Cause]:
+    """Leave out the NaNs for which it is enough that NaN recovery recomputes the request.
+
+    That keeps the tokens that were sent. But a block that no longer has its checksum may have been
+    wrong for many steps before the logits showed it: with finite damage, or with a hidden NaN.
+    """
+    if not (run.is_restarted or run.request.request_id in with_nan):
+        return causes
+    has_sent_tokens = run.has_sent_tokens()
+    return {
+        block_id: cause
+        for block_id, cause in causes.items()
+        if not cause.damage.is_non_finite or (has_sent_tokens and cause.damage.is_corrupt)
+    }
+
+
+def _ids_of(reader: Reader) -> Iterator[int]:
+    return chain(*reader.tables, reader.other_ids)

@@ -17,7 +17,7 @@ from kvscrub.plugin.compat.protocols import (
     Request,
     SchedulerOutput,
 )
-from kvscrub.plugin.engine.checksums.checker import Checker, Findings
+from kvscrub.plugin.engine.checksums.checker import Findings
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.recovery.blocks import Scan, running_holders
 from kvscrub.plugin.engine.recovery.prefills import blocks_written, prefills_with_nan
@@ -62,7 +62,6 @@ class NanRecovery:
         self,
         engine: EngineCore,
         on_nan: OnNan,
-        checker: Checker | None,
         ledger: Ledger,
         steps: Steps,
         transfers: TransferRules,
@@ -70,7 +69,7 @@ class NanRecovery:
     ) -> None:
         self._engine, self._scheduler, self._on_nan = engine, engine.scheduler, on_nan
         self._ledger, self._steps, self._transfers = ledger, steps, transfers
-        self._checker, self._restarter = checker, restarter
+        self._restarter = restarter
         self.open_events: dict[str, _Event] = {}
         self._reporter, self._failures = Reporter(), FailureStreak()
 
@@ -182,8 +181,6 @@ class NanRecovery:
         to_erase.discard(NULL_BLOCK)
         self._ledger.erase(to_erase, "nan")
         self._restarter.preempt(requests)
-        if self._checker:
-            self._checker.forget_non_finite(scan.non_finite)
         # vLLM hashes the last recurrent state of a decode only when it frees the request's blocks.
         self._ledger.erase(to_erase, "nan")
         return bad_ids - {NULL_BLOCK}
@@ -254,7 +251,8 @@ class NanRecovery:
                     self._ledger.erase(still_cached.difference(*held), "nan")
                 self._close_event(event, Outcome.RECOVERED)
             elif request.is_finished():
-                self._close_event(event, Outcome.CANCELLED)
+                was_corrupt = request.request_id in self._restarter.failed
+                self._close_event(event, Outcome.FAILED if was_corrupt else Outcome.CANCELLED)
 
     def _close_event(self, event: _Event, outcome: Outcome) -> None:
         del self.open_events[event.request.request_id]

@@ -84,6 +84,11 @@ class Passes:
         self._engine.abort_request(others)
         return timing
 
+    def load_all(self) -> None:
+        """kvscrub drops its checksums between passes, and a load without one is not compared."""
+        self._run(self._stored, 1, expected_hits=len(self._stored))
+        self.settle()
+
     def settle(self) -> None:
         """Let the stores end, and empty the local prefix cache."""
         core = self._engine.engine_core.engine_core
@@ -131,6 +136,7 @@ def pairs_of(llm: Any, passes: Passes, run: Callable[[], Timing], seconds: float
     def run_pass(has_hooks: bool) -> Timing:
         before = kvscrub.status(llm)[0]["blocks_cleared"]
         with nullcontext() if has_hooks else as_stock_vllm(llm):
+            passes.load_all()
             timing = run()
             passes.settle()
         assert (kvscrub.status(llm)[0]["blocks_cleared"] > before) == has_hooks

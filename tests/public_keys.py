@@ -31,6 +31,13 @@ RECEIPT = CLEARED | {
     "salt_digest": str,
     "aborted_requests": int,
     "not_reached": list,
+    "salt_seen": bool | None,
+    "reason": str | None,
+    "host": str,
+    "engines": [{"engine": int, "host": str, "pid": int, "started_at": str}],
+    "model": str,
+    "version": str,
+    "vllm_version": str,
     "finished_at": str,
     "seconds": float,
 }

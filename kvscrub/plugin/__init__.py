@@ -39,20 +39,28 @@ def register() -> None:
     copy_to_ray_actors(names_for_engines(with_vendors=True))
     # vLLM only logs an entry point that fails to import, but it stops if the call fails. So
     # import here, where an error stops start-up.
+    from kvscrub.plugin.compat.entry_points import RESPONSES, patch_class
     from kvscrub.plugin.engine.startup import patch_engine
+    from kvscrub.plugin.frontend.conversations import track_conversations
     from kvscrub.plugin.frontend.errors.outputs import show_errors_to_callers
+    from kvscrub.plugin.frontend.media import keep_media_apart
     from kvscrub.plugin.frontend.polling import patch_async_llm
     from kvscrub.plugin.patching import when_imported
     from kvscrub.plugin.workarounds.aborts import patch_output_processor
+    from kvscrub.plugin.workarounds.block_hashes import patch_extra_keys, patch_image_loader
     from kvscrub.plugin.workarounds.draft_groups import patch_planner
     from kvscrub.plugin.worker.hooks import patch_worker
 
     when_imported("vllm.v1.engine.core", patch_engine)
     when_imported("vllm.v1.worker.worker_base", patch_worker)
     when_imported("vllm.v1.core.kv_cache_utils", patch_planner)
+    when_imported("vllm.v1.core.kv_cache_utils", patch_extra_keys)
+    when_imported("vllm.multimodal.media.image", patch_image_loader)
     when_imported("vllm.v1.engine.async_llm", patch_async_llm)
     when_imported("vllm.v1.engine.output_processor", patch_output_processor)
     show_errors_to_callers()
+    keep_media_apart()
+    patch_class(RESPONSES, track_conversations)
     registration.mark_registered()
 
 

@@ -75,6 +75,17 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
     setattr(owner, name, _wrapped(owner, name, wrapper))
 
 
+def wrap_method(owner: type, name: str, wrapper: Callable[..., object]) -> None:
+    """Like `wrap`, for a class. The wrapper gets the original, and then the instance."""
+    original = require(owner, name)
+
+    @functools.wraps(original)
+    def method(*args: object, **kwargs: object) -> object:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
 class replaced:
     """Sets an attribute of an instance or a module until the `with` block ends.
 

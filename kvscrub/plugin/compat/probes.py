@@ -106,6 +106,45 @@ OBJECT_KEY_PREFIX: Probe[str] = Probe(
     "object_key_prefix", Definition("vllm.config.aux_output:AuxOutputConfig", since="0.36")
 )
 
+# The caches of images, audio and video.
+_RENDERER = "vllm.renderers.base:BaseRenderer"
+_ENCODER_CACHE = "vllm.v1.core.encoder_cache_manager:EncoderCacheManager"
+RENDER_ONLY_CACHE: Probe[object] = Probe(
+    "_mm_processor_only_cache", Definition(_RENDERER, since="0.31")
+)
+RENDER_ONLY_PROCESSOR: Probe[object] = Probe(
+    "_readonly_mm_processor", Definition(_RENDERER, until="0.30")
+)
+SHARED_MEDIA_STORE: Probe[object] = Probe(
+    "_shm_cache",
+    Definition("vllm.multimodal.cache:ShmObjectStoreSenderCache", until="0.30"),
+    Definition("vllm.multimodal.cache.shm:ShmObjectStoreSenderCache", since="0.31"),
+)
+EVICT_ENCODER_OUTPUT: Probe[Callable[..., int]] = Probe(
+    "_evict", Definition(_ENCODER_CACHE, since="0.36")
+)
+ENCODER_OUTPUT_SIZES: Probe[dict[str, int]] = Probe(
+    "num_embeds_by_hash", Definition(_ENCODER_CACHE, since="0.31")
+)
+
+# The buffers of token ids that only some runners have.
+V1_NGRAM_TOKENS: Probe[torch.Tensor] = Probe(
+    "token_ids_gpu_tensor", Definition(_V1_RUNNER, until="0.33")
+)
+V1_DRAFTER_TOKENS: Probe[torch.Tensor] = Probe(
+    "input_ids",
+    Definition("vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer", until="0.33"),
+)
+V2_DRAFTER_INPUTS: Probe[object] = Probe(
+    "input_buffers", Definition(f"{_V2_DRAFTERS}.speculator:DraftModelSpeculator")
+)
+STAGED_CONTENTS: Probe[object] = Probe(
+    "write_contents", Definition("vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor", since="0.29")
+)
+PENALTIES: Probe[object] = Probe(
+    "penalties_state", Definition("vllm.v1.worker.gpu.sample.sampler:Sampler")
+)
+
 # The runners and their drafters.
 ZEROING_HOOK: Probe[object] = Probe(
     "_init_kv_zero_meta", Definition(_V2_RUNNER), Definition(_V1_RUNNER, until="0.33")

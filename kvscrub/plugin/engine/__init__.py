@@ -11,5 +11,6 @@
 | `checksums` | Has the workers read blocks after a step, and compares the checksums            |
 
 `forget`, `retention`, `recovery`, `verifier`, `reset`, `pause`, `audit`, `status`, `heartbeat` and
-`idle` are clients of the last four, and patch nothing.
+`idle` are clients of the last four, and patch nothing. `tenant_data` drops what lies outside the KV
+cache, and `relay` passes that request on to the other API servers.
 """

@@ -174,8 +174,6 @@ class Forgetter:
         for member in plan.without_multi:
             place = "store" if member in plan.with_own_cache else "peers and buffers"
             places.append(f"the {place} of the KV connector {type(member).__name__}")
-        if config.model_config.is_multimodal_model:
-            places.append("the encoder cache and the multimodal processor's cache")
         if config.ec_transfer_config is not None:
             places.append("the store of the encoder-cache connector")
         if stores_auxiliary_outputs(config):

@@ -25,6 +25,7 @@ _LONG_CALLS = frozenset(
         "save_sharded_state",
     }
 )
+_CALLS_FOR_INPUT_THREAD = (engine_calls.heartbeat.method, engine_calls.drop_received_media.method)
 
 
 class HeartbeatResponder:
@@ -43,7 +44,7 @@ class HeartbeatResponder:
 
     def queue_input(self, original: Callable[[EngineInput], None], item: EngineInput) -> None:
         """Wraps `input_queue.put_nowait`, which the input thread calls for each message."""
-        if utility_method_of(item) == engine_calls.heartbeat.method:
+        if utility_method_of(item) in _CALLS_FOR_INPUT_THREAD:
             handle_now(self._engine, item)
         else:
             original(item)

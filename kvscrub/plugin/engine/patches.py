@@ -16,6 +16,7 @@ from kvscrub.plugin.engine.scrubber import Scrubber
 from kvscrub.plugin.patching import Attachment, Patch, Patches
 from kvscrub.plugin.workarounds import (
     advanced_states,
+    block_hashes,
     early_frees,
     evicted_stores,
     finished_stores,
@@ -37,6 +38,9 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     yield Patch(scheduler, "add_request", scrubber.add_request)
     yield Patch(scheduler, "set_pause_state", scrubber.set_pause_state)
     yield Patch(engine, "collective_rpc", scrubber.collective_rpc)
+    # A request leaves its token ids and its images behind when it ends.
+    encoder_cache = require(scheduler, "encoder_cache_manager")
+    yield Patch(encoder_cache, "free", scrubber.tenant_data.release_inputs)
     # The input thread answers heartbeats, which say whether the engine is blocked on purpose.
     if has_busy_loop(engine):
         yield Patch(require(engine, "input_queue"), "put_nowait", scrubber.responder.queue_input)
@@ -101,6 +105,10 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     if overstated_hits.is_needed(scheduler):
         find_hit = partial(overstated_hits.look_no_further_for_mamba, coordinator)
         yield Patch(coordinator, "find_longest_cache_hit", find_hit)
+    # A hash keeps a token that streamed input has replaced. This can go when 0.32 is the oldest.
+    if block_hashes.keeps_hash_of_replaced_token():
+        rehash = partial(block_hashes.rehash_replaced_token, scheduler)
+        yield Patch(scheduler, "_update_request_as_session", rehash)
     # A window frees a block that is still in use. This can go when 0.26 is the oldest release.
     if early_frees.is_needed(scheduler):
         keep_blocks = partial(early_frees.ignore_tokens_in_flight, scheduler)

@@ -38,17 +38,19 @@ from kvscrub.plugin.engine.reset import Resetter
 from kvscrub.plugin.engine.retention import Retention
 from kvscrub.plugin.engine.status import StatusReporter
 from kvscrub.plugin.engine.steps import Steps
+from kvscrub.plugin.engine.tenant_data import TenantData
 from kvscrub.plugin.engine.transfers.failures import discard_work_on_failed_loads
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.engine.transfers.rules import TransferRules
 from kvscrub.plugin.engine.verifier import Verifier
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.audit import Audit
-from kvscrub.plugin.messages.forget import Tenant
+from kvscrub.plugin.messages.forget import Tenant, tenant_of
 from kvscrub.plugin.messages.ranks import ranks_in_step
 from kvscrub.plugin.messages.rpc import is_kvscrub_call
 from kvscrub.plugin.settings import OnNan, Settings
 from kvscrub.plugin.workarounds import padded_prompts
+from kvscrub.plugin.workarounds.block_hashes import NameClashes
 from kvscrub.plugin.workarounds.freed_entries import FreedEntries
 
 _CALLS_THAT_CLEAR = {
@@ -79,6 +81,8 @@ class Scrubber:
         self.responder = HeartbeatResponder(engine)
         self.resetter = Resetter(engine, settings.strict, self.ledger, self.transfers)
         self.forgetter = Forgetter(engine, self.ledger, self.steps, self.transfers)
+        self.tenant_data = TenantData(engine)
+        self._name_clashes: NameClashes | None = None
         self.retention: Retention | None = None
         self.recovery: NanRecovery | None = None
         self.checker: Checker | None = None
@@ -96,6 +100,9 @@ class Scrubber:
         self._with_groups, self._freed_entries = with_groups, freed_entries
         if padded_prompts.is_needed(engine.scheduler):
             self._padding = padded_prompts.PromptPadding(engine.scheduler)
+        if NameClashes.is_needed(engine.scheduler):
+            seen = self.tenant_data.seen
+            self._name_clashes = NameClashes(lambda name: seen.has(tenant_of(name)) is not False)
         if settings.retention_seconds:
             self.retention = Retention(engine, settings.retention_seconds, ledger, self.steps)
         owners = ledger, self.steps, self.transfers, self._restarter
@@ -337,6 +344,9 @@ class Scrubber:
                 self.retention.evict_all_expired()
                 self._idle.clear_if_idle()
             self.ledger.note_request(request)
+            self.tenant_data.note_request(request)
+            if self._name_clashes:
+                self._name_clashes.note_request(request)
             self._restarter.failed.pop(request.request_id, None)
             if self._padding:
                 self._padding.note_request(request)

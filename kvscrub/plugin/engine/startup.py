@@ -16,6 +16,7 @@ from kvscrub.plugin.engine.checksums.scope import settle_scope
 from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
 from kvscrub.plugin.engine.patches import PATCHES, engine_patches
 from kvscrub.plugin.engine.pause import Pauses
+from kvscrub.plugin.engine.relay import Relay
 from kvscrub.plugin.engine.scrubber import Scrubber
 from kvscrub.plugin.engine.steps import Steps
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
@@ -171,6 +172,11 @@ def _add_handlers(engine: EngineCore, scrubber: Scrubber) -> None:
     engine_calls.reset.add_handler(engine, scrubber.resetter.reset)
     engine_calls.check_can_forget.add_handler(engine, scrubber.forgetter.check_can_forget)
     engine_calls.forget.add_handler(engine, scrubber.forgetter.forget)
+    engine_calls.drop_tenant_data.add_handler(engine, scrubber.tenant_data.drop)
+    engine_calls.drop_received_media.add_handler(engine, scrubber.tenant_data.drop_received_media)
+    relay = Relay()
+    engine_calls.announce_erasure.add_handler(engine, relay.announce)
+    engine_calls.next_erasure.add_handler(engine, relay.next_erasure)
     engine_calls.audit.add_handler(engine, scrubber.audit)
     engine_calls.check_request.add_handler(
         engine, verifier.check_request if verifier else _is_sound

@@ -8,11 +8,19 @@ from kvscrub.adapters.errors import InvalidTypeError, InvalidValueError
 from kvscrub.plugin.messages.forget import Tenant, tenant_of
 
 Salt: TypeAlias = str | bytes | bytearray | int | UUID | Enum
+MOST_REASON_CHARACTERS = 256
 
 
 def check_abort(abort: object) -> None:
     if not isinstance(abort, bool):
         raise InvalidTypeError(f"abort must be True or False, not {type(abort).__name__}")
+
+
+def check_reason(reason: object) -> None:
+    if not isinstance(reason, str | None):
+        raise InvalidTypeError(f"reason must be a string, not {type(reason).__name__}")
+    if reason and len(reason) > MOST_REASON_CHARACTERS:
+        raise InvalidValueError(f"reason must have at most {MOST_REASON_CHARACTERS} characters")
 
 
 def checked_tenant(cache_salt: object) -> Tenant:

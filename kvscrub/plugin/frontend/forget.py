@@ -1,10 +1,15 @@
 """`kvscrub.forget`: have every engine evict and clear the blocks of one `cache_salt`."""
 
+import socket
 import time
 from collections.abc import Sequence
-from datetime import datetime, timezone
+from contextlib import AbstractContextManager
+from functools import cache
+from importlib import metadata
 
-from kvscrub.plugin.frontend.arguments import Salt, check_abort, checked_tenant
+from kvscrub.integration.attributes import require
+from kvscrub.integration.protocols import VllmConfig
+from kvscrub.plugin.frontend.arguments import Salt, check_abort, check_reason, checked_tenant
 from kvscrub.plugin.frontend.client import (
     as_async_llm,
     as_llm_engine,
@@ -17,27 +22,33 @@ from kvscrub.plugin.frontend.client import (
 from kvscrub.plugin.frontend.errors.aborted import abort_with_outputs
 from kvscrub.plugin.frontend.errors.series import abort_series, unfinished_series
 from kvscrub.plugin.frontend.evidence import logged
+from kvscrub.plugin.frontend.tenant_data import drop_tenant_data, drop_tenant_data_async
 from kvscrub.plugin.messages import engine_calls
 from kvscrub.plugin.messages.forget import (
     EngineReceipt,
     Receipt,
     Tenant,
+    TenantDataReceipt,
     describe_unfinished,
     short_digest,
+    timestamp,
 )
 from kvscrub.plugin.messages.ranks import refusal_of_any_rank
 
 _ACTION = "forget that salt"
 
 
-def forget(llm: object, cache_salt: Salt, *, abort: bool = False) -> Receipt:
+def forget(
+    llm: object, cache_salt: Salt, *, abort: bool = False, reason: str | None = None
+) -> Receipt:
     """Evict and zero every block that a `vllm.LLM`'s requests with this `cache_salt` have left.
 
-    Other requests keep their blocks and go on running.
+    The tenant's images and token ids go too. Other requests keep their blocks and go on running.
 
     Args:
         abort: Whether to abort the unfinished requests with that salt. If not, they are an error.
             It also clears blocks whose lease has run out, which a late peer may still read.
+        reason: A text for the receipt and the log, such as a ticket's number.
 
     Returns:
         A dict with the `blocks` and `bytes` cleared, and in `not_reached` what may still have data.
@@ -48,7 +59,8 @@ def forget(llm: object, cache_salt: Salt, *, abort: bool = False) -> Receipt:
     llm_engine = as_llm_engine(llm, "await kvscrub.forget_async(llm, cache_salt)")
     tenant, start = checked_tenant(cache_salt), time.monotonic()
     check_abort(abort)
-    with logged("forget", salt_digest=short_digest(tenant), abort=abort) as line:
+    check_reason(reason)
+    with _logged(llm_engine.vllm_config, tenant, abort, reason) as line:
         require_plugin(_ACTION)
         answer = call_engine(llm_engine, engine_calls.check_can_forget, tenant)
         action = f"forget salt {short_digest(tenant)}{' with abort' if abort else ''}"
@@ -56,20 +68,24 @@ def forget(llm: object, cache_salt: Salt, *, abort: bool = False) -> Receipt:
         raise_if_refused(_ACTION, refusal_of_any_rank(llm_engine.vllm_config, action, refusal))
         unfinished = _unfinished_requests([answer], abort)
         abort_with_outputs(llm_engine, unfinished)
-        receipt = _merge(
-            tenant, start, [call_engine(llm_engine, engine_calls.forget, tenant, abort)]
-        )
+        cleared = [call_engine(llm_engine, engine_calls.forget, tenant, abort)]
+        receipts = unless_refused(_ACTION, cleared)
+        dropped = drop_tenant_data(llm_engine, tenant)
+        receipt = _merge(llm_engine.vllm_config, tenant, reason, start, receipts, dropped)
         receipt["aborted_requests"] += len(unfinished)
         line.update(receipt)
     return receipt
 
 
-async def forget_async(llm: object, cache_salt: Salt, *, abort: bool = False) -> Receipt:
+async def forget_async(
+    llm: object, cache_salt: Salt, *, abort: bool = False, reason: str | None = None
+) -> Receipt:
     """`forget`, for an `AsyncLLM`."""
     async_llm = as_async_llm(llm, "kvscrub.forget(llm, cache_salt)")
     tenant, start = checked_tenant(cache_salt), time.monotonic()
     check_abort(abort)
-    with logged("forget", salt_digest=short_digest(tenant), abort=abort) as line:
+    check_reason(reason)
+    with _logged(async_llm.vllm_config, tenant, abort, reason) as line:
         require_plugin(_ACTION)
         # Ask first, so that no data-parallel engine aborts or clears if another is sure to refuse.
         answers = await call_all_engines(async_llm, engine_calls.check_can_forget, tenant)
@@ -79,8 +95,10 @@ async def forget_async(llm: object, cache_salt: Salt, *, abort: bool = False) ->
         if series and not abort:
             raise_if_refused(_ACTION, describe_unfinished(len(series)))
         abort_series(series)
-        receipts = await call_all_engines(async_llm, engine_calls.forget, tenant, abort)
-        receipt = _merge(tenant, start, receipts)
+        cleared = await call_all_engines(async_llm, engine_calls.forget, tenant, abort)
+        receipts = unless_refused(_ACTION, cleared)
+        dropped = await drop_tenant_data_async(async_llm, tenant)
+        receipt = _merge(async_llm.vllm_config, tenant, reason, start, receipts, dropped)
         receipt["aborted_requests"] += num_between_requests
         line.update(receipt)
     return receipt
@@ -94,14 +112,50 @@ def _unfinished_requests(answers: Sequence[list[str] | str], abort: bool) -> lis
     return request_ids
 
 
-def _merge(tenant: Tenant, start: float, answers: Sequence[EngineReceipt | str]) -> Receipt:
-    receipts = unless_refused(_ACTION, answers)
+def _logged(
+    config: VllmConfig, tenant: Tenant, abort: bool, reason: str | None
+) -> AbstractContextManager[dict[str, object]]:
+    """In the line of a call that has failed, `reason` says why, so the caller's has its own key."""
+    return logged(
+        "forget",
+        salt_digest=short_digest(tenant),
+        abort=abort,
+        caller_reason=reason,
+        host=socket.gethostname(),
+        model=_model_name(config),
+    )
+
+
+def _merge(
+    config: VllmConfig,
+    tenant: Tenant,
+    reason: str | None,
+    start: float,
+    receipts: Sequence[EngineReceipt],
+    dropped: Sequence[TenantDataReceipt],
+) -> Receipt:
+    blocks, seen = sum(one["blocks"] for one in receipts), {one["salt_seen"] for one in dropped}
+    places = [one["not_reached"] for one in receipts] + [one["not_reached"] for one in dropped]
     return Receipt(
         salt_digest=short_digest(tenant),
-        blocks=sum(one["blocks"] for one in receipts),
+        salt_seen=True if blocks or True in seen else None if None in seen else False,
+        reason=reason,
+        blocks=blocks,
         bytes=sum(one["bytes"] for one in receipts),
         aborted_requests=sum(one["aborted_requests"] for one in receipts),
-        not_reached=list(dict.fromkeys(place for one in receipts for place in one["not_reached"])),
-        finished_at=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+        not_reached=list(dict.fromkeys(place for some in places for place in some)),
+        host=socket.gethostname(),
+        engines=[one["identity"] for one in dropped],
+        model=_model_name(config),
+        version=_version_of("kvscrub"),
+        vllm_version=_version_of("vllm"),
+        finished_at=timestamp(),
         seconds=round(time.monotonic() - start, 6),
     )
+
+
+def _model_name(config: VllmConfig) -> str:
+    return str(require(config, "model_config.served_model_name"))
+
+
+_version_of = cache(metadata.version)

@@ -10,6 +10,8 @@ from typing import ClassVar, TypeVar
 from fastapi import HTTPException, Request
 from pydantic import BaseModel, Field, ValidationError
 
+from kvscrub.plugin.frontend.arguments import MOST_REASON_CHARACTERS
+
 MOST_BODY_MIB = 1
 _MOST_BODY_BYTES = MOST_BODY_MIB * 2**20
 
@@ -65,10 +67,16 @@ class AuditOptions(_Options):
 class ForgetOptions(AuditOptions):
     usage = (
         'the body must be JSON with a salt that is not empty, as in {"cache_salt": "..."}, and the '
-        "only other option is abort, true or false"
+        "only other options are abort, true or false, and reason, a text of at most "
+        f"{MOST_REASON_CHARACTERS} characters"
     )
 
     abort: bool = Field(default=False, description="Abort the tenant's unfinished requests.")
+    reason: str | None = Field(
+        default=None,
+        max_length=MOST_REASON_CHARACTERS,
+        description="Goes into the receipt and the log, such as a ticket's number.",
+    )
 
 
 async def read_body(request: Request) -> bytearray:

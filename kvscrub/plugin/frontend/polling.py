@@ -8,6 +8,7 @@ from types import ModuleType
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import AsyncLLM
 from kvscrub.plugin.frontend.client import engines_by_rank
+from kvscrub.plugin.frontend.tenant_data import follow_other_servers
 from kvscrub.plugin.frontend.watch import SECONDS_PER_ROUND, EngineWatch
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages.status import WorkerStatus
@@ -27,8 +28,9 @@ class Poller:
         self._watches: dict[int, EngineWatch] = {}
         self._was_protected = False
         self.has_polled = asyncio.Event()
-        # Keep the task, because the event loop holds only a weak reference to it.
+        # Keep the tasks, because the event loop holds only weak references to them.
         self._task = asyncio.create_task(self._poll_until_engine_ends())
+        self._follower = asyncio.create_task(follow_other_servers(self._get_llm))
 
     @property
     def is_protected(self) -> bool:
@@ -94,6 +96,7 @@ class Poller:
             self._exporter.export(by_engine)
 
     def _stop(self) -> None:
+        self._follower.cancel()
         while self._watches:
             self._watches.popitem()[1].close()
         self._was_protected = False

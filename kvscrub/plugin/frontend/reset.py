@@ -19,6 +19,11 @@ from kvscrub.plugin.frontend.errors.aborted import abort_with_outputs
 from kvscrub.plugin.frontend.errors.series import abort_series, unfinished_series
 from kvscrub.plugin.frontend.evidence import logged
 from kvscrub.plugin.frontend.pause import AsyncCaller
+from kvscrub.plugin.frontend.tenant_data import (
+    drop_tenant_data,
+    drop_tenant_data_async,
+    warn_of_data_left,
+)
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages import engine_calls
 from kvscrub.plugin.messages.pause import new_caller_id
@@ -133,6 +138,7 @@ def _pause_and_reset(llm: LLMEngine, caller_id: str, abort: bool) -> ResetReport
     except KeyboardInterrupt:
         abort_with_outputs(llm, aborted)
         raise
+    warn_of_data_left(drop_tenant_data(llm, None))
     return report
 
 
@@ -147,6 +153,7 @@ async def _pause_and_reset_async(llm: AsyncLLM, caller: AsyncCaller, abort: bool
         series = unfinished_series(llm) if abort else []
         report = _merge_reports(await call_all_engines(llm, engine_calls.reset, abort))
         abort_series(series)
+        warn_of_data_left(await drop_tenant_data_async(llm, None))
         line.update(report)
     return report
 

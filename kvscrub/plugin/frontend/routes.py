@@ -137,7 +137,9 @@ async def post_audit(request: Request) -> JSONResponse:
 async def post_forget(request: Request) -> JSONResponse:
     """Evict and zero the blocks of the `cache_salt` in the body. `abort=true` ends its requests."""
     options = await ForgetOptions.read(request)
-    receipt = forget_async(_engine(request), options.cache_salt, abort=options.abort)
+    receipt = forget_async(
+        _engine(request), options.cache_salt, abort=options.abort, reason=options.reason
+    )
     return JSONResponse(await _conflict_if_refused(receipt))
 
 

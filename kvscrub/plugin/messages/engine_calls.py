@@ -6,7 +6,7 @@ loses its type on the way to the caller.
 """
 
 from kvscrub.plugin.messages.audit import Audit
-from kvscrub.plugin.messages.forget import EngineReceipt, Tenant
+from kvscrub.plugin.messages.forget import EngineReceipt, Tenant, TenantDataReceipt
 from kvscrub.plugin.messages.heartbeat import Heartbeat
 from kvscrub.plugin.messages.reset import ResetReport
 from kvscrub.plugin.messages.rpc import EngineCall
@@ -25,7 +25,7 @@ def recent_status() -> list[WorkerStatus]:
 
 @EngineCall
 def heartbeat() -> Heartbeat:
-    """Say what keeps the engine busy. Only this call is answered by the engine's input thread."""
+    """Say what keeps the engine busy. The engine's input thread answers this call."""
 
 
 @EngineCall
@@ -81,6 +81,29 @@ def check_can_forget(tenant: Tenant, /) -> list[str] | str:
 @EngineCall
 def forget(tenant: Tenant, abort: bool, /) -> EngineReceipt | str:
     """Evict the tenant's blocks and zero them on every worker, or return why that is refused."""
+
+
+@EngineCall
+def drop_tenant_data(tenant: Tenant | None, /) -> TenantDataReceipt | str:
+    """Drop the tenant's encoder outputs and token ids, or return why that is refused."""
+
+
+@EngineCall
+def drop_received_media(keys: list[str] | None, keep: list[str], /) -> None:
+    """Drop these items, or all, from the engine's half of the processor's cache, except `keep`.
+
+    The engine's input thread answers this call.
+    """
+
+
+@EngineCall
+def announce_erasure(tenant: Tenant | None, servers: list[int], /) -> bool:
+    """Answer when these API servers have dropped the tenant's data, or False if one is stuck."""
+
+
+@EngineCall
+def next_erasure(server: int, has_done_last: bool, /) -> Tenant | None:
+    """Answer when this API server is to drop a tenant's data, or with None, everybody's."""
 
 
 @EngineCall

@@ -1,6 +1,7 @@
 """What stands for a `cache_salt` between processes, and the receipt for forgetting one."""
 
 import hashlib
+from datetime import datetime, timezone
 from enum import Enum
 from typing import NewType, TypedDict
 
@@ -37,13 +38,44 @@ class EngineReceipt(TypedDict):
     """Each place where the tenant's data may remain, besides those that kvscrub never clears."""
 
 
+class EngineIdentity(TypedDict):
+    engine: int
+    """Its data-parallel rank."""
+    host: str
+    pid: int
+    started_at: str
+    """The engine knows of no salt from before this time."""
+
+
+class TenantDataReceipt(TypedDict):
+    """An engine's answer when it has dropped what it kept outside the KV cache."""
+
+    identity: EngineIdentity
+    salt_seen: bool | None
+    media_keys: list[str]
+    """The tenant's entries in the engine's half of the multimodal processor's cache."""
+    not_reached: list[str]
+
+
 class Receipt(EngineReceipt):
     """The result of `kvscrub.forget`. Programs read it, so add keys and change none."""
 
     salt_digest: str
+    salt_seen: bool | None
+    """Whether a request with this salt has reached an engine. None if it no longer knows."""
+    reason: str | None
+    host: str
+    engines: list[EngineIdentity]
+    model: str
+    version: str
+    vllm_version: str
     finished_at: str
-    """UTC, in ISO 8601."""
     seconds: float
+
+
+def timestamp() -> str:
+    """Return the time in UTC, in ISO 8601."""
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
 
 
 def describe_unfinished(count: int) -> str:

@@ -98,6 +98,14 @@ def forget(block_ids: list[int], /) -> int:
 
 
 @WorkerCall
+def drop_tenant_data(unfinished: list[str], width: int, encoder_keys: list[str], /) -> bool:
+    """Drop these encoder outputs, and zero the token ids of all but the unfinished requests.
+
+    No other request has had more than `width` tokens. Returns False for an unknown runner.
+    """
+
+
+@WorkerCall
 def scan(free: IdArray, live_by_group: Mapping[int, IdArray], /) -> CacheScan:
     """Find data in the free blocks, and NaN or infinity in each group's sorted live blocks."""
 

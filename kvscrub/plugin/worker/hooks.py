@@ -5,7 +5,7 @@ from types import ModuleType
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.worker import audit, cache, nan, reads, self_test, startup, status
+from kvscrub.plugin.worker import audit, cache, nan, reads, self_test, startup, status, tenant_data
 
 
 def patch_worker(module: ModuleType) -> None:
@@ -29,6 +29,7 @@ def patch_worker(module: ModuleType) -> None:
     worker_calls.clear_all.add_handler(wrapper_class, cache.clear_all)
     worker_calls.clear_freed.add_handler(wrapper_class, cache.clear_freed)
     worker_calls.forget.add_handler(wrapper_class, cache.forget)
+    worker_calls.drop_tenant_data.add_handler(wrapper_class, tenant_data.drop_tenant_data)
     worker_calls.scan.add_handler(wrapper_class, audit.scan)
     worker_calls.find_nans.add_handler(wrapper_class, nan.find_nans)
     worker_calls.prepare_reads.add_handler(wrapper_class, reads.prepare_reads)

@@ -19,6 +19,7 @@ EVERY_SETTING = {"KVSCRUB_RETENTION": "1h", "KVSCRUB_ON_NAN": "recover", "KVSCRU
 def replaced_methods(engine):
     manager = engine.scheduler.kv_cache_manager
     owners = engine.core, engine.scheduler, manager, manager.coordinator, engine.pool
+    owners += (engine.scheduler.encoder_cache_manager,)
     owners += (
         (engine.scheduler.connector.connector_scheduler,) if engine.scheduler.connector else ()
     )

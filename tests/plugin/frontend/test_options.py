@@ -101,7 +101,7 @@ def test_the_schema_has_the_options_the_key_and_the_errors():
             options[name] = body["required"], list(schema["properties"])
     assert options == {
         "audit": (True, ["cache_salt"]),
-        "forget": (True, ["cache_salt", "abort"]),
+        "forget": (True, ["cache_salt", "abort", "reason"]),
         "reset": (False, ["abort"]),
     }
     assert "503" in document["paths"]["/kvscrub/health"]["get"]["responses"]

@@ -130,6 +130,7 @@ def check_that_a_salt_is_forgotten_and_never_repeated(server):
         ("", {"cache_salt": ""}),
         ("", {"cache_salt": [SALT]}),
         ("", {"cache_salt": 5}),
+        ("", {"cache_salt": SALT, "reason": SALT * 20}),
         ("", {"cache_salt": SALT, "abort": SALT}),
         ("", '{"cache_salt": "one", "cache_salt": "another"}'),
         ("?cache_salt=in-a-url", None),
@@ -146,9 +147,10 @@ def check_that_a_salt_is_forgotten_and_never_repeated(server):
         check_that_the_open_routes_do_not_show(server, "private-id")
         assert (status, "1 request with that salt is unfinished" in text) == (409, True)
         assert server.json(*AUDIT_OF_SALT, body)["held_blocks"]
-        receipt = server.json(*FORGET, body | {"abort": True})
+        receipt = server.json(*FORGET, body | {"abort": True, "reason": "ticket 7"})
         assert running.result()["finish_reason"] == "abort"
     public_keys.assert_has_keys(receipt, public_keys.RECEIPT)
+    assert receipt["reason"] == "ticket 7"
     assert (receipt["aborted_requests"], receipt["blocks"]) == (1, cleared(server, "forget"))
     assert server.json(*AUDIT_OF_SALT, body) == public_keys.EMPTY_AUDIT
     assert json.dumps(receipt)[1:].partition(",")[0] in server.log

@@ -103,7 +103,10 @@ def test_a_forget_erases_one_tenant_and_says_so(host, name, runner):
     assert hashlib.sha256(LEAVES.encode()).hexdigest()[:8] == receipt["salt_digest"]
     assert not datetime.fromisoformat(receipt["finished_at"]).utcoffset()
     assert (reset["event"], reset["outcome"], len(others)) == ("reset", "done", 4)
-    assert forgot == {"event": "forget", "outcome": "done", "abort": False} | receipt
+    assert (
+        forgot
+        == {"event": "forget", "outcome": "done", "abort": False, "caller_reason": None} | receipt
+    )
     assert "the one that" not in log
 
 

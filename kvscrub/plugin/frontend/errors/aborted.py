@@ -13,8 +13,7 @@ import torch
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import entry_points
 from kvscrub.plugin.compat.protocols import LLMEngine
-from kvscrub.plugin.frontend.errors.clients import wrap_method
-from kvscrub.plugin.patching import Attachment
+from kvscrub.plugin.patching import Attachment, wrap_method
 from kvscrub.plugin.workarounds.aborts import ABORT_ERROR
 
 

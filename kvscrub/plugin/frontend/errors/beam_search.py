@@ -9,9 +9,9 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from kvscrub.integration.attributes import require
-from kvscrub.plugin.frontend.errors.clients import RequestOutput, use_checked_client, wrap_method
+from kvscrub.plugin.frontend.errors.clients import RequestOutput, use_checked_client
 from kvscrub.plugin.frontend.errors.series import run_as_series
-from kvscrub.plugin.patching import replaced
+from kvscrub.plugin.patching import replaced, wrap_method
 
 
 class _Beam(Protocol):

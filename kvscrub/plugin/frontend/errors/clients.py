@@ -3,7 +3,6 @@
 Many of vLLM's routes take any last output for a complete answer. All of them handle an exception.
 """
 
-import functools
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import NoReturn, Protocol, TypeAlias
@@ -12,6 +11,7 @@ from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.entry_points import generation_error
 from kvscrub.plugin.messages.checksums import CORRUPTION_ERROR
 from kvscrub.plugin.messages.nan import NAN_ERROR
+from kvscrub.plugin.patching import wrap_method
 from kvscrub.plugin.workarounds.aborts import ABORT_ERROR
 
 _CUT_SHORT = frozenset({"error", "abort"})
@@ -111,14 +111,3 @@ def check_outputs_and_raise_in_streams(route_class: type) -> None:
     name = "_convert_generation_error_to_streaming_response"
     require(route_class, name)
     setattr(route_class, name, raise_again)
-
-
-def wrap_method(owner: type, name: str, wrapper: Callable[..., object]) -> None:
-    """Like `patching.wrap`, for a class. The wrapper gets the original, and then the instance."""
-    original = require(owner, name)
-
-    @functools.wraps(original)
-    def method(*args: object, **kwargs: object) -> object:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, method)

@@ -15,8 +15,8 @@ from kvscrub.plugin.frontend.errors.clients import (
     check_outputs,
     checked,
     raise_error,
-    wrap_method,
 )
+from kvscrub.plugin.patching import wrap_method
 
 _Chunks: TypeAlias = AsyncGenerator[str, None]
 

@@ -19,7 +19,7 @@ from kvscrub.plugin.frontend.errors import (
 )
 from kvscrub.plugin.messages.checksums import CORRUPTION_ERROR
 from kvscrub.plugin.messages.nan import NAN_ERROR
-from kvscrub.plugin.patching import when_imported
+from kvscrub.plugin.patching import when_imported, wrap_method
 from kvscrub.plugin.workarounds.aborts import ABORT_ERROR
 
 
@@ -114,4 +114,4 @@ def _show_cause(error_class: type) -> None:
         is_ours = isinstance(error.__cause__, EndedRequestError)
         return str(error.__cause__) if is_ours else original(error)
 
-    clients.wrap_method(error_class, "__str__", describe)
+    wrap_method(error_class, "__str__", describe)

@@ -11,7 +11,7 @@ from typing import NoReturn, Protocol, TypeAlias
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import entry_points, probes
-from kvscrub.plugin.frontend.errors.clients import wrap_method
+from kvscrub.plugin.patching import wrap_method
 
 
 class _Output(Protocol):

@@ -9,8 +9,9 @@ from typing import Any, Protocol, TypeAlias
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.entry_points import generation_error
-from kvscrub.plugin.frontend.errors.clients import check_outputs_and_raise_in_streams, wrap_method
+from kvscrub.plugin.frontend.errors.clients import check_outputs_and_raise_in_streams
 from kvscrub.plugin.frontend.errors.series import run_as_series
+from kvscrub.plugin.patching import wrap_method
 
 _FAILED, _CODE = "response.failed", "server_error"
 

@@ -23,6 +23,7 @@ class Series(ClientProxy):
     def __init__(self, client: object) -> None:
         super().__init__(client)
         self.tenant, self.is_aborted = NO_TENANT, False
+        self._salt: object = None
         self._request_ids: set[str] = set()
 
     async def generate(
@@ -30,7 +31,10 @@ class Series(ClientProxy):
     ) -> Outputs:
         self._raise_if_aborted()
         if salt := prompt.get("decoder_prompt", prompt).get("cache_salt"):
-            self.tenant = tenant_of(salt)
+            self.tenant, self._salt = tenant_of(salt), salt
+        elif self._salt:
+            # Before 0.29, a response loses its salt after a call of a built-in tool.
+            prompt = {**prompt, "cache_salt": self._salt}
         self._request_ids.add(request_id)
         outputs = require(self._client, "generate")(prompt, sampling_params, request_id, **kwargs)
         async with aclosing(outputs):

@@ -18,11 +18,11 @@ from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import AsyncLLM, LLMEngine
 from kvscrub.plugin.frontend.client import call_all_engines, call_engine, send_engine_call
 from kvscrub.plugin.frontend.errors.aborted import keep_for_next_step
-from kvscrub.plugin.frontend.errors.clients import Completion, wrap_method
+from kvscrub.plugin.frontend.errors.clients import Completion
 from kvscrub.plugin.frontend.polling import poller_of
 from kvscrub.plugin.messages import engine_calls
 from kvscrub.plugin.messages.checksums import CORRUPTION_ERROR
-from kvscrub.plugin.patching import Attachment, when_imported
+from kvscrub.plugin.patching import Attachment, when_imported, wrap_method
 
 
 class _Output(Protocol):

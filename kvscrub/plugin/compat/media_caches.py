@@ -1,0 +1,74 @@
+"""vLLM's caches of images, audio and video, none of which can be asked to drop one entry.
+
+The processor's cache has one of three forms. With several API servers, each has a whole cache of
+its own. With one, the API server keeps only the keys, and the data lies in the engine (`lru`) or
+in shared memory (`shm`). The encoder cache is the scheduler's index of tensors in the workers.
+"""
+
+from collections.abc import Collection, Iterable, MutableMapping
+from uuid import uuid4
+
+from kvscrub.integration.attributes import require
+from kvscrub.plugin.compat import probes
+
+
+def processor_caches(renderer: object) -> list[object]:
+    """A second cache serves the calls that render a prompt without running it."""
+    second = probes.RENDER_ONLY_CACHE.read(renderer)
+    if processor := probes.RENDER_ONLY_PROCESSOR.read(renderer):
+        second = require(processor, "cache")
+    return [one for one in (require(renderer, "mm_processor_cache"), second) if one is not None]
+
+
+def is_in_shared_memory(cache: object) -> bool:
+    return probes.SHARED_MEDIA_STORE.exists_on(cache)
+
+
+def cached_keys(cache: object) -> Collection[str]:
+    """Return a live view of the keys of a processor's cache, or of the engine's half of one."""
+    keys: Collection[str] = require(cache, "_p0_cache" if is_in_shared_memory(cache) else "_cache")
+    return keys
+
+
+def drop_from_processor_cache(cache: object, keys: Iterable[str]) -> None:
+    if (store := probes.SHARED_MEDIA_STORE.read(cache)) is None:
+        for key in keys:
+            require(cache, "_cache").pop(key, None)
+        return
+    # A worker may have yet to read the bytes, and the ring buffer frees them only in order. So the
+    # entry stays, under a key that no request can name.
+    by_key, by_id = require(store, "key_index"), require(store, "id_index")
+    for key in keys:
+        require(cache, "_p0_cache").pop(key, None)
+        if key in by_key:
+            unnamed = uuid4().hex
+            _, entry_id = by_key[unnamed] = by_key.pop(key)
+            by_id[entry_id] = unnamed
+
+
+def keeps_encoder_outputs(manager: object) -> bool:
+    """An encoder-decoder model's outputs serve only the request that they were computed for."""
+    from vllm.v1.core.encoder_cache_manager import EncoderDecoderCacheManager
+
+    return not isinstance(manager, EncoderDecoderCacheManager)
+
+
+def is_vllms_encoder_cache(manager: object) -> bool:
+    from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+
+    return type(manager) is EncoderCacheManager
+
+
+def evict_encoder_outputs(manager: object, keys: Iterable[str]) -> list[str]:
+    """Evict those that no request is using. Return all that the workers have yet to drop."""
+    unused: MutableMapping[str, int] = require(manager, "freeable")
+    cached, freed = require(manager, "cached"), require(manager, "freed")
+    for key in [key for key in keys if key in unused]:
+        if evict := probes.EVICT_ENCODER_OUTPUT.read(manager):
+            evict(key, report=True)
+            continue
+        vars(manager)["num_free_slots"] += unused.pop(key)
+        (probes.ENCODER_OUTPUT_SIZES.read(manager) or {}).pop(key, None)
+        del cached[key]
+        freed.append(key)
+    return [key for key in freed if key not in cached]

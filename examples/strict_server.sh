@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Starts a `vllm serve` that stops rather than serve unprotected, offloads blocks to host memory,
-# recovers from a NaN, and zeroes what its prefix cache has not used for five minutes.
+# recovers from a NaN, and zeroes the cached and offloaded blocks that are unused for five minutes.
 #
 #   strict_server.sh MODEL [vllm serve flags]
 #
@@ -8,9 +8,6 @@
 # KVSCRUB_ADMIN_KEY  Required: the key that opens the routes for audit, reset and forget.
 # KVSCRUB_RETENTION  5m unless you set it.
 # OFFLOAD_GIB        The host memory for offloaded blocks: 16 unless you set it.
-#
-# Retention and forget do not reach the offloaded copies. Those can be hit until vLLM evicts them,
-# or until POST /v1/kvscrub/reset. If that is too long, remove --kv-offloading-size below.
 set -euo pipefail
 
 fail() { echo "strict_server.sh: $*" >&2; exit 2; }

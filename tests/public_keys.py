@@ -30,6 +30,8 @@ WORKER_STATUS = {
 RECEIPT = CLEARED | {
     "salt_digest": str,
     "aborted_requests": int,
+    "offloaded_blocks": int,
+    "files": int,
     "not_reached": list,
     "salt_seen": bool | None,
     "reason": str | None,

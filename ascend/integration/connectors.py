@@ -5,10 +5,10 @@ from importlib import import_module
 
 from kvscrub.integration import connectors as kinds
 from kvscrub.integration.attributes import require
-from kvscrub.integration.connectors import ConnectorTable, Loads, Stores, Transfers
+from kvscrub.integration.connectors import ConnectorTable, Loads, Reset, Stores, Transfers
 
 DEFAULT_PULL_LEASE_SECONDS = 120
-_STORES_AFTER_FREE = Transfers(Loads.ORDERED, Stores.FLUSHED_ON_REUSE)
+_STORES_AFTER_FREE = Transfers(Loads.ORDERED, Stores.FLUSHED_ON_REUSE, reset=Reset.EMPTIES)
 
 
 def _ascend_store(connector: object) -> Transfers:

@@ -38,6 +38,19 @@ class Stores(Enum):
     """It counts as flushed on reuse if the connector has its own `handle_preemptions`."""
 
 
+class Reset(Enum):
+    """What a connector's `reset_cache` really does. That it returns True proves nothing."""
+
+    KEEPS = auto()
+    """It keeps its store or a part of it, or nobody has read what it does."""
+    EMPTIES = auto()
+    """When it has returned True, nothing from before can be loaded."""
+    LEAVES_FILES = auto()
+    """The same, once kvscrub has deleted the files of vLLM's file tier."""
+    LEAVES_LOCAL_LMCACHE = auto()
+    """It does nothing, and the workers empty the store through LMCache's own calls."""
+
+
 Lease: TypeAlias = Callable[[object, str], float]
 """Takes the scheduler's connector and the id of a request that has just finished, and returns the
 seconds for which the connector is sure to keep that request's blocks for a peer."""
@@ -51,6 +64,9 @@ class Transfers:
     stores: Stores = Stores.UNKNOWN
     keeps_cache: bool = True
     """Whether it has a cache of its own, from which it can serve KV after a reset."""
+    reset: Reset = Reset.KEEPS
+    has_host_pool: bool = False
+    """Whether it keeps its copies in one of vLLM's two pools, which kvscrub can erase."""
     lease: Lease | None = None
     """Set if it frees blocks after a timeout, and a late peer can still read them unawares."""
     always_loads_state: bool = False
@@ -81,7 +97,13 @@ UNKNOWN = Transfers()
 UNORDERED = Transfers(Loads.UNORDERED)
 ORDERED = Transfers(Loads.ORDERED, Stores.HOLD_BLOCKS, keeps_cache=False)
 ORDERED_WITH_CACHE = Transfers(Loads.ORDERED, Stores.HOLD_BLOCKS)
-SIMPLE_OFFLOADING = replace(ORDERED_WITH_CACHE, returns_exact_bytes=True, loads_over_hits=False)
+SIMPLE_OFFLOADING = replace(
+    ORDERED_WITH_CACHE,
+    reset=Reset.EMPTIES,
+    has_host_pool=True,
+    returns_exact_bytes=True,
+    loads_over_hits=False,
+)
 OFFLOADING = replace(SIMPLE_OFFLOADING, stores=Stores.LIKE_OFFLOADING)
 PULLED = replace(ORDERED, loads_over_hits=False)
 """The consumer reads the producer's blocks, into those of its own that have no hash."""

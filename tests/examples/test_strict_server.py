@@ -1,12 +1,15 @@
 """`examples/strict_server.sh` and its readiness check, beside a stock server."""
 
+import json
+import shutil
 import socket
 import time
 
 import pytest
 
 from tests.engines import inspector, scenarios
-from tests.engines.processes import FORKED
+from tests.engines.host_pools import slots_with_data
+from tests.engines.processes import FORKED, SPAWNED
 from tests.engines.server import serving
 from tests.examples.support import EXAMPLES, STOCK, run_to_end
 
@@ -14,6 +17,12 @@ SERVE, WAIT = EXAMPLES / "strict_server.sh", EXAMPLES / "wait_until_protected.sh
 KEYS = {"VLLM_API_KEY": "key-of-clients", "KVSCRUB_ADMIN_KEY": "key-of-admins"}
 FIRST, SECOND = scenarios.random_prompt(1, 34), scenarios.random_prompt(2, 34)
 RETENTION_SECONDS = 8
+CONNECTORS = ["OffloadingConnector", "SimpleCPUOffloadConnector"]
+
+
+class PoolInspector(inspector.Inspector):
+    def count_offloaded(self):
+        return len(slots_with_data())
 
 
 @pytest.fixture
@@ -27,7 +36,7 @@ def environment(cpu_environment):
 def options(cpu_host):
     return cpu_host.engine_defaults | {
         "worker_cls": "tests.examples.workers.ServerWorker",
-        "worker_extension_cls": inspector.NAME,
+        "worker_extension_cls": f"{__name__}.PoolInspector",
     }
 
 
@@ -37,6 +46,10 @@ def call_worker(server, method):
 
 def count_loads(server):
     return int(call_worker(server, "count_loads"))
+
+
+def count_offloaded(server):
+    return int(call_worker(server, "count_offloaded"))
 
 
 def status_of(server):
@@ -73,10 +86,13 @@ def test_the_server(cpu_host, options, environment, tmp_path):
         server.wait_until(lambda: is_cache_zero(server))
         assert status_of(server)["cleared_by_cause"]["retention"]["blocks"] == 2
 
-        # The offloaded copy outlives the retention, but not a reset.
-        assert (server.complete(FIRST), count_loads(server)) == (first, 1)
+        # The offloaded copy outlives neither the retention nor a reset.
+        server.wait_until(lambda: not count_offloaded(server))
+        assert (server.complete(FIRST), count_loads(server)) == (first, 0)
+        server.wait_until(lambda: count_offloaded(server))
         assert server.json("POST", "/v1/kvscrub/reset")["connectors_not_reset"] == []
-        assert (server.complete(FIRST), count_loads(server)) == (first, 1)
+        assert not count_offloaded(server)
+        assert (server.complete(FIRST), count_loads(server)) == (first, 0)
 
         assert server.complete(SECOND) == second
         call_worker(server, "damage_cache")
@@ -87,6 +103,50 @@ def test_the_server(cpu_host, options, environment, tmp_path):
         assert status_of_completion(server, FIRST) == 500
         assert "KVSCRUB_STRICT" in server.log
     assert [name for name, key in KEYS.items() if key in server.log] == []
+
+
+def check_a_long_prompt_is_forgotten(host, options, environment, scratch, connector):
+    model = shutil.copytree(host.model("dense"), scratch / "model")
+    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 1024}
+    (model / "config.json").write_text(json.dumps(config))
+    options |= {"max_model_len": 1024, "num_gpu_blocks_override": 160}
+    options |= {"enable_prompt_tokens_details": True}
+    is_simple = connector == "SimpleCPUOffloadConnector"
+    environment |= {"OFFLOAD_GIB": "0.05", "VLLM_USE_SIMPLE_KV_OFFLOAD": str(int(is_simple))}
+    prompt, blocks = scenarios.random_prompt(3, 1000), 62
+
+    def count_hits(salt):
+        body = {"prompt": prompt, "max_tokens": 3, "ignore_eos": True, "cache_salt": salt}
+        usage = server.json("POST", "/v1/completions", body)["usage"]
+        return (usage["prompt_tokens_details"] or {"cached_tokens": 0})["cached_tokens"]
+
+    with serving(str(model), options, environment, scratch, [SERVE]) as server:
+        assert status_of(server)["details"]["connector"] == connector
+        assert (count_hits("leaves"), count_hits("stays")) == (0, 0)
+        server.wait_until(lambda: count_offloaded(server) == 2 * blocks)
+        receipt = server.json("POST", "/v1/kvscrub/forget", {"cache_salt": "leaves"})
+        assert (receipt["offloaded_blocks"], receipt["not_reached"]) == (blocks, [])
+        assert count_offloaded(server) == blocks
+        server.wait_until(lambda: server.json("POST", "/reset_prefix_cache")["success"])
+        assert (count_hits("leaves"), count_hits("stays")) == (0, 16 * blocks)
+
+        server.wait_until(lambda: server.call("POST", "/v1/kvscrub/reset")[0] == 200)
+        assert (count_offloaded(server), count_hits("stays")) == (0, 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("connector", CONNECTORS)
+def test_a_forgotten_prompt_hits_nothing(cpu_host, options, environment, tmp_path, connector):
+    check_a_long_prompt_is_forgotten(cpu_host, options, environment, tmp_path, connector)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("connector", CONNECTORS)
+def test_the_same_on_a_gpu(gpu_host, engine_environment, tmp_path, connector):
+    options = gpu_host.engine_defaults | {"worker_extension_cls": f"{__name__}.PoolInspector"}
+    settings = {"VLLM_SERVER_DEV_MODE": "1", "no_proxy": "127.0.0.1"}
+    environment = engine_environment | SPAWNED | KEYS | settings
+    check_a_long_prompt_is_forgotten(gpu_host, options, environment, tmp_path, connector)
 
 
 @pytest.mark.long

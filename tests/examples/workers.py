@@ -5,7 +5,7 @@ import torch
 
 from kvscrub.harness.interpreter.worker import InterpreterWorker
 from tests.engines.attention import use_torch_attention
-from tests.engines.offloading import offload_to_host_memory
+from tests.engines.host_pools import offload_to_real_pools
 from tests.engines.sleeper import SleepingWorker
 
 
@@ -25,7 +25,7 @@ class ServerWorker(InterpreterWorker):
     def load_model(self, *args, **kwargs):
         super().load_model(*args, **kwargs)
         use_torch_attention()
-        self.host_memory = offload_to_host_memory(pytest.MonkeyPatch())
+        self.host_memory = offload_to_real_pools(pytest.MonkeyPatch())
         self.host_memory.is_hurried = True
 
     def count_loads(self):

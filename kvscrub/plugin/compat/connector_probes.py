@@ -1,6 +1,9 @@
 """The private attributes of KV connectors that kvscrub uses, and where each is defined."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+
+import torch
 
 from kvscrub.integration.attributes import Definition, Probe
 from kvscrub.plugin.compat.protocols import KVConnector
@@ -87,4 +90,45 @@ LOADS_WITH_CHECKSUMS: Probe[Mapping[str, object]] = Probe(
 )
 OFFLOADING_JOBS_TO_FLUSH: Probe[set[int]] = Probe(
     "_current_batch_jobs_to_flush", Definition(_OFFLOADING)
+)
+
+_CPU_MANAGER = "vllm.v1.kv_offload.cpu.manager:CPUOffloadingManager"
+_CPU_WORKER = "vllm.v1.kv_offload.cpu.gpu_worker"
+_FILE_TIER = "vllm.v1.kv_offload.tiering.fs.manager:FileSystemTierManager"
+
+LOCK_MANAGER: Probe[Callable[[], AbstractContextManager[None]]] = Probe(
+    "_manager_locked", Definition(_OFFLOADING, since="0.33")
+)
+NUM_CHUNKS: Probe[int] = Probe("_num_chunks", Definition(_CPU_MANAGER, since="0.30"))
+NUM_EVICTABLE_BLOCKS: Probe[int] = Probe(
+    "_num_evictable_cache_blocks", Definition(_CPU_MANAGER, "0.24", "0.28")
+)
+NUM_EVICTABLE_CHUNKS: Probe[int] = Probe(
+    "_num_evictable_cache_chunks", Definition(_CPU_MANAGER, since="0.30")
+)
+PREPARE_ANY_STORE: Probe[object] = Probe("_prepare_store", Definition(_CPU_MANAGER, since="0.35"))
+REMOVE_CHUNK: Probe[Callable[[bytes, object], None]] = Probe(
+    "_remove_chunk", Definition(_CPU_MANAGER, since="0.36")
+)
+SIMPLE_RESET: Probe[object] = Probe(
+    "reset", Definition("vllm.v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler", since="0.24")
+)
+TIER_LOOKUPS: Probe[object] = Probe("_lookup_manager", Definition(_FILE_TIER, since="0.24"))
+MARK_MISS: Probe[object] = Probe(
+    "mark_miss",
+    Definition("vllm.v1.kv_offload.tiering.async_lookup:AsyncLookupManager", "0.28", "0.33"),
+    Definition("vllm.v1.kv_offload.async_lookup:AsyncLookupManager", since="0.35"),
+)
+TIER_ACCESS_MODE: Probe[object] = Probe(
+    "access_mode", Definition("vllm.v1.kv_offload.tiering.base:SecondaryTierManager", since="0.35")
+)
+COPIERS_BY_DIRECTION: Probe[Mapping[tuple[str, str], object]] = Probe(
+    "transfer_type_to_handler",
+    Definition("vllm.v1.kv_offload.worker.worker:OffloadingWorker", until="0.24"),
+)
+COPY_TARGETS: Probe[Sequence[torch.Tensor]] = Probe(
+    "dst_tensors", Definition(f"{_CPU_WORKER}:SingleDirectionOffloadingHandler", until="0.33")
+)
+HOST_ENDPOINT: Probe[object] = Probe(
+    "_endpoint", Definition("vllm.v1.kv_offload.cpu.worker:CPUOffloadingWorker", since="0.36")
 )

@@ -8,10 +8,16 @@ from importlib import metadata
 
 from kvscrub.integration import connectors as kinds
 from kvscrub.integration.attributes import MissingHookError, require
-from kvscrub.integration.connectors import ConnectorTable, Loads, Stores, Transfers
+from kvscrub.integration.connectors import ConnectorTable, Loads, Reset, Stores, Transfers
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat import connector_internals, connector_probes
 from kvscrub.plugin.compat.connector_files import has_only_exact_tiers
+from kvscrub.plugin.compat.connector_pools import (
+    folder_of,
+    has_offloading_pool,
+    is_tiered,
+    secondary_tiers,
+)
 from kvscrub.plugin.compat.protocols import KVConnector
 from kvscrub.plugin.compat.versions import leading_numbers
 
@@ -55,7 +61,8 @@ def _mooncake(connector: object) -> Transfers:
 def _mooncake_store(connector: object) -> Transfers:
     """From 0.28 it takes the block pool, so that a store can hold its blocks."""
     holds_blocks = overrides(connector, "bind_gpu_block_pool")
-    return kinds.ORDERED_WITH_CACHE if holds_blocks else _ORDERED_LOADS_ONLY
+    row = kinds.ORDERED_WITH_CACHE if holds_blocks else _ORDERED_LOADS_ONLY
+    return replace(row, reset=Reset.EMPTIES)
 
 
 def _simple_cpu_offload(connector: object) -> Transfers:
@@ -77,13 +84,17 @@ def _lmcache(connector: object) -> Transfers:
     settings |= settings.get("extra_config") or {}
     is_shared = any(map(settings.get, _LMCACHE_SHARED_STORES))
     is_compressed = is_shared and settings.get("remote_serde") not in (None, "naive")
+    reset = Reset.KEEPS if is_shared else Reset.LEAVES_LOCAL_LMCACHE
     if is_compressed or settings.get("enable_blending"):
-        return replace(kinds.ORDERED_WITH_CACHE, changes_bytes=True)
-    return replace(kinds.ORDERED_WITH_CACHE, returns_exact_bytes=not is_shared)
+        return replace(kinds.ORDERED_WITH_CACHE, reset=reset, changes_bytes=True)
+    return replace(kinds.ORDERED_WITH_CACHE, reset=reset, returns_exact_bytes=not is_shared)
 
 
 def _lmcache_mp(connector: object) -> Transfers:
-    """Before LMCache 0.5.6, its flush does not wait for the stores from a GPU."""
+    """Before LMCache 0.5.6, its flush does not wait for the stores from a GPU.
+
+    Its reset keeps the server's locked objects and its second tier, and still returns True.
+    """
     with suppress(metadata.PackageNotFoundError):  # A source tree on the path has no version.
         if leading_numbers(metadata.version("lmcache")) >= (0, 5, 6):
             return Transfers(Loads.ORDERED, Stores.LIKE_LMCACHE_MP, loads_over_hits=False)
@@ -104,7 +115,7 @@ _IN_VLLM: ConnectorTable = {
         kinds.ORDERED_WITH_CACHE, returns_exact_bytes=True
     ),
     "example_hidden_states_connector.ExampleHiddenStatesConnector": kinds.ORDERED,
-    "flexkv_connector.FlexKVConnectorV1": kinds.UNORDERED,
+    "flexkv_connector.FlexKVConnectorV1": replace(kinds.UNORDERED, reset=Reset.EMPTIES),
     "hf3fs.hf3fs_connector.HF3FSKVConnector": replace(_ORDERED_LOADS_ONLY, loads_over_hits=False),
     "hisparse.connector.HiSparseConnector": kinds.USES_FREED_BLOCKS,
     "lmcache_connector.LMCacheConnectorV1": _lmcache,
@@ -122,7 +133,9 @@ _IN_VLLM: ConnectorTable = {
     "p2p.p2p_nccl_connector.P2pNcclConnector": replace(_ORDERED_LOADS_ONLY, keeps_cache=False),
     "prefill_bench_connector.PrefillBenchConnector": _BENCHMARK,
     "simple_cpu_offload_connector.SimpleCPUOffloadConnector": _simple_cpu_offload,
-    "umbp.connector.UMBPStoreConnector": replace(kinds.ORDERED_WITH_CACHE, loads_over_hits=False),
+    "umbp.connector.UMBPStoreConnector": replace(
+        kinds.ORDERED_WITH_CACHE, reset=Reset.EMPTIES, loads_over_hits=False
+    ),
 }
 _LMCACHE_DYNAMIC = "integration.vllm.lmcache_connector_v1.LMCacheConnectorV1Dynamic"
 KNOWN_CONNECTORS: ConnectorTable = {
@@ -247,8 +260,22 @@ def _look_up(connector: KVConnector, table: ConnectorTable) -> Transfers:
     except MissingHookError as error:
         return replace(_as_unknown(of_base), missing_name=error.hook)
     if of_base.stores is Stores.LIKE_OFFLOADING:
-        return replace(of_base, returns_exact_bytes=has_only_exact_tiers(connector))
+        of_base = _with_tiers(of_base, connector)
+    if require(type(connector), "reset_cache") is not require(base, "reset_cache"):
+        return replace(of_base, reset=Reset.KEEPS)
     return of_base
+
+
+def _with_tiers(row: Transfers, offloading: KVConnector) -> Transfers:
+    """An `OffloadingConnector` confirms every reset, but empties only its pool in host memory."""
+    row = replace(row, returns_exact_bytes=has_only_exact_tiers(offloading))
+    with suppress(MissingHookError):
+        if has_offloading_pool(offloading):
+            if not is_tiered(offloading):
+                return row
+            has_only_files = all(map(folder_of, secondary_tiers(offloading)))
+            return replace(row, reset=Reset.LEAVES_FILES if has_only_files else Reset.KEEPS)
+    return replace(row, reset=Reset.KEEPS, has_host_pool=False)
 
 
 def _as_unknown(row: Transfers) -> Transfers:

@@ -8,9 +8,10 @@
 | `ledger`    | Keeps what is known of each block, and says why it may not be cleared now       |
 | `steps`     | Keeps the steps in flight, and what each one carries                            |
 | `transfers` | Orders clears with a KV connector's loads and stores                            |
+| `offload`   | Erases the copies that a connector keeps in host memory and in files            |
 | `checksums` | Has the workers read blocks after a step, and compares the checksums            |
 
 `forget`, `retention`, `recovery`, `verifier`, `reset`, `pause`, `audit`, `status`, `heartbeat` and
-`idle` are clients of the last four, and patch nothing. `tenant_data` drops what lies outside the KV
+`idle` are clients of the last five, and patch nothing. `tenant_data` drops what lies outside the KV
 cache, and `relay` passes that request on to the other API servers.
 """

@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import TypeAlias
 
 from kvscrub.adapters.block_ids import IdArray
@@ -11,6 +12,7 @@ from kvscrub.plugin.compat.engine import abort_requests, has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore, Request
 from kvscrub.plugin.compat.salts import stores_auxiliary_outputs
 from kvscrub.plugin.engine.ledger import DISABLED, Ledger, Obstacle, tenant_of_request
+from kvscrub.plugin.engine.offload.tiers import Erased, OffloadTiers
 from kvscrub.plugin.engine.steps import Steps
 from kvscrub.plugin.engine.support import check_workers_can_clear, distinct_limits
 from kvscrub.plugin.engine.transfers.rules import TransferRules
@@ -39,9 +41,15 @@ class Forgetter:
     """Runs each call between the engine's steps, so that other tenants' requests go on."""
 
     def __init__(
-        self, engine: EngineCore, ledger: Ledger, steps: Steps, transfers: TransferRules
+        self,
+        engine: EngineCore,
+        ledger: Ledger,
+        steps: Steps,
+        transfers: TransferRules,
+        offload: OffloadTiers,
     ) -> None:
         self._engine, self._ledger, self._steps, self._transfers = engine, ledger, steps, transfers
+        self._offload = offload
         self._calls: set[_Call] = set()
 
     def check_can_forget(self, tenant: Tenant) -> list[str] | str:
@@ -76,7 +84,7 @@ class Forgetter:
 
     def start(self, call: _Call) -> Future[_Answer]:
         self._calls.add(call)
-        self._advance(call, self._wait_then_clear(call))
+        self._advance(call, self._erase(call))
         return call.answer
 
     def note_request(self, request: Request) -> None:
@@ -101,6 +109,33 @@ class Forgetter:
             self._steps.ask_for_step(lambda: self._advance(call, progress), to_flush)
             return
         self._calls.remove(call)
+
+    def _erase(self, call: _Call) -> _Progress:
+        """The cache goes first, because a connector could store its blocks again."""
+        answer = yield from self._wait_then_clear(call)
+        if isinstance(answer, str) or not self._offload.pools:
+            return answer
+        return (yield from self._erase_offloaded(call, answer))
+
+    def _erase_offloaded(self, call: _Call, receipt: EngineReceipt) -> _Progress:
+        deadline, erased = time.monotonic() + SECONDS_FOR_TRANSFERS, Erased()
+        progress = self._offload.forget(call.tenant, erased)
+        while call.abort or not call.num_requests:
+            if self._engine.model_executor.is_sleeping:
+                return "the engine was put to sleep meanwhile; wake it up first"
+            held = next(progress, None)
+            needs_step, num_held, is_late = self._largest_of_all_ranks(
+                held is not None, held or 0, time.monotonic() > deadline
+            )
+            if not needs_step:
+                receipt["offloaded_blocks"], receipt["files"] = erased.slots, erased.files
+                receipt["aborted_requests"] = call.num_requests
+                receipt["not_reached"] += erased.not_reached
+                return receipt
+            if num_held and is_late:
+                return f"a KV transfer holds {num_held} of its copies; try again when it ends"
+            yield []
+        return describe_unfinished(call.num_requests)
 
     def _wait_then_clear(self, call: _Call) -> _Progress:
         """A refusal has evicted and cleared nothing."""
@@ -165,13 +200,15 @@ class Forgetter:
         return EngineReceipt(
             blocks=len(block_ids),
             bytes=sum(bytes_by_worker),
+            offloaded_blocks=0,
+            files=0,
             aborted_requests=call.num_requests,
             not_reached=self._not_reached(),
         )
 
     def _not_reached(self) -> list[str]:
         config, plan, places = self._engine.vllm_config, self._transfers.plan, []
-        for member in plan.without_multi:
+        for member in filterfalse(self._offload.reaches, plan.without_multi):
             place = "store" if member in plan.with_own_cache else "peers and buffers"
             places.append(f"the {place} of the KV connector {type(member).__name__}")
         if config.ec_transfer_config is not None:

@@ -160,6 +160,10 @@ class Ledger:
         is_forgotten = np.frombuffer(self._marks, np.uint8)[block_ids] == _FORGOTTEN
         return block_ids.compress(is_tenants & ~is_forgotten)
 
+    def tenants_and_ages(self, block_ids: list[int]) -> tuple[list[int], list[float]]:
+        """Return each block's tenant, and since when the prefix cache alone has kept it, or inf."""
+        return [self._tenants[i] for i in block_ids], [self._released_at[i] for i in block_ids]
+
     def cached_since_before(self, time: float) -> IdArray:
         return np.flatnonzero(np.frombuffer(self._released_at) <= time)
 

@@ -53,6 +53,8 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     for member in filter(is_offloading_before_0_35, plan.without_multi):
         limit_stores = partial(finished_stores.store_only_computed_tokens, member)
         yield Patch(require(member, "connector_scheduler"), "request_finished", limit_stores)
+    # Forget, retention and reset must know which slots and files an offloading connector fills.
+    yield from scrubber.offload.patches()
     if not scrubber.ledger.is_kept:
         return
 

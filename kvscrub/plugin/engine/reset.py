@@ -19,6 +19,7 @@ from kvscrub.plugin.compat.engine import (
 )
 from kvscrub.plugin.compat.protocols import EngineCore, KVConnector
 from kvscrub.plugin.engine.ledger import Ledger
+from kvscrub.plugin.engine.offload.tiers import OffloadTiers
 from kvscrub.plugin.engine.support import check_workers_can_clear
 from kvscrub.plugin.engine.transfers.rules import TransferRules
 from kvscrub.plugin.log import logger
@@ -31,9 +32,14 @@ from kvscrub.plugin.settings import STRICT
 
 class Resetter:
     def __init__(
-        self, engine: EngineCore, is_strict: bool, ledger: Ledger, transfers: TransferRules
+        self,
+        engine: EngineCore,
+        is_strict: bool,
+        ledger: Ledger,
+        transfers: TransferRules,
+        offload: OffloadTiers,
     ) -> None:
-        self._engine, self._scheduler = engine, engine.scheduler
+        self._engine, self._scheduler, self._offload = engine, engine.scheduler, offload
         self._is_strict, self._ledger, self._transfers = is_strict, ledger, transfers
 
     def check_can_reset(self, abort: bool) -> str | None:
@@ -74,6 +80,7 @@ class Resetter:
         engine.reset_encoder_cache()
         call_workers(engine, worker_calls.clear_all)
         self._ledger.note_forgotten()
+        self._offload.zero_all()
         let_weight_updates_borrow_cache(engine)
         if abort:
             abort_requests(engine, list(self._scheduler.requests))
@@ -146,7 +153,11 @@ class Resetter:
             succeeded = engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
         except RuntimeError as error:
             return f"vLLM could not drop the prefix hashes: {error}"
-        not_reset = [one for one in transfers.plan.with_own_cache if one not in transfers.emptied]
+        not_reset = [
+            member
+            for member in transfers.plan.with_own_cache
+            if not self._offload.finish_reset(member, has_confirmed=member in transfers.emptied)
+        ]
         if not_reset and self._is_strict:
             return _strict_refusal(not_reset[0], "did not confirm that it emptied its store")
         if not succeeded:
@@ -160,8 +171,11 @@ class Resetter:
     def _check_stores_can_be_emptied(self) -> str | None:
         """In strict mode, return a reason if a connector is sure to keep its store."""
         for member in self._transfers.plan.with_own_cache if self._is_strict else ():
-            if not overrides(member, "reset_cache"):
-                return _strict_refusal(member, "has no reset_cache to empty its store")
+            if self._offload.can_empty(member):
+                continue
+            if overrides(member, "reset_cache"):
+                return _strict_refusal(member, "is not known to empty all of its store")
+            return _strict_refusal(member, "has no reset_cache to empty its store")
         return None
 
     def _check_all_blocks_can_be_freed(self, abort: bool) -> str | None:

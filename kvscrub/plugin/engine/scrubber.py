@@ -31,6 +31,7 @@ from kvscrub.plugin.engine.forget import Forgetter
 from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
 from kvscrub.plugin.engine.idle import IdleClearer
 from kvscrub.plugin.engine.ledger import Ledger
+from kvscrub.plugin.engine.offload.tiers import OffloadTiers
 from kvscrub.plugin.engine.pause import Pauses
 from kvscrub.plugin.engine.recovery.requests import NanRecovery
 from kvscrub.plugin.engine.recovery.restarts import Restarter
@@ -74,13 +75,14 @@ class Scrubber:
         self._preempter = self._restarter.preempter
         self._may_resume_as_cached = may_resume_as_cached(engine.scheduler)
         self.transfers = TransferRules(engine.scheduler, plan, self.ledger)
+        self.offload = OffloadTiers(engine, plan, self.ledger, settings.retention_seconds)
 
         self._idle = IdleClearer(engine, self.ledger, self.steps, self.transfers)
         self.pauses = Pauses(engine, self.steps)
         self.status = StatusReporter(engine, self.ledger, self.pauses)
         self.responder = HeartbeatResponder(engine)
-        self.resetter = Resetter(engine, settings.strict, self.ledger, self.transfers)
-        self.forgetter = Forgetter(engine, self.ledger, self.steps, self.transfers)
+        self.resetter = Resetter(engine, settings.strict, self.ledger, self.transfers, self.offload)
+        self.forgetter = Forgetter(engine, self.ledger, self.steps, self.transfers, self.offload)
         self.tenant_data = TenantData(engine)
         self._name_clashes: NameClashes | None = None
         self.retention: Retention | None = None
@@ -103,8 +105,8 @@ class Scrubber:
         if NameClashes.is_needed(engine.scheduler):
             seen = self.tenant_data.seen
             self._name_clashes = NameClashes(lambda name: seen.has(tenant_of(name)) is not False)
-        if settings.retention_seconds:
-            self.retention = Retention(engine, settings.retention_seconds, ledger, self.steps)
+        if seconds := settings.retention_seconds:
+            self.retention = Retention(engine, seconds, ledger, self.steps, self.offload)
         owners = ledger, self.steps, self.transfers, self._restarter
         if settings.on_nan is not OnNan.OFF:
             self.recovery = NanRecovery(engine, settings.on_nan, *owners)
@@ -213,6 +215,8 @@ class Scrubber:
         original(model_executed)
         if self.retention:
             self.retention.evict_some_expired()
+        if self.offload.zeroing:
+            self.offload.give_back_zeroed()
         if self.verifier and not model_executed:
             self.verifier.check_while_idle()
         if self.ledger.due or self.ledger.flushed:
@@ -308,6 +312,7 @@ class Scrubber:
         """The request gives up all its blocks, because it has finished or is preempted."""
         if self.transfers.plan.outermost:
             self.transfers.note_release(request)
+            self.offload.note_use(request)
         if self.checker:
             self.checker.finishes.note_release(request)
         return original(request)
@@ -347,6 +352,7 @@ class Scrubber:
             self.tenant_data.note_request(request)
             if self._name_clashes:
                 self._name_clashes.note_request(request)
+            self.offload.note_use(request)
             self._restarter.failed.pop(request.request_id, None)
             if self._padding:
                 self._padding.note_request(request)

@@ -142,6 +142,8 @@ def _merge(
         reason=reason,
         blocks=blocks,
         bytes=sum(one["bytes"] for one in receipts),
+        offloaded_blocks=sum(one["offloaded_blocks"] for one in receipts),
+        files=sum(one["files"] for one in receipts),
         aborted_requests=sum(one["aborted_requests"] for one in receipts),
         not_reached=list(dict.fromkeys(place for some in places for place in some)),
         host=socket.gethostname(),

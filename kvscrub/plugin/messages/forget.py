@@ -33,6 +33,9 @@ class EngineReceipt(TypedDict):
     blocks: int
     bytes: int
     """Over all workers, each of which has its own share of a block."""
+    offloaded_blocks: int
+    """The copies that were erased in a connector's pool in host memory."""
+    files: int
     aborted_requests: int
     not_reached: list[str]
     """Each place where the tenant's data may remain, besides those that kvscrub never clears."""

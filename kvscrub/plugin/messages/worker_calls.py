@@ -9,6 +9,7 @@ from kvscrub.plugin.messages.audit import CacheScan
 from kvscrub.plugin.messages.checksums import Coverage, Readings
 from kvscrub.plugin.messages.connector import ConnectorStatus
 from kvscrub.plugin.messages.nan import NanScan, Outcome
+from kvscrub.plugin.messages.offload import ZeroingProgress
 from kvscrub.plugin.messages.rpc import WorkerCall
 from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.settings import Settings
@@ -103,6 +104,16 @@ def drop_tenant_data(unfinished: list[str], width: int, encoder_keys: list[str],
 
     No other request has had more than `width` tokens. Returns False for an unknown runner.
     """
+
+
+@WorkerCall
+def zero_host_slots(slots_by_member: Mapping[int, list[int]], wait: bool, /) -> ZeroingProgress:
+    """Queue a batch of slots in the connectors' pools to be zeroed. With none, only report."""
+
+
+@WorkerCall
+def empty_lmcache(member: int, /) -> bool:
+    """Empty the LMCache inside this worker, and return whether it has nothing left."""
 
 
 @WorkerCall

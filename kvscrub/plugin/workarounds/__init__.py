@@ -9,6 +9,7 @@
 | `overstated_hits`  | engine  | With a drafter, a hit is longer than its blocks | 0.26            |
 | `hybrid_hits`      | engine  | A prefix hit comes without its recurrent state  | 0.27            |
 | `offloading_reset` | engine  | A reset during an offload stops the engine      | 0.34            |
+| `file_tier`        | engine  | It ignores a reset, or a file that has gone     | 0.28            |
 | `finished_stores`  | engine  | Tokens that no step computed are offloaded      | 0.35            |
 | `unwritten_blocks` | engine  | A request hits tokens that no step has written  | Not yet         |
 | `padded_prompts`   | engine  | Placeholder drafts stay in a recurrent state    | Not yet         |

@@ -5,7 +5,17 @@ from types import ModuleType
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.worker import audit, cache, nan, reads, self_test, startup, status, tenant_data
+from kvscrub.plugin.worker import (
+    audit,
+    cache,
+    nan,
+    offload,
+    reads,
+    self_test,
+    startup,
+    status,
+    tenant_data,
+)
 
 
 def patch_worker(module: ModuleType) -> None:
@@ -30,6 +40,8 @@ def patch_worker(module: ModuleType) -> None:
     worker_calls.clear_freed.add_handler(wrapper_class, cache.clear_freed)
     worker_calls.forget.add_handler(wrapper_class, cache.forget)
     worker_calls.drop_tenant_data.add_handler(wrapper_class, tenant_data.drop_tenant_data)
+    worker_calls.zero_host_slots.add_handler(wrapper_class, offload.zero_host_slots)
+    worker_calls.empty_lmcache.add_handler(wrapper_class, offload.empty_lmcache)
     worker_calls.scan.add_handler(wrapper_class, audit.scan)
     worker_calls.find_nans.add_handler(wrapper_class, nan.find_nans)
     worker_calls.prepare_reads.add_handler(wrapper_class, reads.prepare_reads)

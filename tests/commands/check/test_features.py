@@ -233,6 +233,8 @@ def test_a_checkpoint_that_was_computed_from_a_hidden_nan(cpu_host, tmp_path):
 def with_offloading(model, expectations):
     with pytest.MonkeyPatch.context() as patches:
         offload_to_host_memory(patches).is_hurried = True
+        # As with a plugin's manager, from which kvscrub cannot delete.
+        patches.setattr("kvscrub.plugin.compat.connectors.has_offloading_pool", lambda one: False)
         options = ROOMY | {"kv_transfer_config": connector_config(OFFLOADING)}
         run_on_bench(model, options, expectations)
 

@@ -18,6 +18,7 @@ import kvscrub
 from kvscrub.integration.connectors import Stores
 from kvscrub.plugin.compat import connectors
 from kvscrub.plugin.compat.connectors import transfers_of
+from kvscrub.plugin.compat.worker import worker_connector
 from kvscrub.plugin.worker import reads
 from tests.conftest import SMALL_ENGINE
 from tests.engines import nans, scenarios
@@ -133,21 +134,55 @@ def check_protected(status, connector):
     assert status["cleared_by_cause"]["free"]["blocks"]
 
 
-def test_the_in_process_connector_is_protected_and_outlives_a_reset(host):
+def test_the_in_process_connector_is_protected_and_a_reset_empties_it(host):
     options = options_with(connector_config("LMCacheConnectorV1"))
-    answers, not_reset, status = host.run(store_load_and_reset, host.model("dense"), options)
-    (right,) = host.transformers_answers("dense", [PROMPT])
-    assert answers == [(right, 0), (right, 32), (right, 32)]
-    assert not_reset == ["LMCacheConnectorV1"]
-    check_protected(status, "LMCacheConnectorV1")
-
-
-def test_the_servers_connector_is_protected_and_a_reset_empties_it(host, server_connector):
-    options = options_with(server_connector)
     answers, not_reset, status = host.run(store_load_and_reset, host.model("dense"), options)
     (right,) = host.transformers_answers("dense", [PROMPT])
     assert answers == [(right, 0), (right, 32), (right, 0)]
     assert not_reset == []
+    check_protected(status, "LMCacheConnectorV1")
+
+
+def reset_with_a_disk(model, options, folder):
+    from lmcache.v1 import gpu_connector
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(gpu_connector, "CreateGPUConnector", lambda *_, **__: HostCopier())
+        with driving(model, options, watched=False) as driver:
+            driver.ask(PROMPT)
+            storage = worker_connector()._lmcache_engine.lmcache_engine.storage_manager
+            in_memory, on_disk = storage.storage_backends.values()
+            chunks = list(in_memory.hot_cache.values())
+            driver.step_until(lambda: time.sleep(0.05) or not on_disk.disk_worker.put_tasks)
+            pages = [chunk.raw_data for chunk in chunks]
+            assert [bool(page.any()) for page in pages] == [True] * len(os.listdir(folder)) != []
+
+            chunks[0].pin()
+            assert kvscrub.reset(driver.llm)["connectors_not_reset"] == ["LMCacheConnectorV1"]
+            assert [bool(page.any()) for page in pages[:2]] == [True, False]
+            chunks[0].unpin()
+            assert kvscrub.reset(driver.llm)["connectors_not_reset"] == []
+            assert (any(page.any() for page in pages), os.listdir(folder)) == (False, [])
+
+
+@pytest.mark.long
+def test_a_reset_zeroes_its_memory_deletes_its_files_and_admits_to_a_pinned_chunk(
+    environment, tmp_path
+):
+    (disk := tmp_path / "disk").mkdir()
+    settings = {"LMCACHE_LOCAL_DISK": f"file://{disk}", "LMCACHE_MAX_LOCAL_DISK_SIZE": "0.01"}
+    # LMCache reads its settings once in a process.
+    with Host.running(environment | settings, tmp_path, SMALL_ENGINE) as host:
+        options = options_with(connector_config("LMCacheConnectorV1"))
+        host.run(reset_with_a_disk, host.model("dense"), options, disk)
+
+
+def test_the_servers_connector_is_protected_and_its_reset_is_not_trusted(host, server_connector):
+    options = options_with(server_connector)
+    answers, not_reset, status = host.run(store_load_and_reset, host.model("dense"), options)
+    (right,) = host.transformers_answers("dense", [PROMPT])
+    assert answers == [(right, 0), (right, 32), (right, 0)]
+    assert not_reset == ["LMCacheMPConnector"], "it would confirm with a second tier too"
     check_protected(status, "LMCacheMPConnector")
 
 

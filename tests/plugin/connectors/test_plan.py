@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 import kvscrub
-from kvscrub.integration.connectors import Loads, Stores, Transfers
+from kvscrub.integration.connectors import Loads, Stores
 from kvscrub.plugin.compat.connectors import dotted_name, transfers_of
 from tests.engines import scenarios
 from tests.engines.driver import driving
@@ -72,11 +72,11 @@ def test_a_subclass_that_starts_its_own_loads_is_unknown_until_vouched_for(cpu_h
     assert (status["protected"], status["backend"]) == (False, "cuda")
     assert name in limit
     assert SETTING in limit
-    (warning,) = warnings_in(cpu_host)
-    assert limit in warning
+    assert limit in warnings_in(cpu_host)[0]
 
-    status, _ = beside(third_party("OffloadingWithOwnLoads"), vouched=f"a.B, {name}")
+    status, not_reset = beside(third_party("OffloadingWithOwnLoads"), vouched=f"a.B, {name}")
     assert (status["protected"], status["limits"]) == (True, [])
+    assert not_reset == ["OffloadingWithOwnLoads"], "its reset_cache returned True"
 
 
 def test_vouching_for_a_base_does_not_cover_a_subclass_that_changes_it(beside):
@@ -125,7 +125,9 @@ def classify_vouched(name):
 )
 def test_a_connector_whose_loads_are_known_to_start_early_cannot_be_vouched_for(cpu_host, name):
     rows = cpu_host.run(classify_vouched, name)
-    assert rows == [Transfers(Loads.UNORDERED, Stores.NEVER_FLUSHED)] * 2
+    assert [(row.loads, row.stores) for row in rows] == [
+        (Loads.UNORDERED, Stores.NEVER_FLUSHED)
+    ] * 2
 
 
 def classify_mooncake(name, role, mode):

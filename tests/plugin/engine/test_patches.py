@@ -20,9 +20,8 @@ def replaced_methods(engine):
     manager = engine.scheduler.kv_cache_manager
     owners = engine.core, engine.scheduler, manager, manager.coordinator, engine.pool
     owners += (engine.scheduler.encoder_cache_manager,)
-    owners += (
-        (engine.scheduler.connector.connector_scheduler,) if engine.scheduler.connector else ()
-    )
+    if connector := engine.scheduler.connector:
+        owners += connector.connector_scheduler, connector.connector_scheduler.manager
     return {
         (id(owner), name): value
         for owner in (*owners, *filter(None, with_members(engine.scheduler.connector)))

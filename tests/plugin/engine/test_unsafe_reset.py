@@ -6,6 +6,8 @@ from contextlib import nullcontext
 import pytest
 
 import kvscrub
+from kvscrub.integration.connectors import Reset
+from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.sinks import static_sink_layers
@@ -156,7 +158,10 @@ def reset_strictly(model, options):
         with pytest.MonkeyPatch.context() as without_reset:
             without_reset.delattr(SlowSender, "reset_cache")
             assert_refused(engine, f"{cause} has no reset_cache", abort=True)
+        assert_refused(engine, f"{cause} is not known to empty", abort=True)
 
+        # From here on it is like a connector whose row says that its reset works.
+        patches.setattr(ConnectorPlan, "reset_of", lambda plan, member: Reset.EMPTIES)
         before = engine.bytes
         for answer in (None, False):
             patches.setattr(SlowSender, "can_reset", answer)

@@ -207,6 +207,8 @@ def test_a_salt_that_is_not_a_string_is_forgotten_by_either_name(cpu_host, envir
 def forget_beside_a_store(model, options):
     with pytest.MonkeyPatch.context() as patches:
         offload_to_host_memory(patches)
+        # As with a plugin's manager, from which kvscrub cannot delete.
+        patches.setattr("kvscrub.plugin.compat.connectors.has_offloading_pool", lambda one: False)
         with driving(model, options, watched=False) as engine:
             answer, _ = engine.ask(PROMPT, salt=LEAVES)
             receipt = kvscrub.forget(engine.llm, LEAVES)

@@ -104,10 +104,10 @@ def test_each_step_waits_for_one_batch_and_a_new_request_for_all(cpu_host):
 def hit_then_load_past_the_window(model, options):
     long_prompt = scenarios.random_prompt(1, 130)
     with pytest.MonkeyPatch.context() as patches:
-        offload_to_host_memory(patches)
+        offload_to_host_memory(patches).is_hurried = True
         with driving(model, options, watched=False) as engine:
             engine.ask(long_prompt, 1, salt="tenant")
-            kvscrub.forget(engine.llm, "tenant")
+            engine.pool.evict_blocks(engine.cached)
             engine.ask(long_prompt[:33], 1, salt="tenant")
             assert engine.ask(long_prompt, 1, salt="tenant")[1] == 128
             assert engine.status["cached_blocks"] == len(engine.cached - engine.held)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvscrub.integration.connectors import Loads, Stores
+from kvscrub.integration.connectors import Loads, Reset, Stores
 from kvscrub.integration.protocols import VllmConfig
 from kvscrub.plugin.compat.connector_internals import (
     drops_stores_of_reused_blocks,
@@ -33,6 +33,8 @@ class ConnectorPlan:
             for outermost in self.outermost
             for member in with_members(outermost)
         ]
+        self.members = [member for member, _ in self._known]
+        """A worker's connector has its members in the same order."""
         self.without_multi = [member for member, _ in self._known if members_of(member) is None]
         """The members that do the transfers."""
         self.like_offloading = self._with_stores(Stores.LIKE_OFFLOADING)
@@ -51,6 +53,7 @@ class ConnectorPlan:
         self.with_untracked_transfers = self.with_untracked_stores + self.with_unordered_loads
         """Members that may be using any free block, with no way for kvscrub to ask or flush."""
         self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
+        self.with_host_pools = [member for member, its in self._known if its.has_host_pool]
         self.with_exact_loads = [one for one, its in self._known if its.returns_exact_bytes]
         """Members whose loads must equal what this engine computed."""
         self.with_comparable_loads = [
@@ -74,6 +77,9 @@ class ConnectorPlan:
         whether it may also cancel one that has, as llm-d's back end does."""
         self.always_loads_state = any(its.always_loads_state for _, its in self._known)
         self.allows_reset = all(its.allows_reset for _, its in self._known)
+
+    def reset_of(self, member: KVConnector) -> Reset:
+        return next(its.reset for one, its in self._known if one is member)
 
     def reasons_to_disable(self) -> list[str]:
         return [

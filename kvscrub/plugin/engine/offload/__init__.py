@@ -1,0 +1,8 @@
+"""Takes forget, retention and reset to the copies that vLLM's offloading connectors keep.
+
+| Module  | What it does                                                                |
+|---------|-----------------------------------------------------------------------------|
+| `tiers` | Is what those three call, and has the workers zero slots in the background  |
+| `pools` | Keeps each slot's tenant and age, for one connector's pool in host memory   |
+| `files` | Keeps each file's tenant and age, for one file tier, and deletes the files  |
+"""

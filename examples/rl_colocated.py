@@ -3,15 +3,10 @@
     python rl_colocated.py --model MODEL [vLLM engine flags]
 
 The order is that of TRL's colocate mode and verl's hybrid engine: wake the weights, load the
-trainer's, wake the cache, generate, sleep, and train. `kvscrub.reset` replaces their call of
-`reset_prefix_cache`.
+trainer's, wake the cache, generate, sleep, and train.
 
-With no KV connector, stock vLLM 0.36 also gets this loop right. The reset matters beside one:
-
-- With `--no-enable-sleep-mode`, a plain `reset_prefix_cache()` leaves the offloaded blocks, and the
-  next rollouts load the old weights' KV. The reset empties that store too.
-- A connector with no `reset_cache` keeps its store through a sleep, and vLLM reports no failure.
-  The reset names it, and this loop stops.
+It calls neither kvscrub nor `reset_prefix_cache`. With kvscrub installed, no rollout hits a block
+of the last step's weights, in the prefix cache or in a KV connector's store.
 """
 
 import os
@@ -22,13 +17,11 @@ from transformers import AutoModelForCausalLM
 from vllm import LLM, EngineArgs, PromptType, RequestOutput, SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-import kvscrub
-
 PROMPT = "Continue this story. It was late, and the last train had left when the two of them met at"
 
 
 def update_weights(llm: LLM, policy: torch.nn.Module) -> None:
-    """Give the engine the policy's weights, and leave it awake with nothing cached."""
+    """Give the engine the policy's weights, and leave it awake."""
     was_asleep = llm.llm_engine.is_sleeping()
     # The cache wakes last, so that the update can use its memory.
     if was_asleep:
@@ -37,10 +30,6 @@ def update_weights(llm: LLM, policy: torch.nn.Module) -> None:
     llm.apply_model(lambda model: model.load_weights(weights))
     if was_asleep:
         llm.wake_up(tags=["kv_cache"])
-    # Not earlier, because a reset refuses a cache that is asleep. An engine in this process takes
-    # no step by itself, so no request can run before the reset.
-    if kept := kvscrub.reset(llm)["connectors_not_reset"]:
-        raise RuntimeError(f"the old weights' KV remains in {kept}")
 
 
 def train_step(

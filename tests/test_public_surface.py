@@ -70,6 +70,7 @@ SETTINGS = {
     "KVSCRUB_RETENTION": {"300", "90s", "5m", "1.5 h"},
     "KVSCRUB_VERIFY": {"on", "off"},
     "KVSCRUB_SCRUB_PERIOD": {"60", "10m", "off"},
+    "KVSCRUB_ON_UPDATE": {"invalidate", "keep"},
     "KVSCRUB_DRAFT_GROUPS": {"auto", "on", "off"},
     "KVSCRUB_ASCEND_ATTENTION": {"auto", "all", "needed"},
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from enum import Enum, Flag, auto
 from typing import TypeAlias
 
 from kvscrub.integration.attributes import require
@@ -51,6 +51,32 @@ class Reset(Enum):
     """It does nothing, and the workers empty the store through LMCache's own calls."""
 
 
+class Omits(Flag):
+    """What a request can carry, and a connector's key can leave out."""
+
+    SALT = auto()
+    ADAPTER = auto()
+    EMBEDDINGS = auto()
+    MEDIA = auto()
+
+
+class Label(Enum):
+    """How the weights can be made a part of a connector's key."""
+
+    LMCACHE_TAG = auto()
+    TOKENS = auto()
+    """It only hashes the tokens, so it can be shown others."""
+
+
+@dataclass(frozen=True)
+class OwnKey:
+    """The key of a store that does not go by vLLM's block hashes."""
+
+    omits: Omits
+    label: Label | None = None
+    """With none, the connector is used only until the weights change."""
+
+
 Lease: TypeAlias = Callable[[object, str], float]
 """Takes the scheduler's connector and the id of a request that has just finished, and returns the
 seconds for which the connector is sure to keep that request's blocks for a peer."""
@@ -67,6 +93,9 @@ class Transfers:
     reset: Reset = Reset.KEEPS
     has_host_pool: bool = False
     """Whether it keeps its copies in one of vLLM's two pools, which kvscrub can erase."""
+    outlives_engine: bool = True
+    """Whether that cache can have what another engine, or an earlier run, has stored."""
+    own_key: OwnKey | None = None
     lease: Lease | None = None
     """Set if it frees blocks after a timeout, and a late peer can still read them unawares."""
     always_loads_state: bool = False
@@ -103,6 +132,7 @@ SIMPLE_OFFLOADING = replace(
     has_host_pool=True,
     returns_exact_bytes=True,
     loads_over_hits=False,
+    outlives_engine=False,
 )
 OFFLOADING = replace(SIMPLE_OFFLOADING, stores=Stores.LIKE_OFFLOADING)
 PULLED = replace(ORDERED, loads_over_hits=False)

@@ -16,6 +16,7 @@ Choice = TypeVar("Choice", bound=Enum)
 
 ADMIN_KEY = "KVSCRUB_ADMIN_KEY"
 ON_NAN = "KVSCRUB_ON_NAN"
+ON_UPDATE = "KVSCRUB_ON_UPDATE"
 ORDERED_CONNECTORS = "KVSCRUB_ORDERED_CONNECTORS"
 RETENTION = "KVSCRUB_RETENTION"
 SCRUB_PERIOD = "KVSCRUB_SCRUB_PERIOD"
@@ -30,6 +31,7 @@ _NAMES = (
     _DRAFT_GROUPS,
     _MODE,
     ON_NAN,
+    ON_UPDATE,
     ORDERED_CONNECTORS,
     RETENTION,
     SCRUB_PERIOD,
@@ -64,6 +66,11 @@ class OnNan(Enum):
     ABORT = "abort"
 
 
+class OnUpdate(Enum):
+    INVALIDATE = "invalidate"
+    KEEP = "keep"
+
+
 @dataclass(frozen=True)
 class Settings:
     mode: Mode
@@ -76,6 +83,8 @@ class Settings:
     on_nan: OnNan = OnNan.RECOVER
     is_on_nan_set: bool = False
     """Whether the user chose `on_nan`. If not, it turns itself off where it cannot work."""
+    on_update: OnUpdate = OnUpdate.INVALIDATE
+    """What becomes of cached blocks when the weights or an adapter change."""
     strict: bool = False
     retention_seconds: float | None = None
     verify: bool | None = None
@@ -104,6 +113,7 @@ class Settings:
             ordered_connectors=_read_class_names(ORDERED_CONNECTORS),
             on_nan=_read_choice(ON_NAN, OnNan.RECOVER),
             is_on_nan_set=bool(os.environ.get(ON_NAN, "").strip()),
+            on_update=_read_choice(ON_UPDATE, OnUpdate.INVALIDATE),
             strict=strict,
             retention_seconds=_read_seconds(RETENTION),
             verify=_read_switch(VERIFY),

@@ -56,6 +56,7 @@ def test_case_spaces_and_empty_values_do_not_matter(read, variables, settings):
     [
         ({"MODE": "0"}, "KVSCRUB_MODE='0' is not valid; use one of allocate, free, off"),
         ({"ON_NAN": "on"}, "KVSCRUB_ON_NAN='on' is not valid; use one of off, recover, abort"),
+        ({"ON_UPDATE": "off"}, "KVSCRUB_ON_UPDATE='off' is not valid; use one of invalidate, keep"),
         ({"STRICT": "always"}, "KVSCRUB_STRICT='always' is not valid; use one of on, 1, true, yes"),
         ({"VERIFY": "background"}, "KVSCRUB_VERIFY='background' is not valid; use one of on, 1"),
         ({"DRAFT_GROUPS": "1"}, "KVSCRUB_DRAFT_GROUPS='1' is not valid; use one of auto, on, off"),

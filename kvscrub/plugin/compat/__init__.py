@@ -20,6 +20,7 @@
 | `lm_head`             | Whether a CUDA graph can stand in for a model's `compute_logits`       |
 | `v1_requests`         | Undoing dropped steps in the V1 runner's state for a request           |
 | `worker`              | Typed functions over a worker                                          |
+| `weights`             | A model's tensors and adapters, and the settings that change KV        |
 | `runner`              | The adapter for vLLM's V1 and V2 model runners                         |
 | `block_tables`        | The rows of the runners' block tables                                  |
 | `views`               | The three ways in which releases bind the cache to layers              |

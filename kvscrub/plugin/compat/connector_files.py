@@ -41,6 +41,12 @@ def has_only_exact_tiers(offloading: KVConnector) -> bool:
     return False
 
 
+def has_only_own_memory(offloading: KVConnector) -> bool:
+    """Whether everything that it stores ends with the engine."""
+    spec = _settings_of(offloading)("spec_name", _EXACT_SPECS[0])
+    return spec in _EXACT_SPECS[:2] and not _tier_types(offloading)
+
+
 class FolderClaim:
     """Tells whether another engine has used a folder at any time since this one started.
 

@@ -8,10 +8,19 @@ from importlib import metadata
 
 from kvscrub.integration import connectors as kinds
 from kvscrub.integration.attributes import MissingHookError, require
-from kvscrub.integration.connectors import ConnectorTable, Loads, Reset, Stores, Transfers
+from kvscrub.integration.connectors import (
+    ConnectorTable,
+    Label,
+    Loads,
+    Omits,
+    OwnKey,
+    Reset,
+    Stores,
+    Transfers,
+)
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat import connector_internals, connector_probes
-from kvscrub.plugin.compat.connector_files import has_only_exact_tiers
+from kvscrub.plugin.compat.connector_files import has_only_exact_tiers, has_only_own_memory
 from kvscrub.plugin.compat.connector_pools import (
     folder_of,
     has_offloading_pool,
@@ -41,6 +50,21 @@ _LMCACHE_SHARED_STORES = (
     "storage_plugins",
 )
 """The settings with which LMCache can load what another engine, or an earlier run, has stored."""
+
+_ONLY_TOKENS = Omits.SALT | Omits.ADAPTER | Omits.EMBEDDINGS
+_LMCACHE_KEY = OwnKey(_ONLY_TOKENS, Label.LMCACHE_TAG)
+_LMCACHE_MP_KEY = OwnKey(Omits.ADAPTER | Omits.EMBEDDINGS, Label.TOKENS)
+_OWN_KEYS = {
+    "DynamoConnector": OwnKey(Omits.EMBEDDINGS | Omits.MEDIA),
+    "ExampleConnector": OwnKey(_ONLY_TOKENS, Label.TOKENS),
+    "FlexKVConnectorV1": OwnKey(Omits.EMBEDDINGS | Omits.MEDIA),
+    "HF3FSKVConnector": OwnKey(_ONLY_TOKENS | Omits.MEDIA, Label.TOKENS),
+    "LMCacheConnectorV1": _LMCACHE_KEY,
+    "LMCacheConnectorV1Dynamic": _LMCACHE_KEY,
+    "LMCacheMPConnector": _LMCACHE_MP_KEY,
+    "LMCacheMPConnectorUpstream": _LMCACHE_MP_KEY,
+}
+"""By class name. A subclass, and a vendor's port, keep their base's key."""
 
 
 def _moriio(connector: object) -> Transfers:
@@ -85,9 +109,10 @@ def _lmcache(connector: object) -> Transfers:
     is_shared = any(map(settings.get, _LMCACHE_SHARED_STORES))
     is_compressed = is_shared and settings.get("remote_serde") not in (None, "naive")
     reset = Reset.KEEPS if is_shared else Reset.LEAVES_LOCAL_LMCACHE
+    row = replace(kinds.ORDERED_WITH_CACHE, reset=reset, outlives_engine=is_shared)
     if is_compressed or settings.get("enable_blending"):
-        return replace(kinds.ORDERED_WITH_CACHE, reset=reset, changes_bytes=True)
-    return replace(kinds.ORDERED_WITH_CACHE, reset=reset, returns_exact_bytes=not is_shared)
+        return replace(row, changes_bytes=True)
+    return replace(row, returns_exact_bytes=not is_shared)
 
 
 def _lmcache_mp(connector: object) -> Transfers:
@@ -205,6 +230,7 @@ def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[s
         return Transfers(forbids_clearing=reason, allows_reset=False)
     transfers = _look_up(connector, {**KNOWN_CONNECTORS, **integration_for(device_type).connectors})
     own_class = type(connector)
+    transfers = replace(transfers, own_key=_own_key(connector))
     can_be_vouched_for = transfers.loads is not Loads.UNORDERED and not transfers.missing_name
     if can_be_vouched_for and any(
         _transfers_like(own_class, cls) for cls in own_class.__mro__ if _is_named(cls, vouched)
@@ -215,6 +241,15 @@ def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[s
     if transfers.stores is Stores.UNKNOWN and not overrides(connector, "handle_preemptions"):
         return replace(transfers, stores=Stores.NEVER_FLUSHED)
     return transfers
+
+
+def _own_key(connector: KVConnector) -> OwnKey | None:
+    # LMCache's proxy for prefill and decode would wait for ever for a request that is left out.
+    with suppress(MissingHookError):
+        if require(connector, "_lmcache_engine.config.enable_pd"):
+            return None
+    keys = (_OWN_KEYS.get(cls.__name__) for cls in type(connector).__mro__)
+    return next(filter(None, keys), None)
 
 
 def _reason_never_to_write(connector: KVConnector) -> str | None:
@@ -269,6 +304,7 @@ def _look_up(connector: KVConnector, table: ConnectorTable) -> Transfers:
 def _with_tiers(row: Transfers, offloading: KVConnector) -> Transfers:
     """An `OffloadingConnector` confirms every reset, but empties only its pool in host memory."""
     row = replace(row, returns_exact_bytes=has_only_exact_tiers(offloading))
+    row = replace(row, outlives_engine=not has_only_own_memory(offloading))
     with suppress(MissingHookError):
         if has_offloading_pool(offloading):
             if not is_tiered(offloading):

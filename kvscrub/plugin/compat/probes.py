@@ -273,6 +273,23 @@ ROPE_POSITIONS: Probe[torch.Tensor] = Probe(
     Definition(f"{_QWEN4}.qsa_indexer:QSARawKeyCache", since="0.34"),
 )
 
+# The weights, and what else a block's bytes depend on.
+LOAD_WEIGHTS: Probe[object] = Probe(
+    "load_weights", Definition("vllm.model_executor.models.llama:LlamaForCausalLM")
+)
+RELOAD_WEIGHTS: Probe[object] = Probe(
+    "reload_weights", Definition(_V2_RUNNER), Definition(_V1_RUNNER, until="0.33")
+)
+UPDATE_WEIGHTS: Probe[object] = Probe("update_weights", Definition(_WORKER))
+FINISH_WEIGHT_UPDATE: Probe[object] = Probe("finish_weight_update", Definition(_WORKER))
+WEIGHT_UPDATE_ACTIVE: Probe[bool] = Probe("_weight_update_active", Definition(_WORKER))
+MODULES_TO_SAVE: Probe[Mapping[str, object]] = Probe(
+    "modules_to_save", Definition("vllm.lora.lora_model:LoRAModel", since="0.31")
+)
+CACHE_LAYOUT: Probe[object] = Probe(
+    "kv_cache_layout", Definition("vllm.config.cache:CacheConfig", since="0.30")
+)
+
 # Which workarounds a release needs.
 HIT_PER_GROUP: Probe[object] = Probe(
     "find_longest_cache_hit_per_group",

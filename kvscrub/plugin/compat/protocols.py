@@ -61,6 +61,18 @@ class KVCacheManager(Protocol):
     def get_block_ids(self, request_id: str) -> Sequence[list[int]]: ...
 
 
+class LoRARequest(Protocol):
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
+
+
+class MultiModalFeatureSpec(Protocol):
+    identifier: str
+    """The item's name in the encoder cache, and in block hashes."""
+    mm_hash: str | None
+
+
 class Request(Protocol):
     request_id: str
     cache_salt: str | None
@@ -74,6 +86,11 @@ class Request(Protocol):
     is_prefill_chunk: bool
     all_token_ids: Sequence[int]
     block_hashes: Sequence[bytes]
+    num_preemptions: int
+    lora_request: LoRARequest | None
+    mm_features: Sequence[MultiModalFeatureSpec]
+    prompt_embeds: torch.Tensor | None
+    kv_transfer_params: object | None
     sampling_params: object | None
     pooling_params: object | None
     trace_headers: Mapping[str, str] | None

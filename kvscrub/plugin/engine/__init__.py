@@ -10,8 +10,9 @@
 | `transfers` | Orders clears with a KV connector's loads and stores                            |
 | `offload`   | Erases the copies that a connector keeps in host memory and in files            |
 | `checksums` | Has the workers read blocks after a step, and compares the checksums            |
+| `keys`      | Gives each request a key for the weights and the adapter that it runs with      |
 
 `forget`, `retention`, `recovery`, `verifier`, `reset`, `pause`, `audit`, `status`, `heartbeat` and
-`idle` are clients of the last five, and patch nothing. `tenant_data` drops what lies outside the KV
-cache, and `relay` passes that request on to the other API servers.
+`idle` are clients of those from `ledger` on, and patch nothing. `tenant_data` drops what lies
+outside the KV cache, and `relay` passes that request on to the other API servers.
 """

@@ -85,6 +85,10 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
         yield Patch(engine, "abort_requests", scrubber.abort_requests)
     # A caller that owns the workers can put them to sleep while the engine is paused.
     yield Patch(engine, "resume_scheduler", scrubber.resume_scheduler)
+    # An adapter that is loaded again may have other weights.
+    if scrubber.keys:
+        yield Patch(engine, "add_lora", scrubber.add_lora)
+        yield Patch(engine, "remove_lora", scrubber.remove_lora)
     # An idle busy loop would wait for input for ever, while cached blocks expire or go unchecked.
     has_timers = scrubber.retention or (scrubber.checker and scrubber.checker.background)
     if has_timers and has_busy_loop(engine):
@@ -136,6 +140,14 @@ def _connector_patches(scrubber: Scrubber, connector: KVConnector) -> Iterator[P
             yield Patch(member, connector_probes.RANGE_LOAD.name, partial(rules.load_range, member))
     if plan.with_unordered_loads:
         yield Patch(connector, "update_connector_output", rules.update_connector_output)
+
+    # A store with keys of its own must not see the requests that they cannot tell apart.
+    for member in plan.with_own_keys:
+        yield Patch(member, "on_new_request", partial(rules.store_keys.on_new_request, member))
+        yield Patch(member, "request_finished", partial(rules.store_keys.request_finished, member))
+        if member is not connector:
+            build = partial(rules.store_keys.build_connector_meta, member)
+            yield Patch(member, "build_connector_meta", build)
 
     # A late peer can read the blocks of a lease that has run out.
     for member, lease in plan.leases:

@@ -21,15 +21,18 @@ from kvscrub.plugin.compat.preemption import admissions_in, drop_outputs, may_re
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
     KVCacheBlock,
+    LoRARequest,
     ModelRunnerOutput,
     Request,
     SchedulerOutput,
 )
+from kvscrub.plugin.compat.weights import CALLS_THAT_ONLY_READ
 from kvscrub.plugin.engine.audit import audit
 from kvscrub.plugin.engine.checksums.checker import Checker
 from kvscrub.plugin.engine.forget import Forgetter
 from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
 from kvscrub.plugin.engine.idle import IdleClearer
+from kvscrub.plugin.engine.keys.requests import RequestKeys, has_anything_to_key
 from kvscrub.plugin.engine.ledger import Ledger
 from kvscrub.plugin.engine.offload.tiers import OffloadTiers
 from kvscrub.plugin.engine.pause import Pauses
@@ -49,7 +52,7 @@ from kvscrub.plugin.messages.audit import Audit
 from kvscrub.plugin.messages.forget import Tenant, tenant_of
 from kvscrub.plugin.messages.ranks import ranks_in_step
 from kvscrub.plugin.messages.rpc import is_kvscrub_call
-from kvscrub.plugin.settings import OnNan, Settings
+from kvscrub.plugin.settings import OnNan, OnUpdate, Settings
 from kvscrub.plugin.workarounds import padded_prompts
 from kvscrub.plugin.workarounds.block_hashes import NameClashes
 from kvscrub.plugin.workarounds.freed_entries import FreedEntries
@@ -89,6 +92,7 @@ class Scrubber:
         self.recovery: NanRecovery | None = None
         self.checker: Checker | None = None
         self.verifier: Verifier | None = None
+        self.keys: RequestKeys | None = None
         self._freed_entries: FreedEntries | None = None
         self._padding: padded_prompts.PromptPadding | None = None
         self._with_groups = False
@@ -107,6 +111,8 @@ class Scrubber:
             self._name_clashes = NameClashes(lambda name: seen.has(tenant_of(name)) is not False)
         if seconds := settings.retention_seconds:
             self.retention = Retention(engine, seconds, ledger, self.steps, self.offload)
+        if settings.on_update is OnUpdate.INVALIDATE and has_anything_to_key(engine):
+            self.keys = RequestKeys(engine, self.transfers)
         owners = ledger, self.steps, self.transfers, self._restarter
         if settings.on_nan is not OnNan.OFF:
             self.recovery = NanRecovery(engine, settings.on_nan, *owners)
@@ -126,6 +132,8 @@ class Scrubber:
         ledger, steps, checker = self.ledger, self.steps, self.checker
         if steps.in_flight and steps.has_lost_steps():
             self._take_over_lost_steps()
+        if (keys := self.keys) and (keys.looks_at_every_step or keys.versions.are_weights_stale):
+            keys.before_step()
         # Choose the freed blocks first, because a step can still read a block that its own
         # scheduling frees, such as the source of a copy.
         if ledger.due:
@@ -352,6 +360,9 @@ class Scrubber:
             self.tenant_data.note_request(request)
             if self._name_clashes:
                 self._name_clashes.note_request(request)
+            # The hashes are complete now, and only then can they take the weights' key.
+            if self.keys:
+                self.keys.note_request(request)
             self.offload.note_use(request)
             self._restarter.failed.pop(request.request_id, None)
             if self._padding:
@@ -372,12 +383,22 @@ class Scrubber:
 
     def resume_scheduler(self, original: Callable[[], None]) -> None:
         self._reset_if_workers_slept()
+        self._mark_weights_stale()
         original()
+
+    def add_lora(self, original: Callable[[LoRARequest], bool], lora_request: LoRARequest) -> bool:
+        self._mark_weights_stale(lora_request.lora_int_id)
+        return original(lora_request)
+
+    def remove_lora(self, original: Callable[[int], bool], lora_id: int) -> bool:
+        self._mark_weights_stale(lora_id)
+        return original(lora_id)
 
     def reset_prefix_cache(
         self, original: Callable[..., bool], *args: object, **kwargs: object
     ) -> bool:
         """Sleep calls this in a pause, and gives up the memory next, so finish every clear here."""
+        self._mark_weights_stale()
         has_succeeded = original(*args, **kwargs)
         if self.checker:
             self.checker.checks.send()
@@ -394,6 +415,8 @@ class Scrubber:
         self.status.is_stale = True
         if self.checker and self._may_change_blocks(method):
             self.checker.checks.send()
+        if not (is_kvscrub_call(method) or method in CALLS_THAT_ONLY_READ):
+            self._mark_weights_stale()
         answers = original(method, *args, **kwargs)
         if self.ledger.is_kept and not is_kvscrub_call(method):
             self._reset_if_workers_slept()
@@ -422,8 +445,13 @@ class Scrubber:
             return method in _CALLS_THAT_CLEAR
         return not ranks_in_step(self.engine.vllm_config)
 
+    def _mark_weights_stale(self, adapter_id: int | None = None) -> None:
+        if self.keys:
+            self.keys.versions.mark_stale(adapter_id)
+
     def _reset_if_workers_slept(self) -> None:
         if self.resetter.have_workers_slept():
+            self._mark_weights_stale()
             if self.checker:
                 self.checker.note_lost_cache()
             self.resetter.reset_after_sleep()

@@ -102,7 +102,8 @@ def _start_with_cache(engine: EngineCore, settings: Settings) -> Scrubber:
         _settle_checksums(scrubber, limits)
         logger.warning(
             "kvscrub is NOT protecting this engine, and leaves vLLM's own zeroing as it is: %s. "
-            "NaN recovery is off too, and so are checksums.",
+            "NaN recovery is off too, and so are checksums. After an update of the weights, new "
+            "requests can hit the old blocks.",
             "; ".join(limits),
         )
         return scrubber

@@ -1,10 +1,11 @@
 # mypy: disable-error-code="empty-body"
 """The calls that an engine core makes to its workers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.step_ids import StepIds
+from kvscrub.plugin.compat.protocols import LoRARequest
 from kvscrub.plugin.messages.audit import CacheScan
 from kvscrub.plugin.messages.checksums import Coverage, Readings
 from kvscrub.plugin.messages.connector import ConnectorStatus
@@ -58,6 +59,22 @@ def needs_groups() -> bool:
 @WorkerCall
 def accept_freed_entries(groups: list[int], /) -> list[int]:
     """Of these groups with windows, return those whose freed blocks the worker must be told of."""
+
+
+@WorkerCall
+def watch_weights(on_write: Callable[[int | None], None] | None, /) -> None:
+    """Prepare the next two calls. A worker in the engine's process is given `on_write`, and calls
+    it with the id of an adapter that it has loaded, or with None if the weights may be new."""
+
+
+@WorkerCall
+def digest_weights() -> str | None:
+    """Return a digest of this rank's weights, or None while they are asleep or partly updated."""
+
+
+@WorkerCall
+def digest_adapter(adapter: LoRARequest, /) -> str | None:
+    """Return a digest of what a request for this adapter will run with, or None if that is open."""
 
 
 @WorkerCall

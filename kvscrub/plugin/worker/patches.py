@@ -3,19 +3,22 @@
 The zeroer needs none, because a `RunnerAdapter` puts it where the runner looks for its own.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from kvscrub.integration.protocols import KVCacheConfig
 from kvscrub.plugin.compat import probes, sampling
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.runner import build_vllms_zeroer, request_update_method
+from kvscrub.plugin.compat.weights import methods_that_write_weights
 from kvscrub.plugin.patching import Patch, Patches, replaced
 from kvscrub.plugin.worker import cache
 from kvscrub.plugin.worker.drafts import verify_sound_drafts
 from kvscrub.plugin.worker.prepare import prepare
 from kvscrub.plugin.worker.state import STATE
 from kvscrub.plugin.worker.step import WorkerStep
+
+_WEIGHTS_TAG = "weights"
 
 
 def _table(wrapper: WorkerWrapperBase) -> Iterator[Patch]:
@@ -79,10 +82,18 @@ def _table(wrapper: WorkerWrapperBase) -> Iterator[Patch]:
     # that lacks these methods stops start-up.
     can_sleep = probes.SLEEP.exists_on(worker) or worker.vllm_config.model_config.enable_sleep_mode
     if state.has_started and can_sleep:
-        yield Patch(worker, "sleep", partial(cache.on_sleep, wrapper))
-        yield Patch(worker, "wake_up", partial(cache.on_wake_up, wrapper))
+        yield Patch(worker, "sleep", partial(_sleep, wrapper))
+        yield Patch(worker, "wake_up", partial(_wake_up, wrapper))
     if state.has_started and probes.DISCARD.exists_on(worker):
-        yield Patch(worker, "discard", partial(cache.on_discard, wrapper))
+        yield Patch(worker, "discard", partial(_discard, wrapper))
+
+    if watcher := state.weights:
+        # A trainer in this process calls these without going through the engine.
+        for owner, method in methods_that_write_weights(worker):
+            yield Patch(owner, method, watcher.write)
+        if watcher.lora_manager:
+            # vLLM also loads adapters by itself, in a step.
+            yield Patch(watcher.lora_manager, "_load_adapter", watcher.load_adapter)
 
 
 def install(wrapper: WorkerWrapperBase) -> None:
@@ -157,6 +168,32 @@ def _capture_model(
         num_bytes += own_bytes
     cache.clear_null_block(wrapper)
     return num_bytes
+
+
+def _sleep(
+    wrapper: WorkerWrapperBase, sleep: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    if watcher := STATE.get(wrapper).weights:
+        watcher.note_sleep(True)
+    return cache.on_sleep(wrapper, sleep, *args, **kwargs)
+
+
+def _discard(
+    wrapper: WorkerWrapperBase, discard: Callable[..., object], tags: Collection[str]
+) -> object:
+    if (watcher := STATE.get(wrapper).weights) and _WEIGHTS_TAG in tags:
+        watcher.note_sleep(True)
+    return cache.on_discard(wrapper, discard, tags)
+
+
+def _wake_up(
+    wrapper: WorkerWrapperBase, wake_up: Callable[..., object], tags: Collection[str] | None = None
+) -> object:
+    result = cache.on_wake_up(wrapper, wake_up, tags)
+    if watcher := STATE.get(wrapper).weights:
+        # A trainer writes the weights between their wake and that of the cache.
+        watcher.note_sleep(watcher.are_asleep and tags is not None and _WEIGHTS_TAG not in tags)
+    return result
 
 
 def _shutdown(wrapper: WorkerWrapperBase, shutdown: Callable[[], object]) -> object:

@@ -1,5 +1,6 @@
 """A worker's start-up: `configure`, vLLM allocates the cache, then `enable` or `disable`."""
 
+from collections.abc import Callable
 from importlib import metadata
 
 from kvscrub.adapters.discovery import vendor_for
@@ -7,7 +8,7 @@ from kvscrub.adapters.errors import InvalidValueError
 from kvscrub.integration.attributes import MissingHookError
 from kvscrub.plugin.compat.bindings import Bindings
 from kvscrub.plugin.compat.block_tables import groups_with_masked_tables, require_row_lengths
-from kvscrub.plugin.compat.protocols import WorkerWrapperBase
+from kvscrub.plugin.compat.protocols import LoRARequest, WorkerWrapperBase
 from kvscrub.plugin.compat.runner import install_zeroer, limit_for_unknown_runner
 from kvscrub.plugin.compat.worker import worker_connector
 from kvscrub.plugin.messages.connector import ConnectorStatus
@@ -17,6 +18,7 @@ from kvscrub.plugin.worker import patches
 from kvscrub.plugin.worker.cache import clear_null_block
 from kvscrub.plugin.worker.connector import TransferOrder
 from kvscrub.plugin.worker.state import STATE, WorkerState
+from kvscrub.plugin.worker.weights import WeightWatcher
 from kvscrub.plugin.worker.zeroer import build_zeroer
 
 
@@ -96,6 +98,26 @@ def accept_freed_entries(wrapper: WorkerWrapperBase, groups: list[int]) -> list[
     STATE.get(wrapper).rewrites_block_tables = bool(unmasked)
     patches.install(wrapper)
     return unmasked
+
+
+def watch_weights(
+    wrapper: WorkerWrapperBase, on_write: Callable[[int | None], None] | None
+) -> None:
+    state = STATE.get(wrapper)
+    # An engine whose scheduler is replaced starts kvscrub again, and the patches stay in place.
+    state.weights = state.weights or WeightWatcher(wrapper.worker)
+    state.weights.on_write = on_write
+    patches.install(wrapper)
+
+
+def digest_weights(wrapper: WorkerWrapperBase) -> str | None:
+    watcher = STATE.get(wrapper).weights
+    return watcher.digest() if watcher else None
+
+
+def digest_adapter(wrapper: WorkerWrapperBase, adapter: LoRARequest) -> str | None:
+    watcher = STATE.get(wrapper).weights
+    return watcher.adapter_digest(adapter) if watcher and watcher.lora_manager else None
 
 
 def _start(wrapper: WorkerWrapperBase, num_blocks: int) -> None:

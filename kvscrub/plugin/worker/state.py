@@ -16,6 +16,7 @@ from kvscrub.plugin.workarounds.graph_guard import GraphGuard
 from kvscrub.plugin.worker.cache_reader import CacheReader
 from kvscrub.plugin.worker.connector import TransferOrder
 from kvscrub.plugin.worker.logits import LogitsCheck
+from kvscrub.plugin.worker.weights import WeightWatcher
 
 
 @dataclass
@@ -60,6 +61,7 @@ class WorkerState:
     num_losses: int = 0
     num_layouts: int = 0
     """These two are as in `Readings`."""
+    weights: WeightWatcher | None = None
 
     # The optional parts of a step.
     transfer_order: TransferOrder | None = None
@@ -104,7 +106,7 @@ class WorkerState:
         """Drop everything that refers to the cache or the model."""
         self.close_zeroer()
         self.bindings = self.transfer_order = self.logits_check = self.other_zeroer = None
-        self.rewinder = self.graph_guard = None
+        self.rewinder = self.graph_guard = self.weights = None
 
 
 STATE: Attachment[WorkerState] = Attachment("state")

@@ -50,6 +50,8 @@ def check_members(value, annotation):
 
 
 def check_an_engine(model, options):
+    from vllm.lora.request import LoRARequest
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, KVConnectorOutput
 
@@ -64,6 +66,8 @@ def check_an_engine(model, options):
             (step, protocols.SchedulerOutput),
             (manager.get_blocks(request_id), protocols.KVCacheBlocks),
             (engine.scheduler.get_kv_connector(), protocols.KVConnector),
+            (LoRARequest("name", 1, "path"), protocols.LoRARequest),
+            (MultiModalFeatureSpec(None, "image", "id", None), protocols.MultiModalFeatureSpec),
             (KVConnectorOutput(), protocols.KVConnectorOutput),
             (EMPTY_MODEL_RUNNER_OUTPUT, protocols.ModelRunnerOutput),
             (EngineCoreOutputs(outputs=[EngineCoreOutput("a", [])]), protocols.EngineCoreOutputs),

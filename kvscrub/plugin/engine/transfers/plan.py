@@ -54,6 +54,9 @@ class ConnectorPlan:
         """Members that may be using any free block, with no way for kvscrub to ask or flush."""
         self.with_own_cache = [member for member, its in self._known if its.keeps_cache]
         self.with_host_pools = [member for member, its in self._known if its.has_host_pool]
+        self.has_lasting_store = any(i.keeps_cache and i.outlives_engine for _, i in self._known)
+        self.with_own_keys = {one: its.own_key for one, its in self._known if its.own_key}
+        """Members whose stores do not go by vLLM's block hashes."""
         self.with_exact_loads = [one for one, its in self._known if its.returns_exact_bytes]
         """Members whose loads must equal what this engine computed."""
         self.with_comparable_loads = [

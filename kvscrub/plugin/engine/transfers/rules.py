@@ -8,6 +8,7 @@ the block is left off the step's list.
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from math import inf
 
 from kvscrub.integration.attributes import require
@@ -27,6 +28,7 @@ from kvscrub.plugin.compat.protocols import (
     SchedulerOutput,
 )
 from kvscrub.plugin.engine.ledger import Ledger
+from kvscrub.plugin.engine.transfers.keys import StoreKeys
 from kvscrub.plugin.engine.transfers.loads import LAST_LOAD, Load, RefusedLoads, UnorderedLoads
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.engine.transfers.stores import StoreFlusher
@@ -44,6 +46,7 @@ class TransferRules:
         self.plan, self._scheduler = plan, scheduler
         self._manager, self._ledger = scheduler.kv_cache_manager, ledger
         self._stores = StoreFlusher(scheduler, plan)
+        self.store_keys = StoreKeys(scheduler, plan)
         self._unordered_loads = UnorderedLoads(self._manager)
         self._refused_loads = RefusedLoads(ledger.pool, has_store=bool(plan.with_own_cache))
         self.hybrid_hits: hybrid_hits.HybridHits | None = None
@@ -101,6 +104,8 @@ class TransferRules:
     ) -> object:
         """Have the connector flush for the listed and the freed blocks, and mark a load."""
         listed = list(step.new_block_ids_to_zero or ())
+        if (connector := self.plan.outermost[0]) in self.plan.with_own_keys:
+            build = partial(self.store_keys.build_connector_meta, connector, build)
         metadata = self._stores.build_with_flush(build, step, [*listed, *freed])
         # UMBP and MoRIIO take their loads' targets off the list, so that no clear lands on a load.
         # The workers' wait ensures that, unless some load is unordered.
@@ -142,6 +147,11 @@ class TransferRules:
         for offloading in self.plan.like_offloading:
             limit_offloading(offloading, request_id, 0)
 
+    def keep_from_stores(self, request: Request) -> None:
+        """The request's key has changed. It may still receive its KV from a prefill server."""
+        self.store_keys.keep_out(request)
+        self.refuse_stores(request.request_id)
+
     def _groups_of_loaded_blocks(self, block_ids: set[int]) -> dict[int, int]:
         """No block table in the step has these blocks yet."""
         return {
@@ -163,7 +173,10 @@ class TransferRules:
     ) -> tuple[int | None, bool]:
         # Ask even for a refused load, because connectors also track a request through this call.
         # They allow for an offer that is not taken, as happens in a `MultiConnector`.
-        num_tokens, is_async = original(request, num_computed_tokens)
+        shown = self.store_keys.as_seen_by(member, request)
+        num_tokens, is_async = original(shown, num_computed_tokens) if shown else (0, False)
+        if num_tokens and not self.store_keys.may_load(member, request):
+            num_tokens, is_async = 0, False
         # Only the outermost connector is given a whole load.
         is_outermost = member in self.plan.outermost
         if num_tokens:
@@ -194,7 +207,8 @@ class TransferRules:
             self._note_load(member, request, blocks, end=0)
             start, _ = _OFFER.get_or(request, (0, True))
             self._start_load(member, request, start, start + num_external_tokens)
-        original(request, blocks, num_external_tokens)
+        if shown := self.store_keys.as_seen_by(member, request):
+            original(shown, blocks, num_external_tokens)
 
     def load_range(
         self,
@@ -210,7 +224,8 @@ class TransferRules:
         self._start_load(
             member, request, require(load_range, "start_token"), require(load_range, "end_token")
         )
-        original(request, blocks, load_range)
+        if shown := self.store_keys.as_seen_by(member, request):
+            original(shown, blocks, load_range)
 
     def _note_load(
         self, member: KVConnector, request: Request, blocks: KVCacheBlocks, end: int

@@ -1,0 +1,126 @@
+"""Where vLLM keeps a model's weights and adapters, and which of its settings change KV."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from typing import TypeAlias
+
+import torch
+
+from kvscrub.integration.attributes import require
+from kvscrub.integration.protocols import VllmConfig
+from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.protocols import LoRARequest, Worker
+from kvscrub.plugin.compat.versions import leading_numbers
+
+NamedTensors: TypeAlias = Iterator[tuple[str, torch.Tensor]]
+FileStamp: TypeAlias = tuple[tuple[str, int, int, int], ...]
+"""The name, size, inode and time of the last change of each of an adapter's files."""
+
+CALLS_THAT_ONLY_READ = (
+    "compute_weight_checksums",
+    "flush_aux_output",
+    "has_incomplete_weight_update",
+    "notify_kv_cache_ready",
+)
+"""vLLM makes these through the engine's `collective_rpc`, some of them for every health check."""
+
+_SETTINGS_THAT_CHANGE_KV = (
+    "attention_config.backend",
+    "cache_config.cache_dtype",
+    "cache_config.mamba_cache_dtype",
+    "cache_config.mamba_ssm_cache_dtype",
+    "model_config.disable_sliding_window",
+    "model_config.dtype",
+    "model_config.quantization",
+)
+_WHERE_A_CONFIG_CAME_FROM = ("_name_or_path", "_commit_hash", "transformers_version")
+
+
+def model_tensors(worker: Worker) -> NamedTensors:
+    """Yield what a checkpoint can set: the parameters, and buffers such as the cache's scales.
+
+    A drafter's are left out, because its KV changes no answer.
+    """
+    for prefix, module in require(worker, "get_model")().named_modules():
+        scratch = module._non_persistent_buffers_set
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is not None and name not in scratch:
+                yield f"{prefix}.{name}", tensor.data
+
+
+def is_update_open(worker: Worker) -> bool:
+    """Whether the worker is between `start_weight_update` and `finish_weight_update`."""
+    return bool(probes.WEIGHT_UPDATE_ACTIVE.read(worker))
+
+
+def has_experts_in_other_engines(config: VllmConfig) -> bool:
+    return config.parallel_config.data_parallel_size > 1 and require(config, "model_config.is_moe")
+
+
+def methods_that_write_weights(worker: Worker) -> Iterator[tuple[object, str]]:
+    """Yield the owner and the name of each. A trainer in the same process calls them directly."""
+    for owner, probe in (
+        (require(worker, "get_model")(), probes.LOAD_WEIGHTS),
+        (worker.model_runner, probes.RELOAD_WEIGHTS),
+        (worker, probes.UPDATE_WEIGHTS),
+        (worker, probes.FINISH_WEIGHT_UPDATE),
+    ):
+        if probe.exists_on(owner):
+            yield owner, probe.name
+
+
+def lora_manager(worker: Worker) -> object | None:
+    has_adapters = require(worker.vllm_config, "lora_config") is not None
+    return require(worker.model_runner, "lora_manager") if has_adapters else None
+
+
+def adapter_tensors(adapter: object) -> NamedTensors:
+    """Yield those of a `LoRAModel` that has just been read, before vLLM packs and scales them."""
+    layers = {**require(adapter, "loras"), **(probes.MODULES_TO_SAVE.read(adapter) or {})}
+    for module, layer in sorted(layers.items()):
+        for name, value in sorted(vars(layer).items()):
+            if isinstance(value, float | int):
+                value = torch.tensor(value, dtype=torch.float64, device="cpu")
+            if isinstance(value, torch.Tensor):
+                yield f"{module}.{name}", value
+
+
+def is_read_from_files(adapter: LoRARequest) -> bool:
+    """RL frameworks pass an adapter's tensors in a subclass of vLLM's request."""
+    from vllm.lora import request
+
+    return type(adapter) is request.LoRARequest
+
+
+def stamp_of(adapter: LoRARequest) -> FileStamp:
+    """It is empty if this machine has no such folder, as for an adapter on the Hugging Face Hub."""
+    with suppress(OSError, ValueError), os.scandir(os.path.expanduser(adapter.lora_path)) as files:
+        found = [(file.name, file.stat()) for file in files if file.name.startswith("adapter_")]
+        return tuple(sorted((name, s.st_size, s.st_ino, s.st_ctime_ns) for name, s in found))
+    return ()
+
+
+def settings_that_change_kv(config: VllmConfig) -> str:
+    """Describe them in a way that does not depend on the host, or on the path of the model."""
+    model = _without_origin(require(config, "model_config.hf_config.to_dict")())
+    settings = {path: require(config, path) for path in _SETTINGS_THAT_CHANGE_KV}
+    settings["model"] = model
+    # Releases have changed the order of a block's bytes.
+    settings["vllm"] = leading_numbers(metadata.version("vllm"))[:2]
+    settings["layout"] = probes.CACHE_LAYOUT.read(require(config, "cache_config"))
+    if multimodal := require(config, "model_config.multimodal_config"):
+        settings["processor"] = require(multimodal, "mm_processor_kwargs")
+    # LongRoPE chooses its factors by the engine's longest sequence.
+    if "long_factor" in str(model):
+        settings["max_model_len"] = require(config, "model_config.max_model_len")
+    return json.dumps(settings, sort_keys=True, default=str)
+
+
+def _without_origin(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    kept = value.keys() - _WHERE_A_CONFIG_CAME_FROM
+    return {str(name): _without_origin(value[name]) for name in kept}

@@ -1,0 +1,148 @@
+"""Which weights and adapters the workers have, and the key that follows from them.
+
+A key comes from a digest of the contents, and not from a counter, so replicas with the same weights
+agree without talking to each other. A call that may have changed anything only marks the digest as
+stale. The workers take it again when a request needs it.
+"""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from itertools import islice
+from time import monotonic
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from kvscrub.plugin.compat.engine import has_workers_in_process
+from kvscrub.plugin.compat.protocols import EngineCore, LoRARequest
+from kvscrub.plugin.compat.weights import FileStamp, settings_that_change_kv, stamp_of
+from kvscrub.plugin.engine.keys.hashes import STOCK
+from kvscrub.plugin.messages import worker_calls
+from kvscrub.plugin.messages.ranks import ranks_in_step, union_over_ranks
+from kvscrub.plugin.messages.rpc import call_workers
+
+_MOST_ADAPTERS = 65_536
+_REST_AFTER_READ = 100
+"""A read that can wait is not repeated for this many times as long as it took."""
+
+
+class _Adapter(NamedTuple):
+    path: str | None
+    """None if it must be read again before its next use."""
+    stamp: FileStamp
+    digest: str | None
+
+
+class Versions:
+    """A digest of None stands for weights that are not known, such as those halfway through an
+    update. Under `external_launcher`, all ranks must make the calls that read together."""
+
+    def __init__(self, engine: EngineCore, has_lasting_store: bool) -> None:
+        """A store that outlives the engine needs a key even while the weights are unchanged."""
+        self._executor, self._config = engine.model_executor, engine.vllm_config
+        self.has_other_ranks = bool(ranks_in_step(self._config))
+        self._is_stock_at_first = not has_lasting_store
+        self._settings = settings_that_change_kv(self._config)
+        self.are_weights_stale = False
+        self.stale_adapters: set[int] = set()
+        self._adapters: dict[int, _Adapter] = {}
+        self._first_adapters: dict[str, str] = {}
+        """By name, the digest for which an adapter has vLLM's own hashes."""
+        self._num_retired = 0
+        self._next_read_of_weights = self._next_look_at_files = 0.0
+
+        on_write = self.mark_stale if has_workers_in_process(self._executor) else None
+        call_workers(self._executor, worker_calls.watch_weights, on_write)
+        self.weights = self._first_weights = self._digest_weights()
+        self.first_key = self.key_for(None)
+
+    def key_for(self, adapter: LoRARequest | None) -> int | None:
+        """Return the key as of the last read, or None if that left something unknown."""
+        if self.weights is None:
+            return None
+        is_stock = self._is_stock_at_first and self.weights == self._first_weights
+        parts = f"{self._settings} {self.weights} {self._num_retired}"
+        if adapter:
+            known = self._adapters.get(adapter.lora_int_id)
+            if not (known and known.digest and known.path == adapter.lora_path):
+                return None
+            is_stock &= known.digest == self._first_adapters.get(adapter.lora_name)
+            parts += known.digest
+        if is_stock and not self._num_retired:
+            return STOCK
+        return int.from_bytes(hashlib.sha256(parts.encode()).digest(), "big")
+
+    def mark_stale(self, adapter_id: int | None = None) -> None:
+        """With no id, the weights and every adapter may have changed."""
+        if adapter_id is None:
+            self.are_weights_stale = True
+        elif adapter_id in self._adapters:
+            self.stale_adapters.add(adapter_id)
+
+    def look_at_files(self, adapters: Collection[LoRARequest]) -> None:
+        """Mark the adapters that are not known, or whose files have changed since their read."""
+        start = monotonic()
+        for adapter in adapters:
+            known = self._adapters.get(adapter.lora_int_id)
+            if not known or known[:2] != (adapter.lora_path, stamp_of(adapter)):
+                self.stale_adapters.add(adapter.lora_int_id)
+        self._next_look_at_files = start + _REST_AFTER_READ * (monotonic() - start)
+
+    def is_look_at_files_due(self) -> bool:
+        return monotonic() >= self._next_look_at_files
+
+    def has_just_changed(self) -> bool:
+        """Whether the last read found new weights so recently that the update may be going on."""
+        return monotonic() < self._next_read_of_weights and not self.has_other_ranks
+
+    def agree_on_what_is_stale(self, has_stepped_since: bool) -> bool:
+        """Return whether any rank has taken a step since its weights became stale."""
+        own = (self.are_weights_stale, has_stepped_since, frozenset(self.stale_adapters))
+        ranks = union_over_ranks(self._config, {own})
+        self.are_weights_stale = any(is_stale for is_stale, _, _ in ranks)
+        self.stale_adapters.update(*(adapters for _, _, adapters in ranks))
+        return any(has_stepped for _, has_stepped, _ in ranks)
+
+    def read_weights(self) -> bool:
+        """Return whether they differ from those of the last read."""
+        start, before = monotonic(), self.weights
+        self.weights, self.are_weights_stale = self._digest_weights(), False
+        self.stale_adapters.update(self._adapters)
+        if has_changed := self.weights != before or before is None:
+            self._next_read_of_weights = start + _REST_AFTER_READ * (monotonic() - start)
+        return has_changed
+
+    def read_adapters(self, in_use: Mapping[int, LoRARequest]) -> bool:
+        """Read the stale ones that are in use, and leave the rest. Return whether any changed."""
+        stale, self.stale_adapters, has_changed = self.stale_adapters, set(), False
+        for adapter_id in sorted(stale):
+            before = self._adapters.pop(adapter_id, None)
+            if adapter := in_use.get(adapter_id):
+                stamp = stamp_of(adapter)
+                answers = call_workers(self._executor, worker_calls.digest_adapter, adapter)
+                digest = self._combine(answers)
+                self._adapters[adapter_id] = _Adapter(adapter.lora_path, stamp, digest)
+                # A name is never dropped from these, because its blocks may still be cached.
+                if digest and len(self._first_adapters) < _MOST_ADAPTERS:
+                    self._first_adapters.setdefault(adapter.lora_name, digest)
+                earlier = before.digest if before else self._first_adapters.get(adapter.lora_name)
+                has_changed |= digest != earlier
+            elif before:
+                self._adapters[adapter_id] = before._replace(path=None)
+        for oldest in list(islice(self._adapters, max(len(self._adapters) - _MOST_ADAPTERS, 0))):
+            del self._adapters[oldest]
+        return has_changed
+
+    def retire_keys(self) -> None:
+        """Use none of the keys so far again, because other weights have cached blocks under one."""
+        self._num_retired += 1
+
+    def _digest_weights(self) -> str | None:
+        return self._combine(call_workers(self._executor, worker_calls.digest_weights))
+
+    def _combine(self, of_workers: list[str | None]) -> str | None:
+        digests = of_workers
+        if self.has_other_ranks:
+            by_rank = union_over_ranks(self._config, {(dist.get_rank(), of_workers[0])})
+            digests = [digest for _, digest in sorted(by_rank)]
+        return None if None in digests else " ".join(map(str, digests))

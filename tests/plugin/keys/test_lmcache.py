@@ -1,0 +1,75 @@
+"""Real LMCache, whose keys are made from tokens, in the engine's process and in its own."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from tests.engines import scenarios
+from tests.engines.adapters import LORA, save_adapter
+from tests.engines.driver import driving
+from tests.engines.offloading import connector_config
+from tests.engines.weights import OLD
+from tests.plugin.connectors.test_lmcache import (
+    HostCopier,
+    environment,
+    host,
+    pytestmark,
+    server_connector,
+)
+from tests.plugin.keys import test_stores
+from tests.plugin.keys.test_stores import AFTER_UPDATES, IN_CHUNKS, ask_the_store
+
+__all__ = ["environment", "host", "pytestmark", "server_connector"]
+
+
+@contextmanager
+def serving(model, options):
+    from lmcache.v1 import gpu_connector
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(gpu_connector, "CreateGPUConnector", lambda *_, **__: HostCopier())
+        with driving(model, options, watched=False) as driver:
+            yield driver
+
+
+def update_and_roll_back(model, options):
+    return test_stores.update_and_roll_back(model, options, serving)
+
+
+@pytest.fixture(params=["in the engine", "in a server"])
+def connector(request):
+    if request.param == "in a server":
+        return request.getfixturevalue("server_connector")
+    return connector_config("LMCacheConnectorV1")
+
+
+@pytest.mark.long
+def test_each_versions_chunks_are_apart(host, connector):
+    options = test_stores.options_with(host, connector, **IN_CHUNKS)
+    assert host.run(update_and_roll_back, host.model(OLD), options) == AFTER_UPDATES
+
+
+def hits_of_each_kind(model, options, folder):
+    from vllm.lora.request import LoRARequest
+
+    adapter = LoRARequest("policy", 1, save_adapter(folder, seed=0))
+    prompt, other = scenarios.random_prompt(7, 18), scenarios.random_prompt(8, 18)
+    statistics = {"kv_transfer_params": {"cached_token_stats": True}}
+
+    def with_adapter(tokens):
+        sampling = scenarios.greedy(1, extra_args=statistics)
+        (output,) = driver.llm.generate(
+            scenarios.salted(tokens, None), sampling, lora_request=adapter
+        )
+        return output.num_cached_tokens
+
+    with serving(model, options) as driver:
+        hits = [ask_the_store(driver, prompt, salt).num_cached_tokens for salt in (None, None, "a")]
+        hits += [with_adapter(prompt), with_adapter(other)]
+        return [*hits, ask_the_store(driver, other).num_cached_tokens]
+
+
+@pytest.mark.long
+def test_a_salt_or_an_adapter_shares_nothing_with_a_plain_request(host, connector, tmp_path):
+    options = test_stores.options_with(host, connector, **LORA)
+    assert host.run(hits_of_each_kind, host.model(OLD), options, tmp_path) == [0, 16, 0, 0, 0, 0]

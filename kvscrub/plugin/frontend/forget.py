@@ -134,13 +134,15 @@ def _merge(
     receipts: Sequence[EngineReceipt],
     dropped: Sequence[TenantDataReceipt],
 ) -> Receipt:
-    blocks, seen = sum(one["blocks"] for one in receipts), {one["salt_seen"] for one in dropped}
+    # Files can be from before the engines started.
+    has_erased = any(one["blocks"] or one["files"] for one in receipts)
+    seen = {one["salt_seen"] for one in dropped}
     places = [one["not_reached"] for one in receipts] + [one["not_reached"] for one in dropped]
     return Receipt(
         salt_digest=short_digest(tenant),
-        salt_seen=True if blocks or True in seen else None if None in seen else False,
+        salt_seen=True if has_erased or True in seen else None if None in seen else False,
         reason=reason,
-        blocks=blocks,
+        blocks=sum(one["blocks"] for one in receipts),
         bytes=sum(one["bytes"] for one in receipts),
         offloaded_blocks=sum(one["offloaded_blocks"] for one in receipts),
         files=sum(one["files"] for one in receipts),

@@ -61,6 +61,26 @@ def test_a_forget_deletes_what_any_replica_wrote_for_the_tenant(folder):
     assert (ours.forget(FIRST).result().num_files, late.exists()) == (1, False)
 
 
+def test_a_peers_file_that_lands_after_a_reset_is_still_listed(folder):
+    ours, peer = folder.start_run(), folder.start_run()
+    folder.write(1, peer, FIRST)
+    assert ours.delete_all()
+    late = folder.write(1)
+    assert (ours.forget(FIRST).result().num_files, late.exists()) == (1, False)
+
+
+def test_a_file_that_the_tenant_stores_during_a_forget_is_found_by_the_next(folder):
+    run, may_delete = folder.start_run(), threading.Event()
+    folder.write(1, run, FIRST)
+    run._deleter.submit(may_delete.wait)
+    first = run.forget(FIRST)
+    folder.write(2, run, FIRST).unlink()
+    may_delete.set()
+    first.result()
+    late = folder.write(2)
+    assert (run.forget(FIRST).result().num_files, late.exists()) == (1, False)
+
+
 def test_a_file_that_a_run_did_not_finish_is_deleted(folder):
     path = folder.write(1, folder.start_run(), FIRST)
     unfinished = path.rename(f"{path}_1f.tmp")

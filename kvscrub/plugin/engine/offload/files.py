@@ -33,6 +33,8 @@ MOST_FILES_WITH_AGES = 500_000
 _LEAST_SECONDS_BETWEEN_SWEEPS = 60
 _SECONDS_FOR_A_WRITE = 600
 """A replica lists a file before it writes it, so a list that is younger than this must stay."""
+_CLOSED = ".closed"
+"""The ending of a list whose run has written every file in it, and adds no more."""
 _BLOCK_FILE = re.compile(r"_r\d+/[0-9a-f]{3}/[0-9a-f]{2}_g(\d{1,9})/((?:[0-9a-f]{2})+)\.bin")
 """Whoever can write to a list must not be able to have any other file deleted."""
 
@@ -76,8 +78,14 @@ class FileTier:
 
     def forget(self, tenant: Tenant) -> Future[Deletion]:
         """No store of the tenant's may be running."""
-        all_listed = self._recorder.submit(lambda: None)
-        return self._deleter.submit(self._delete_listed, tenant, all_listed)
+        closed = self._recorder.submit(self._close_list, tenant)
+        return self._deleter.submit(self._delete_listed, tenant, closed)
+
+    def _close_list(self, tenant: Tenant) -> None:
+        """A request that the tenant sends meanwhile begins a new list, which must not be lost."""
+        own = self._lists / f"{tenant:016x}" / self._writer
+        with suppress(OSError):
+            own.rename(own.with_name(f"{uuid.uuid4().hex}{_CLOSED}"))
 
     def _append_to_list(self, tenant: Tenant, keys: list[bytes]) -> None:
         folder = self._lists / f"{tenant:016x}"
@@ -92,14 +100,14 @@ class FileTier:
             self._has_missed_a_file = True
             self._marker.unlink(missing_ok=True)
 
-    def _delete_listed(self, tenant: Tenant, all_listed: Future[None]) -> Deletion:
-        all_listed.result()
+    def _delete_listed(self, tenant: Tenant, closed: Future[None]) -> Deletion:
+        closed.result()
         folder, num_files = self._lists / f"{tenant:016x}", 0
         try:
             for one in _entries_of(folder):
                 with suppress(FileNotFoundError):  # Another replica has forgotten it first.
                     num_files += sum(map(_delete_block, self._paths_in(one)))
-                    if one.name == self._writer or _seconds_since_write(one) > _SECONDS_FOR_A_WRITE:
+                    if one.name != self._writer and _has_no_write_pending(one):
                         one.unlink()
             _remove_if_empty(folder)
             return Deletion(num_files, self._marker.exists() and not self._has_missed_a_file)
@@ -206,7 +214,9 @@ class FileTier:
             # The lists go first, so that a file which a replica writes meanwhile keeps its line.
             self._marker.unlink(missing_ok=True)
             for one in self._all_lists(errors):
-                one.unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    if one.name == self._writer or _has_no_write_pending(one):
+                        one.unlink()
                 _remove_if_empty(one.parent)
         except OSError as error:
             errors.append(error)
@@ -250,6 +260,10 @@ class FileTier:
     def _mark_complete(self) -> None:
         self._lists.mkdir(exist_ok=True)
         self._marker.touch()
+
+
+def _has_no_write_pending(one_list: Path) -> bool:
+    return one_list.suffix == _CLOSED or _seconds_since_write(one_list) > _SECONDS_FOR_A_WRITE
 
 
 def _delete_block(path: str) -> bool:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import TypeAlias
 
 import torch
@@ -37,6 +39,7 @@ _SETTINGS_THAT_CHANGE_KV = (
     "model_config.quantization",
 )
 _WHERE_A_CONFIG_CAME_FROM = ("_name_or_path", "_commit_hash", "transformers_version")
+_WEIGHT_FILES = (".bin", ".gguf", ".pt", ".pth", ".safetensors", ".tensors")
 
 
 def model_tensors(worker: Worker) -> NamedTensors:
@@ -44,6 +47,9 @@ def model_tensors(worker: Worker) -> NamedTensors:
 
     A drafter's are left out, because its KV changes no answer.
     """
+    # With this offloader, layers take turns in a few buffers, so a parameter has another's values.
+    if _prefetches_layers(worker.vllm_config):
+        return
     for prefix, module in require(worker, "get_model")().named_modules():
         scratch = module._non_persistent_buffers_set
         for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
@@ -58,6 +64,31 @@ def is_update_open(worker: Worker) -> bool:
 
 def has_experts_in_other_engines(config: VllmConfig) -> bool:
     return config.parallel_config.data_parallel_size > 1 and require(config, "model_config.is_moe")
+
+
+def has_weights_outside_parameters(config: VllmConfig) -> bool:
+    """MXFP4's Triton kernels delete the experts' parameters, and keep objects of their own."""
+    return _prefetches_layers(config) or "mxfp4" in str(
+        require(config, "model_config.quantization")
+    )
+
+
+def _prefetches_layers(config: VllmConfig) -> bool:
+    return bool(require(config, "offload_config.prefetch.offload_group_size"))
+
+
+def identity_of_checkpoint(config: VllmConfig) -> str:
+    """Name the checkpoint without reading it. One that cannot be identified gets a random name."""
+    path = Path(require(config, "model_config.model"))
+    with suppress(OSError):
+        commit = vars(require(config, "model_config.hf_config")).get("_commit_hash")
+        if commit and not path.exists():
+            return str(commit)
+        files = sorted(path.iterdir()) if path.is_dir() else [path]
+        found = [(file.name, file.stat()) for file in files if file.suffix in _WEIGHT_FILES]
+        if found:
+            return repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in found])
+    return secrets.token_hex(16)
 
 
 def methods_that_write_weights(worker: Worker) -> Iterator[tuple[object, str]]:

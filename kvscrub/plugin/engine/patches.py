@@ -34,7 +34,7 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     manager = scheduler.kv_cache_manager
     coordinator = manager.coordinator
 
-    # Status and resets also work while kvscrub is disabled. None of these runs in a step.
+    # Status and resets also work while kvscrub is disabled, and need these.
     yield Patch(scheduler, "add_request", scrubber.add_request)
     yield Patch(scheduler, "set_pause_state", scrubber.set_pause_state)
     yield Patch(engine, "collective_rpc", scrubber.collective_rpc)

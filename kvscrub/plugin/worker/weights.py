@@ -15,6 +15,7 @@ from kvscrub.plugin.worker.digest import digest_of
 _DEVICES_READ_IN_FULL = ("cpu", "cuda")
 """Others may lack 64-bit sums or keep weights in a format of their own, and a copy is slow."""
 _SAMPLED_ROWS = 16
+_EXPERTS = "experts."
 _MOST_ADAPTERS = 4096
 
 
@@ -35,8 +36,9 @@ class WeightWatcher:
         self.are_asleep = False
         self._unused = {name for name, one in weights.model_tensors(worker) if not _has_memory(one)}
         """The tensors that the model runs without. Any other loses its memory only in an update."""
-        self._last_write = ""
-        """A random name, which stands for those of the written weights that cannot be read."""
+        self._origin = weights.identity_of_checkpoint(worker.vllm_config)
+        """Stands for the weights that cannot be read. After a write, it is a random name."""
+        self._first_experts: str | None = None
         self._loaded: dict[int, _Read] = {}
         """By adapter id, what vLLM last loaded."""
         self._on_disk: dict[int, _Read] = {}
@@ -46,7 +48,8 @@ class WeightWatcher:
         """Return None while the weights are asleep, or partly updated."""
         if self.are_asleep or weights.is_update_open(self._worker):
             return None
-        readable, is_all = [], not weights.has_experts_in_other_engines(self._worker.vllm_config)
+        config, readable = self._worker.vllm_config, []
+        is_all = not weights.has_weights_outside_parameters(config)
         for name, tensor in weights.model_tensors(self._worker):
             # A kernel that repacks a weight into memory of its own leaves an empty one behind.
             if not _is_plain(tensor) or (name.endswith(".weight") and not tensor.numel()):
@@ -59,7 +62,16 @@ class WeightWatcher:
             else:
                 readable.append((name, _sample_of(tensor)))
                 is_all = False
-        return digest_of(readable) + ("" if is_all else self._last_write)
+        if weights.has_experts_in_other_engines(config):
+            return self._digest_with_own_experts(readable) + self._origin
+        return digest_of(readable) + ("" if is_all else self._origin)
+
+    def _digest_with_own_experts(self, tensors: list[tuple[str, torch.Tensor]]) -> str:
+        """Data-parallel engines each have other experts, and must still agree until one changes."""
+        experts = digest_of(one for one in tensors if _EXPERTS in one[0])
+        self._first_experts = self._first_experts or experts
+        common = digest_of(one for one in tensors if _EXPERTS not in one[0])
+        return common if experts == self._first_experts else common + experts
 
     def adapter_digest(self, adapter: LoRARequest) -> str | None:
         """Return that of the weights which a request for this adapter will run with.
@@ -104,7 +116,7 @@ class WeightWatcher:
         try:
             return original(*args, **kwargs)
         finally:
-            self._last_write = secrets.token_hex(16)
+            self._origin = secrets.token_hex(16)
             self._tell_engine(None)
 
     def load_adapter(

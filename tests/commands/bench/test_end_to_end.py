@@ -82,9 +82,10 @@ def calls_in_each_side(model, options):
 
 
 def modules_of_kvscrub(calls):
-    """Those of the front end aside, which are on vLLM's classes and in a server's other process."""
+    """Leave out the patches on vLLM's classes and modules, which stay for a stock pass."""
     modules = {module for module, _ in calls if module.startswith("kvscrub.")}
-    ignored = ("kvscrub.harness", "kvscrub.plugin.frontend", "kvscrub.plugin.workarounds.aborts")
+    in_plugin = ("frontend", "workarounds.aborts", "workarounds.block_hashes")
+    ignored = ("kvscrub.harness", *(f"kvscrub.plugin.{name}" for name in in_plugin))
     helpers = {"kvscrub.plugin.patching", "kvscrub.integration.attributes"}
     return {module for module in modules - helpers if not module.startswith(ignored)}
 

@@ -1,10 +1,13 @@
 """New weights arrive with no call of kvscrub. The judge is Transformers, with the same weights."""
 
+import shutil
 from functools import partial
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from kvscrub.plugin.engine.keys import versions
+from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.worker import weights as watcher
 from tests.engines import scenarios, vision
 from tests.engines.driver import driving
@@ -105,6 +108,28 @@ def test_a_device_whose_weights_are_only_sampled(cpu_host):
     arguments = cpu_host.model(OLD), cpu_host.engine_defaults | CACHING
     results = cpu_host.run(update_where_weights_are_sampled, *arguments)
     assert [result[:2] for result in results.values()] == [(0, 32)] * 2
+
+
+def digests_of_two_checkpoints(model, options, folder):
+    """They differ only in a row that is not read, and lie under one path in turn."""
+    shutil.copytree(model, folder)
+    digests = []
+    for change in (0, 0, 1):
+        if change:
+            tensors = load_file(folder / "model.safetensors")
+            tensors["model.embed_tokens.weight"][-1] += change
+            save_file(tensors, folder / "model.safetensors")
+        with pytest.MonkeyPatch.context() as patches:
+            patches.setattr(watcher, "_DEVICES_READ_IN_FULL", ())
+            with driving(str(folder), options, watched=False) as driver:
+                digests.append(SCRUBBER.get(driver.core).keys.versions.weights)
+    return digests
+
+
+def test_weights_that_are_not_read_are_told_apart_by_their_checkpoint(cpu_host, tmp_path):
+    arguments = cpu_host.model(OLD), cpu_host.engine_defaults | CACHING, tmp_path / "latest"
+    first, again, changed = cpu_host.run(digests_of_two_checkpoints, *arguments)
+    assert first == again != changed
 
 
 def write_during_sleep(model, options):

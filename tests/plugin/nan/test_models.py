@@ -9,11 +9,11 @@ import torch
 
 import kvscrub
 from tests.engines import nans
+from tests.engines.adapters import LORA, save_adapter
 from tests.engines.driver import driving
 from tests.engines.nan_engine import Engine, expect, options_for
 from tests.engines.nans import BY_DEFAULT
 from tests.engines.releases import FULL_GRAPHS, RELEASE, selecting
-from tests.examples.test_lora_reload import LORA, save_adapter
 from tests.plugin.nan.cases import BYSTANDER
 from tests.plugin.nan.test_default import start
 

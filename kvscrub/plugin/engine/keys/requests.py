@@ -55,7 +55,7 @@ class RequestKeys:
         if versions.has_other_ranks:
             self._has_arrivals = True
         elif self._is_anything_stale() and not self._engine.is_scheduler_paused():
-            self._catch_up(request)
+            self._read_and_rekey(request)
         key = versions.key_for(adapter)
         self._set_key(request, key)
         self._encoder.rename_outdated_items(request)
@@ -71,13 +71,13 @@ class RequestKeys:
         if not (self._has_arrivals or self._is_anything_stale()) or not self._may_compute():
             return
         if not versions.has_other_ranks:
-            self._catch_up(None)
+            self._read_and_rekey(None)
         elif self._has_arrivals:
             self._has_arrivals = False
             has_stepped = versions.agree_on_what_is_stale(self._has_stepped_while_stale)
             self._has_stepped_while_stale = False
             if self._is_anything_stale():
-                self._catch_up(None, has_stepped)
+                self._read_and_rekey(None, has_stepped)
         else:
             self._has_stepped_while_stale = True
 
@@ -91,7 +91,7 @@ class RequestKeys:
     def _is_anything_stale(self) -> bool:
         return self.versions.are_weights_stale or bool(self.versions.stale_adapters)
 
-    def _catch_up(self, new: Request | None, has_stepped: bool = False) -> None:
+    def _read_and_rekey(self, new: Request | None, has_stepped: bool = False) -> None:
         """Find out what has changed, and give the unfinished requests the keys that follow."""
         if self._engine.model_executor.is_sleeping:
             return
@@ -99,13 +99,16 @@ class RequestKeys:
         requests = [one for one in self._scheduler.requests.values() if not one.is_finished()]
         are_weights_new = False
         if versions.are_weights_stale:
-            is_needed = new or versions.has_other_ranks or not all(map(self._is_done, requests))
-            # An update can come in hundreds of calls, with steps in between.
-            if is_needed and not (self._scheduler.running and versions.has_just_changed()):
+            is_needed = bool(
+                new or versions.has_other_ranks or not all(map(self._has_final_key, requests))
+            )
+            # An update can come in hundreds of calls, with steps in between. To read after each
+            # would stall the running requests, so the weights count as unknown meanwhile.
+            if is_needed and not (self._scheduler.running and versions.may_be_updating()):
                 are_weights_new = versions.read_weights()
             elif before is None and not new:
-                # Read for the waiting requests when the rest is over, and else for the next one.
-                versions.are_weights_stale = bool(is_needed)
+                # They are unknown already, so no key changes. Try again only for a waiting request.
+                versions.are_weights_stale = is_needed
                 return
             else:
                 versions.weights, are_weights_new = None, True
@@ -117,11 +120,11 @@ class RequestKeys:
                 versions.retire_keys()
         if are_weights_new and before is not None:
             logger.debug("kvscrub: the weights have changed, so new requests get another key.")
-            self._withdraw_from_routers()
+            self._evict_all_for_routers()
         for request in requests:
-            self._follow(request, are_weights_new or is_adapter_new)
+            self._update_key(request, are_weights_new or is_adapter_new)
 
-    def _follow(self, request: Request, is_anything_new: bool) -> None:
+    def _update_key(self, request: Request, is_anything_new: bool) -> None:
         key, is_private = self.versions.key_for(request.lora_request), _is_private(request)
         has_begun = self._has_begun(request)
         if is_anything_new and not has_begun:
@@ -132,7 +135,7 @@ class RequestKeys:
         # A connector may have noted the old hashes, or begun to look them up.
         self._transfers.keep_from_stores(request)
 
-    def _is_done(self, request: Request) -> bool:
+    def _has_final_key(self, request: Request) -> bool:
         """Whether no further update can change the request's key."""
         return _is_private(request) and self._has_begun(request)
 
@@ -152,7 +155,7 @@ class RequestKeys:
             _IS_PRIVATE.set(request, key is None)
         set_key(request, secrets.randbits(KEY_BITS) if key is None else key, self._hash_block_size)
 
-    def _withdraw_from_routers(self) -> None:
+    def _evict_all_for_routers(self) -> None:
         """Routers index blocks by their tokens, so they would take the old ones for hits."""
         pool = self._manager.block_pool
         if require(pool, "enable_kv_cache_events"):

@@ -24,6 +24,8 @@ from kvscrub.plugin.messages.rpc import call_workers
 _MOST_ADAPTERS = 65_536
 _REST_AFTER_READ = 100
 """A read that can wait is not repeated for this many times as long as it took."""
+_MOST_SECONDS_WITHOUT_KEY = 2
+"""Until the weights are read again, no new request can hit, and a read can be slow."""
 
 
 class _Adapter(NamedTuple):
@@ -91,7 +93,7 @@ class Versions:
     def is_look_at_files_due(self) -> bool:
         return monotonic() >= self._next_look_at_files
 
-    def has_just_changed(self) -> bool:
+    def may_be_updating(self) -> bool:
         """Whether the last read found new weights so recently that the update may be going on."""
         return monotonic() < self._next_read_of_weights and not self.has_other_ranks
 
@@ -109,7 +111,9 @@ class Versions:
         self.weights, self.are_weights_stale = self._digest_weights(), False
         self.stale_adapters.update(self._adapters)
         if has_changed := self.weights != before or before is None:
-            self._next_read_of_weights = start + _REST_AFTER_READ * (monotonic() - start)
+            now = monotonic()
+            rest = min(_REST_AFTER_READ * (now - start), _MOST_SECONDS_WITHOUT_KEY)
+            self._next_read_of_weights = now + rest
         return has_changed
 
     def read_adapters(self, in_use: Mapping[int, LoRARequest]) -> bool:

@@ -47,8 +47,9 @@ class Media:
     def __init__(self, renderer: object) -> None:
         config = require(renderer, "config")
         self._caches = media_caches.processor_caches(renderer)
-        # With an encoder-cache connector, an id is how two servers name one item to each other.
-        self.replaces_ids = config.ec_transfer_config is None
+        self.shares_ids = config.ec_transfer_config is not None
+        """With an encoder-cache connector, two servers name an item to each other by its id, and
+        only one of them may know the salt. So every id is treated as if it had no salt."""
         # Each of several API servers could see other contents first.
         self._sees_every_id = require(config, "parallel_config._api_process_count") == 1
         self._lock = Lock()
@@ -63,8 +64,9 @@ class Media:
 
     def key_for(self, tenant: Tenant, modality: str, client_id: str, item: object) -> str:
         """`item` is None if the request has only the id."""
+        tenant = NO_TENANT if self.shares_ids else tenant
         name = _digest(tenant=f"{tenant:x}", modality=modality, id=client_id)
-        may_keep_id = not tenant and self._sees_every_id
+        may_keep_id = self.shares_ids or (not tenant and self._sees_every_id)
         key = None if item is None else _digest(name=name, item=item)
         with self._lock:
             known = self._ids.pop((tenant, name), None)
@@ -198,8 +200,11 @@ def _replace_ids(
     """vLLM first checks the ids. If nothing is cached, it also makes up unique ones."""
     ids = dict(original(renderer, mm_data, parsed, given, *args))
     media, tenant = media_of(renderer), _tenant_of_items(mm_data)
-    for modality in parsed.keys() & given.keys() if media.replaces_ids else ():
+    for modality in parsed.keys() & given.keys():
         items = parsed[modality]
+        # A proxy sends only the shape of an item that another server has encoded under this id.
+        if media.shares_ids and items.get_passthrough_data():
+            continue
         ids[modality] = [
             media.key_for(tenant, modality, one, _contents(items, index))
             if one is not None and one in given[modality]
@@ -217,7 +222,7 @@ def _replace_hashes_of_features(
     original: Callable[..., object], route: object, request: object, *args: object, **kwargs: object
 ) -> object:
     features, salt = require(request, "features"), require(request, "cache_salt")
-    if features and salt and (media := media_of(require(route, "renderer"))).replaces_ids:
+    if features and salt and not (media := media_of(require(route, "renderer"))).shares_ids:
         features.mm_hashes = {
             modality: [media.key_for_features(tenant_of(salt), one) for one in hashes]
             for modality, hashes in features.mm_hashes.items()

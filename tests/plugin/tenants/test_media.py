@@ -101,6 +101,26 @@ def test_tenants_images_are_kept_apart_and_can_be_forgotten(cpu_host, runner):
     cpu_host.run(use_images, model, vision.options_for(cpu_host), environment=environment)
 
 
+def two_images_with_one_id(model, options):
+    with scenarios.engine(model, options) as llm:
+        right = [score(ask(llm, seed, f"cold {seed}")) for seed in range(2)]
+        answers = [score(ask(llm, seed, salt, "photo")) for seed, salt in enumerate("ab")]
+        return answers, right, identifiers(llm, 0, "c", "photo")
+
+
+def test_an_encoder_cache_connector_keeps_an_id_only_for_its_first_image(cpu_host, tmp_path):
+    store = {"shared_storage_path": str(tmp_path)}
+    connector = {"ec_connector": "ECExampleConnector", "ec_role": "ec_both"}
+    connector["ec_connector_extra_config"] = store
+    arguments = (
+        vision.model_in(cpu_host),
+        vision.options_for(cpu_host, ec_transfer_config=connector),
+    )
+    answers, right, ids = cpu_host.run(two_images_with_one_id, *arguments, environment=TORCH)
+    assert answers == same(right)
+    assert ids in (["photo"], ["uuid:photo"])
+
+
 async def score_of(llm, prompt, name="asked"):
     outputs = llm.generate(prompt, scenarios.greedy(1, logprobs=0), name)
     return score([output async for output in outputs][-1])

@@ -64,6 +64,7 @@ class Label(Enum):
     """How the weights can be made a part of a connector's key."""
 
     LMCACHE_TAG = auto()
+    SALT = auto()
     TOKENS = auto()
     """It only hashes the tokens, so it can be shown others."""
 
@@ -73,8 +74,7 @@ class OwnKey:
     """The key of a store that does not go by vLLM's block hashes."""
 
     omits: Omits
-    label: Label | None = None
-    """With none, the connector is used only until the weights change."""
+    label: Label
 
 
 Lease: TypeAlias = Callable[[object, str], float]

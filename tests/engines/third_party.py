@@ -166,6 +166,13 @@ class LoadsInStep(NeverFlushes):
                 store.synchronize()
 
 
+class KeysBySalt(LoadsInStep):
+    """Its key has the tokens and the salt, as FlexKV's and Dynamo's do."""
+
+    def _prefixes(self, request, num_tokens):
+        return [(request.cache_salt, one) for one in super()._prefixes(request, num_tokens)]
+
+
 class UnlistsItsLoads(LoadsInStep):
     """Takes its loads' blocks off the step's list of blocks to zero, as UMBP and MoRIIO do."""
 

@@ -55,9 +55,9 @@ _ONLY_TOKENS = Omits.SALT | Omits.ADAPTER | Omits.EMBEDDINGS
 _LMCACHE_KEY = OwnKey(_ONLY_TOKENS, Label.LMCACHE_TAG)
 _LMCACHE_MP_KEY = OwnKey(Omits.ADAPTER | Omits.EMBEDDINGS, Label.TOKENS)
 _OWN_KEYS = {
-    "DynamoConnector": OwnKey(Omits.EMBEDDINGS | Omits.MEDIA),
+    "DynamoConnector": OwnKey(Omits.EMBEDDINGS | Omits.MEDIA, Label.SALT),
     "ExampleConnector": OwnKey(_ONLY_TOKENS, Label.TOKENS),
-    "FlexKVConnectorV1": OwnKey(Omits.EMBEDDINGS | Omits.MEDIA),
+    "FlexKVConnectorV1": OwnKey(Omits.EMBEDDINGS | Omits.MEDIA, Label.SALT),
     "HF3FSKVConnector": OwnKey(_ONLY_TOKENS | Omits.MEDIA, Label.TOKENS),
     "LMCacheConnectorV1": _LMCACHE_KEY,
     "LMCacheConnectorV1Dynamic": _LMCACHE_KEY,

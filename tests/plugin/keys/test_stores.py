@@ -3,10 +3,12 @@
 import shutil
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from kvscrub.plugin.compat import connectors
 from tests.engines import scenarios
 from tests.engines.adapters import LORA, save_adapter
 from tests.engines.driver import driving
@@ -14,6 +16,7 @@ from tests.engines.models import INTERPRETED
 from tests.engines.offloading import (
     OFFLOADING,
     SIMPLE,
+    THIRD_PARTY,
     connector_config,
     multi,
     offload_to_host_memory,
@@ -95,6 +98,23 @@ IN_CHUNKS = {"enable_chunked_prefill": True, "max_num_batched_tokens": 16, "max_
 def test_an_offloading_connector_has_each_versions_blocks_apart(host, name):
     options = options_with(host, connector_config(name), **IN_CHUNKS)
     assert host.run(update_and_roll_back, host.model(OLD), options) == AFTER_UPDATES
+
+
+def update_with_a_key_of_tokens_and_salt(model, options):
+    from tests.engines.third_party import NeverFlushes, Shared
+
+    with pytest.MonkeyPatch.context() as patches:
+        memory = offload_to_host_memory(patches)
+        memory.is_hurried = True
+        patches.setattr(NeverFlushes, "shared", Shared(memory, True), raising=False)
+        patches.setitem(connectors._OWN_KEYS, "KeysBySalt", connectors._OWN_KEYS["DynamoConnector"])
+        return update_and_roll_back(model, options, partial(driving, watched=False))
+
+
+def test_the_weights_go_into_the_salt_that_such_a_connector_sees(cpu_host):
+    options = options_with(cpu_host, connector_config("KeysBySalt", THIRD_PARTY), **IN_CHUNKS)
+    results = cpu_host.run(update_with_a_key_of_tokens_and_salt, cpu_host.model(OLD), options)
+    assert results == AFTER_UPDATES
 
 
 def count_files(folder):

@@ -59,7 +59,7 @@ class RequestKeys:
         key = versions.key_for(adapter)
         self._set_key(request, key)
         self._encoder.rename_outdated_items(request)
-        self._transfers.store_keys.note_request(request, key, key == versions.first_key)
+        self._transfers.store_keys.note_request(request, key)
 
     def before_step(self) -> None:
         """Only a new request is a point at which all ranks of `external_launcher` can agree."""

@@ -56,7 +56,6 @@ class Versions:
         on_write = self.mark_stale if has_workers_in_process(self._executor) else None
         call_workers(self._executor, worker_calls.watch_weights, on_write)
         self.weights = self._first_weights = self._digest_weights()
-        self.first_key = self.key_for(None)
 
     def key_for(self, adapter: LoRARequest | None) -> int | None:
         """Return the key as of the last read, or None if that left something unknown."""

@@ -2,10 +2,11 @@
 
 Such a key is made from the tokens, and leaves out things that a block depends on. The connector is
 not shown a request that has one of those, so it neither loads nor stores it. Every request depends
-on the weights, so their key is put into the connector's wherever that can be done.
+on the weights, so their key is put into the connector's.
 """
 
 import copy
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any, cast
@@ -20,8 +21,8 @@ LMCACHE_TAG = "lmcache.tag.kvscrub"
 _MARKED_TOKENS, _BITS_PER_TOKEN = 4, 30
 """A marked token must fit a signed 32-bit integer."""
 
-_WEIGHTS: Attachment[tuple[int, bool]] = Attachment("key_of_weights")
-"""Kept on a request: the arguments of `StoreKeys.note_request`."""
+_WEIGHTS: Attachment[int] = Attachment("key_of_weights")
+"""Kept on a request. It is 0 while the request has vLLM's own hashes."""
 _IS_KEPT_OUT: Attachment[bool] = Attachment("is_kept_from_stores")
 
 
@@ -29,12 +30,12 @@ class StoreKeys:
     def __init__(self, scheduler: Scheduler, plan: ConnectorPlan) -> None:
         self._scheduler, self._plan = scheduler, plan
 
-    def note_request(self, request: Request, key: int | None, is_first_key: bool) -> None:
-        """`is_first_key` says that the request runs with the weights that the engine began with."""
+    def note_request(self, request: Request, key: int | None) -> None:
+        """A key of None says that the weights are not known."""
         if key is None:
             self.keep_out(request)
         elif self._plan.with_own_keys:
-            _WEIGHTS.set(request, (key, is_first_key))
+            _WEIGHTS.set(request, key)
 
     def keep_out(self, request: Request) -> None:
         _IS_KEPT_OUT.set(request, True)
@@ -65,9 +66,14 @@ class StoreKeys:
         """Their workers report the end of every request, so even one that was left out must pass.
 
         LMCache would stop the engine if that request's parameters asked for its statistics.
+        FlexKV stores a request here, so it is given a salt that no other request has.
         """
-        shown = self.as_seen_by(member, request)
-        return original(shown or _RequestView(request, {"kv_transfer_params": None}), *args)
+        if shown := self.as_seen_by(member, request):
+            return original(shown, *args)
+        changes: dict[str, object] = {"kv_transfer_params": None}
+        if self._plan.with_own_keys[member].label is Label.SALT:
+            changes["cache_salt"] = secrets.token_hex(16)
+        return original(_RequestView(request, changes), *args)
 
     def build_connector_meta(
         self,
@@ -94,17 +100,16 @@ class StoreKeys:
 
 
 def _is_shown(own_key: OwnKey, request: Request) -> bool:
-    omits, (key, is_first_key) = own_key.omits, _WEIGHTS.get_or(request, (0, True))
-    can_be_labelled = own_key.label is Label.TOKENS or (
-        own_key.label is Label.LMCACHE_TAG and request.sampling_params is not None
-    )
+    omits = own_key.omits
+    # LMCache reads its tags from the sampling parameters, which a pooling request lacks.
+    can_be_labelled = own_key.label is not Label.LMCACHE_TAG or request.sampling_params is not None
     return not (
         _IS_KEPT_OUT.is_set(request)
         or (request.cache_salt and Omits.SALT in omits)
         or (request.lora_request and Omits.ADAPTER in omits)
         or (request.prompt_embeds is not None and Omits.EMBEDDINGS in omits)
         or (request.mm_features and Omits.MEDIA in omits)
-        or (key and not can_be_labelled and not (is_first_key and own_key.label is None))
+        or (_WEIGHTS.get_or(request, 0) and not can_be_labelled)
     )
 
 
@@ -112,9 +117,10 @@ def _changes_for(own_key: OwnKey, request: Request) -> dict[str, object] | None:
     """Return the request's fields that carry the weights' key, or None if it is left out."""
     if not _is_shown(own_key, request):
         return None
-    key, _ = _WEIGHTS.get_or(request, (0, True))
-    if not key or own_key.label is None:
+    if not (key := _WEIGHTS.get_or(request, 0)):
         return {}
+    if own_key.label is Label.SALT:
+        return {"cache_salt": f"{key:064x}{request.cache_salt or ''}"}
     if own_key.label is Label.TOKENS:
         return {
             "prompt_token_ids": _MarkedTokens(require(request, "prompt_token_ids"), key)[:],

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.engines import scenarios
+from tests.engines.adapters import LORA, save_adapter
 from tests.engines.driver import driving
 from tests.engines.releases import RELEASE, RUNNERS, selecting
 
@@ -69,7 +70,7 @@ def test_a_block_that_an_answer_fills_has_all_its_images_in_its_hash(cpu_host):
     assert (stock[0] == stock[1]) == (RELEASE < (0, 31))
 
 
-def hashes_of_a_salt_and_an_adapter(model, options):
+def hashes_of_a_salt_and_an_adapter(model, options, folder):
     """Only the scheduler is asked, so the adapter needs no files."""
     from vllm.lora.request import LoRARequest
     from vllm.v1.request import Request
@@ -83,7 +84,7 @@ def hashes_of_a_salt_and_an_adapter(model, options):
                 scenarios.greedy(),
                 None,
                 cache_salt=salt,
-                lora_request=adapter and LoRARequest(adapter, ord(adapter), model),
+                lora_request=adapter and LoRARequest(adapter, ord(adapter), folder),
                 block_hasher=engine.core.request_block_hasher,
             )
             stock = request.block_hashes[0]
@@ -98,9 +99,9 @@ def hashes_of_a_salt_and_an_adapter(model, options):
 
 @pytest.mark.skipif(RELEASE >= (0, 31), reason="vLLM tags each key")
 @pytest.mark.skipif(RELEASE < (0, 26), reason="this release needs a GPU for adapters")
-def test_a_salt_is_not_taken_for_an_adapter_of_that_name(cpu_host):
-    options = cpu_host.engine_defaults | {"enable_prefix_caching": True, "enable_lora": True}
-    arguments = cpu_host.model("dense"), options
+def test_a_salt_is_not_taken_for_an_adapter_of_that_name(cpu_host, tmp_path):
+    options = cpu_host.engine_defaults | {"enable_prefix_caching": True} | LORA
+    arguments = cpu_host.model("dense"), options, save_adapter(tmp_path, seed=0)
     cpu_host.run(hashes_of_a_salt_and_an_adapter, *arguments, environment=ENVIRONMENT)
 
 

@@ -73,13 +73,13 @@ def test_the_same_when_an_update_evicts_for_routers_in_free_mode(cpu_host, pytes
 
 
 def running_requests_keep_their_key(patches):
-    follow = RequestKeys._follow
+    update_key = RequestKeys._update_key
 
-    def follow_only_waiting(keys, request, is_anything_new):
+    def update_only_waiting(keys, request, is_anything_new):
         if not keys._has_begun(request):
-            follow(keys, request, is_anything_new)
+            update_key(keys, request, is_anything_new)
 
-    patches.setattr(RequestKeys, "_follow", follow_only_waiting)
+    patches.setattr(RequestKeys, "_update_key", update_only_waiting)
 
 
 @pytest.mark.long

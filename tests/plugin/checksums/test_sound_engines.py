@@ -3,6 +3,7 @@
 Every other test shows that too, because a `Host` fails a call that logs one.
 """
 
+import time
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +38,10 @@ def converse(model, options):
             hits += sum(map(engine.cached_tokens, names))
             answered = zip(prompts, names, strict=False)
             prompts = [[*prompt, *driver.tokens(name), 20 + turn] for prompt, name in answered]
+        # The background check goes by the clock, and a GPU can end before its first round.
+        deadline = time.monotonic() + 10
+        while not driver.status["verified_blocks"]["scrub"] and time.monotonic() < deadline:
+            engine.ask(prompts[0][:2], tokens=2)
         return hits, kvscrub.audit(driver.llm), driver.status
 
 
@@ -49,7 +54,7 @@ def check_conversation(host, model, options, layers):
     assert status["details"]["checksums"] == f"on; they cover {layers} layers"
     assert (audit["corrupt"], any(status["corrupt_blocks"].values())) == ([], False)
     assert min(hits, audit["verified_blocks"]) > 0
-    assert all(status["verified_blocks"][when] for when in ("hit", "scrub", "finish"))
+    assert [w for w in ("hit", "scrub", "finish") if not status["verified_blocks"][w]] == []
 
 
 @needs_0_35

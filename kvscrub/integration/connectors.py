@@ -64,6 +64,7 @@ class Label(Enum):
     """How the weights can be made a part of a connector's key."""
 
     LMCACHE_TAG = auto()
+    """The tag can cover the salt and the adapter too."""
     SALT = auto()
     TOKENS = auto()
     """It only hashes the tokens, so it can be shown others."""
@@ -75,6 +76,8 @@ class OwnKey:
 
     omits: Omits
     label: Label
+    is_awaited: bool = False
+    """Whether a peer waits for each request's KV, so that none may be kept from the connector."""
 
 
 Lease: TypeAlias = Callable[[object, str], float]

@@ -92,6 +92,11 @@ def options_for(host, **options):
     return host.engine_defaults | vision | cache | options
 
 
+def encoder_store(folder, role="ec_both"):
+    connector = {"ec_connector": "ECExampleConnector", "ec_role": role}
+    return connector | {"ec_connector_extra_config": {"shared_storage_path": str(folder)}}
+
+
 def picture(seed, channels=3):
     pixels = np.random.default_rng(seed).integers(0, 256, (SIDE, SIDE, channels), np.uint8)
     return Image.fromarray(pixels)

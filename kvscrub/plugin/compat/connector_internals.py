@@ -105,3 +105,10 @@ def nixl_lease(connector: object, request_id: str) -> float:
 def moriio_lease(connector: object, request_id: str) -> float:
     path = f"connector_scheduler.{connector_probes.MORIIO_LEASE_SECONDS.name}"
     return float(require(connector, path))
+
+
+def overrides(connector: object, method: str) -> bool:
+    """Whether the connector's class has its own version of a method of vLLM's base class."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    return require(type(connector), method) is not require(KVConnectorBase_V1, method)

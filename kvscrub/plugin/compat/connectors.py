@@ -1,176 +1,27 @@
-"""The KV connectors that vLLM ships, and how to tell what a given connector is."""
+"""Tells what a given KV connector is, from its class, its members and its row in the table."""
 
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from importlib import metadata
 
 from kvscrub.integration import connectors as kinds
 from kvscrub.integration.attributes import MissingHookError, require
-from kvscrub.integration.connectors import (
-    ConnectorTable,
-    Label,
-    Loads,
-    Omits,
-    OwnKey,
-    Reset,
-    Stores,
-    Transfers,
-)
+from kvscrub.integration.connectors import ConnectorTable, Loads, Reset, Stores, Transfers
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat import connector_internals, connector_probes
 from kvscrub.plugin.compat.connector_files import has_only_exact_tiers, has_only_own_memory
+from kvscrub.plugin.compat.connector_internals import overrides
 from kvscrub.plugin.compat.connector_pools import (
     folder_of,
     has_offloading_pool,
     is_tiered,
     secondary_tiers,
 )
+from kvscrub.plugin.compat.connector_table import KNOWN_CONNECTORS, ROWS_THAT_ALWAYS_ALLOW_CLEARING
 from kvscrub.plugin.compat.protocols import KVConnector
-from kvscrub.plugin.compat.versions import leading_numbers
 
 MULTI_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector.MultiConnector"
-_ORDERED_LOADS_ONLY = Transfers(Loads.ORDERED, Stores.NEVER_FLUSHED)
-_OLD_LMCACHE_MP = replace(
-    _ORDERED_LOADS_ONLY, forbids_nan_handling="cannot be kept from loading a bad block"
-)
-_BENCHMARK = Transfers(
-    keeps_cache=False, forbids_clearing="fills the cache with dummy values for a benchmark"
-)
-_NIXL = replace(kinds.PULLED, lease=connector_internals.nixl_lease, always_loads_state=True)
-_LMCACHE_SHARED_STORES = (
-    "enable_nixl_storage",
-    "enable_p2p",
-    "enable_pd",
-    "gds_path",
-    "maru_path",
-    "remote_storage_plugins",
-    "remote_url",
-    "storage_plugins",
-)
-"""The settings with which LMCache can load what another engine, or an earlier run, has stored."""
-
-_ONLY_TOKENS = Omits.SALT | Omits.ADAPTER | Omits.EMBEDDINGS
-_LMCACHE_KEY = OwnKey(_ONLY_TOKENS, Label.LMCACHE_TAG)
-_LMCACHE_MP_KEY = OwnKey(Omits.ADAPTER | Omits.EMBEDDINGS, Label.TOKENS)
-_OWN_KEYS = {
-    "DynamoConnector": OwnKey(Omits.EMBEDDINGS | Omits.MEDIA, Label.SALT),
-    "ExampleConnector": OwnKey(_ONLY_TOKENS, Label.TOKENS),
-    "FlexKVConnectorV1": OwnKey(Omits.EMBEDDINGS | Omits.MEDIA, Label.SALT),
-    "HF3FSKVConnector": OwnKey(_ONLY_TOKENS | Omits.MEDIA, Label.TOKENS),
-    "LMCacheConnectorV1": _LMCACHE_KEY,
-    "LMCacheConnectorV1Dynamic": _LMCACHE_KEY,
-    "LMCacheMPConnector": _LMCACHE_MP_KEY,
-    "LMCacheMPConnectorUpstream": _LMCACHE_MP_KEY,
-}
-"""By class name. A subclass, and a vendor's port, keep their base's key."""
-
-
-def _moriio(connector: object) -> Transfers:
-    if require(connector, "mode.name") == "READ":
-        return replace(kinds.ORDERED, lease=connector_internals.moriio_lease)
-    return kinds.pushed_by_producer(connector)
-
-
-def _mooncake(connector: object) -> Transfers:
-    """It needs no `lease`, because it fails a transfer whose blocks have expired."""
-    config = require(connector, "_kv_transfer_config")
-    if config.is_kv_producer and config.get_from_extra_config("transfer_mode", None) == "layerwise":
-        reason = "sends layer by layer, and then stops the engine if a request is preempted"
-        return replace(kinds.PULLED, forbids_nan_handling=reason)
-    return kinds.PULLED
-
-
-def _mooncake_store(connector: object) -> Transfers:
-    """From 0.28 it takes the block pool, so that a store can hold its blocks."""
-    holds_blocks = overrides(connector, "bind_gpu_block_pool")
-    row = kinds.ORDERED_WITH_CACHE if holds_blocks else _ORDERED_LOADS_ONLY
-    return replace(row, reset=Reset.EMPTIES)
-
-
-def _simple_cpu_offload(connector: object) -> Transfers:
-    """Without prefix caching it does nothing, and so has no cache to reset."""
-    if (manager := require(connector, connector_probes.SIMPLE_OFFLOAD_SCHEDULER.name)) is None:
-        return kinds.ORDERED
-    # Without these, evicting a block with a NaN while it is being stored would stop the engine.
-    require(manager, connector_probes.SIMPLE_STORE_COMPLETION.name)
-    require(manager, "cpu_block_pool")
-    return kinds.SIMPLE_OFFLOADING
-
-
-def _lmcache(connector: object) -> Transfers:
-    """It loads whole chunks, and only some of its copy kernels leave out a local hit."""
-    try:
-        settings = require(connector, "_lmcache_engine.config.to_dict")()
-    except MissingHookError:
-        return kinds.ORDERED_WITH_CACHE
-    settings |= settings.get("extra_config") or {}
-    is_shared = any(map(settings.get, _LMCACHE_SHARED_STORES))
-    is_compressed = is_shared and settings.get("remote_serde") not in (None, "naive")
-    reset = Reset.KEEPS if is_shared else Reset.LEAVES_LOCAL_LMCACHE
-    row = replace(kinds.ORDERED_WITH_CACHE, reset=reset, outlives_engine=is_shared)
-    if is_compressed or settings.get("enable_blending"):
-        return replace(row, changes_bytes=True)
-    return replace(row, returns_exact_bytes=not is_shared)
-
-
-def _lmcache_mp(connector: object) -> Transfers:
-    """Before LMCache 0.5.6, its flush does not wait for the stores from a GPU.
-
-    Its reset keeps the server's locked objects and its second tier, and still returns True.
-    """
-    with suppress(metadata.PackageNotFoundError):  # A source tree on the path has no version.
-        if leading_numbers(metadata.version("lmcache")) >= (0, 5, 6):
-            return Transfers(Loads.ORDERED, Stores.LIKE_LMCACHE_MP, loads_over_hits=False)
-    return _OLD_LMCACHE_MP
-
-
-def _lmcache_mp_in_vllm(connector: object) -> Transfers:
-    """From 0.36, vLLM's fallback is a copy of LMCache's own class. Before, it had no flush."""
-    return _lmcache_mp(connector) if overrides(connector, "handle_preemptions") else _OLD_LMCACHE_MP
-
-
-# Any other row that cannot be read might have forbidden clearing, so it disables kvscrub.
-_ROWS_THAT_ALWAYS_ALLOW_CLEARING = (_mooncake, _mooncake_store, _simple_cpu_offload)
-
-_IN_VLLM: ConnectorTable = {
-    "decode_bench_connector.DecodeBenchConnector": _BENCHMARK,
-    "example_connector.ExampleConnector": replace(
-        kinds.ORDERED_WITH_CACHE, returns_exact_bytes=True
-    ),
-    "example_hidden_states_connector.ExampleHiddenStatesConnector": kinds.ORDERED,
-    "flexkv_connector.FlexKVConnectorV1": replace(kinds.UNORDERED, reset=Reset.EMPTIES),
-    "hf3fs.hf3fs_connector.HF3FSKVConnector": replace(_ORDERED_LOADS_ONLY, loads_over_hits=False),
-    "hisparse.connector.HiSparseConnector": kinds.USES_FREED_BLOCKS,
-    "lmcache_connector.LMCacheConnectorV1": _lmcache,
-    "lmcache_mp_connector.LMCacheMPConnectorUpstream": _lmcache_mp_in_vllm,
-    "mooncake.mooncake_connector.MooncakeConnector": _mooncake,
-    "mooncake.mooncake_pull_connector.MooncakePullConnector": _mooncake,
-    "mooncake.store.connector.MooncakeStoreConnector": _mooncake_store,
-    "mooncake_store.connector.MooncakeStoreConnector": _mooncake_store,
-    "moriio.moriio_connector.MoRIIOConnector": _moriio,
-    "multi_connector.MultiConnector": kinds.ORDERED,
-    "nixl.connector.NixlConnector": _NIXL,
-    "nixl.connector.NixlPullConnector": _NIXL,
-    "nixl.connector.NixlPushConnector": replace(_NIXL, loads=Loads.ORDERED_WITH_ONE_RANK),
-    "offloading_connector.OffloadingConnector": kinds.OFFLOADING,
-    "p2p.p2p_nccl_connector.P2pNcclConnector": replace(_ORDERED_LOADS_ONLY, keeps_cache=False),
-    "prefill_bench_connector.PrefillBenchConnector": _BENCHMARK,
-    "simple_cpu_offload_connector.SimpleCPUOffloadConnector": _simple_cpu_offload,
-    "umbp.connector.UMBPStoreConnector": replace(
-        kinds.ORDERED_WITH_CACHE, reset=Reset.EMPTIES, loads_over_hits=False
-    ),
-}
-_LMCACHE_DYNAMIC = "integration.vllm.lmcache_connector_v1.LMCacheConnectorV1Dynamic"
-KNOWN_CONNECTORS: ConnectorTable = {
-    **{f"vllm.distributed.kv_transfer.kv_connector.v1.{name}": _IN_VLLM[name] for name in _IN_VLLM},
-    # Its `start_load_kv` does nothing: its scheduler side starts the loads.
-    "kvbm.vllm_integration.connector.dynamo_connector.DynamoConnector": kinds.UNORDERED,
-    "lmcache.integration.vllm.lmcache_mp_connector.LMCacheMPConnector": _lmcache_mp,
-    f"lmcache.{_LMCACHE_DYNAMIC}": _lmcache,
-    f"lmcache.inprocess.{_LMCACHE_DYNAMIC}": _lmcache,
-}
 
 # A subclass that overrides only these still transfers as its base does. Even `__init__` can
 # replace the object that starts the transfers.
@@ -209,13 +60,6 @@ def metadata_by_member(connector: KVConnector, metadata: object) -> dict[KVConne
     return by_member
 
 
-def overrides(connector: object, method: str) -> bool:
-    """Whether the connector's class has its own version of a method of vLLM's base class."""
-    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
-
-    return require(type(connector), method) is not require(KVConnectorBase_V1, method)
-
-
 def dotted_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
@@ -230,7 +74,6 @@ def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[s
         return Transfers(forbids_clearing=reason, allows_reset=False)
     transfers = _look_up(connector, {**KNOWN_CONNECTORS, **integration_for(device_type).connectors})
     own_class = type(connector)
-    transfers = replace(transfers, own_key=_own_key(connector))
     can_be_vouched_for = transfers.loads is not Loads.UNORDERED and not transfers.missing_name
     if can_be_vouched_for and any(
         _transfers_like(own_class, cls) for cls in own_class.__mro__ if _is_named(cls, vouched)
@@ -241,15 +84,6 @@ def transfers_of(connector: KVConnector, device_type: str, vouched: Collection[s
     if transfers.stores is Stores.UNKNOWN and not overrides(connector, "handle_preemptions"):
         return replace(transfers, stores=Stores.NEVER_FLUSHED)
     return transfers
-
-
-def _own_key(connector: KVConnector) -> OwnKey | None:
-    # LMCache's proxy for prefill and decode would wait for ever for a request that is left out.
-    with suppress(MissingHookError):
-        if require(connector, "_lmcache_engine.config.enable_pd"):
-            return None
-    keys = (_OWN_KEYS.get(cls.__name__) for cls in type(connector).__mro__)
-    return next(filter(None, keys), None)
 
 
 def _reason_never_to_write(connector: KVConnector) -> str | None:
@@ -283,7 +117,7 @@ def _look_up(connector: KVConnector, table: ConnectorTable) -> Transfers:
         of_base = row(connector) if callable(row) else row
     except MissingHookError as error:
         reason = f"has no {error.hook} in this release, so kvscrub cannot tell how it uses blocks"
-        if row in _ROWS_THAT_ALWAYS_ALLOW_CLEARING:
+        if row in ROWS_THAT_ALWAYS_ALLOW_CLEARING:
             return Transfers(forbids_nan_handling=reason, missing_name=error.hook)
         return Transfers(forbids_clearing=reason, allows_reset=False)
     if of_base.forbids_clearing:
@@ -322,6 +156,7 @@ def _as_unknown(row: Transfers) -> Transfers:
     return Transfers(
         Loads.UNORDERED if has_early_loads else Loads.UNKNOWN,
         Stores.NEVER_FLUSHED if is_unflushed else Stores.UNKNOWN,
+        own_key=row.own_key,
         changes_bytes=row.changes_bytes,
         forbids_nan_handling=row.forbids_nan_handling,
     )

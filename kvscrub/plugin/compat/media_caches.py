@@ -5,11 +5,23 @@ its own. With one, the API server keeps only the keys, and the data lies in the 
 in shared memory (`shm`). The encoder cache is the scheduler's index of tensors in the workers.
 """
 
+import re
 from collections.abc import Collection, Iterable, MutableMapping
 from uuid import uuid4
 
 from kvscrub.integration.attributes import require
+from kvscrub.integration.protocols import VllmConfig
 from kvscrub.plugin.compat import probes
+from kvscrub.plugin.compat.protocols import Request
+from kvscrub.plugin.compat.versions import is_before
+
+_LIKE_A_HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{128}")
+
+
+def may_be_taken_for_a_hash(client_id: str) -> bool:
+    """From 0.35, vLLM marks ids and hashes apart. A hash never ends in 64 bits of zeros."""
+    is_padded = client_id.endswith("0" * 16)
+    return is_before(0, 35) and bool(_LIKE_A_HASH.fullmatch(client_id)) and not is_padded
 
 
 def processor_caches(renderer: object) -> list[object]:
@@ -44,6 +56,17 @@ def drop_from_processor_cache(cache: object, keys: Iterable[str]) -> None:
             unnamed = uuid4().hex
             _, entry_id = by_key[unnamed] = by_key.pop(key)
             by_id[entry_id] = unnamed
+
+
+def has_own_encoder_store(config: VllmConfig) -> bool:
+    """Whether the engine both fills and reads the store of an encoder-cache connector."""
+    connector = config.ec_transfer_config
+    return connector is not None and require(connector, "ec_role") == "ec_both"
+
+
+def is_encoded_elsewhere(request: Request) -> bool:
+    """Whether a proxy has pointed the request to another server's outputs, by their names."""
+    return bool(probes.EC_TRANSFER_PARAMS.read(request))
 
 
 def keeps_encoder_outputs(manager: object) -> bool:

@@ -9,6 +9,13 @@ def leading_numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
+def is_before(*release: int) -> bool:
+    """Use this only for a change in vLLM that no attribute shows."""
+    import vllm
+
+    return leading_numbers(vllm.__version__) < release
+
+
 def warning_if_untested() -> str | None:
     import vllm
 

@@ -47,9 +47,6 @@ def model_tensors(worker: Worker) -> NamedTensors:
 
     A drafter's are left out, because its KV changes no answer.
     """
-    # With this offloader, layers take turns in a few buffers, so a parameter has another's values.
-    if _prefetches_layers(worker.vllm_config):
-        return
     for prefix, module in require(worker, "get_model")().named_modules():
         scratch = module._non_persistent_buffers_set
         for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
@@ -68,12 +65,11 @@ def has_experts_in_other_engines(config: VllmConfig) -> bool:
 
 def has_weights_outside_parameters(config: VllmConfig) -> bool:
     """MXFP4's Triton kernels delete the experts' parameters, and keep objects of their own."""
-    return _prefetches_layers(config) or "mxfp4" in str(
-        require(config, "model_config.quantization")
-    )
+    return "mxfp4" in str(require(config, "model_config.quantization"))
 
 
-def _prefetches_layers(config: VllmConfig) -> bool:
+def has_no_readable_weight(config: VllmConfig) -> bool:
+    """With `--offload-group-size`, a parameter often holds another layer's values."""
     return bool(require(config, "offload_config.prefetch.offload_group_size"))
 
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import filterfalse
 from typing import TypeAlias
 
 from kvscrub.adapters.block_ids import IdArray
@@ -208,7 +207,9 @@ class Forgetter:
 
     def _not_reached(self) -> list[str]:
         config, plan, places = self._engine.vllm_config, self._transfers.plan, []
-        for member in filterfalse(self._offload.reaches, plan.without_multi):
+        for member in plan.without_multi:
+            if self._offload.reaches(member) or member in plan.without_salted_data:
+                continue
             place = "store" if member in plan.with_own_cache else "peers and buffers"
             places.append(f"the {place} of the KV connector {type(member).__name__}")
         if config.ec_transfer_config is not None:

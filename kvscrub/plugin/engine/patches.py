@@ -141,6 +141,10 @@ def _connector_patches(scrubber: Scrubber, connector: KVConnector) -> Iterator[P
     if plan.with_unordered_loads:
         yield Patch(connector, "update_connector_output", rules.update_connector_output)
 
+    # A decode server must know which weights computed the KV that it receives.
+    if keys := scrubber.keys:
+        yield Patch(scrubber.engine.scheduler, "_connector_finished", keys.connector_finished)
+
     # A store with keys of its own must not see the requests that they cannot tell apart.
     for member in plan.with_own_keys:
         yield Patch(member, "on_new_request", partial(rules.store_keys.on_new_request, member))

@@ -7,7 +7,7 @@ own `sleep` drops the hashes first, but RL frameworks call the workers' `sleep` 
 from collections import Counter
 
 from kvscrub.integration.attributes import require
-from kvscrub.plugin.compat.connectors import overrides
+from kvscrub.plugin.compat.connector_internals import overrides
 from kvscrub.plugin.compat.engine import (
     abort_requests,
     deferred_frees,

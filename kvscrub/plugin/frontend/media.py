@@ -7,7 +7,7 @@ block hashes. So whoever uses an id second gets the item of whoever used it firs
 kvscrub replaces the id before vLLM reads it, by a digest of the salt, the id and the contents. A
 request that sends only the id gets the item that its own salt last sent with it. Without a salt,
 an id stays as it is for the first contents that come with it, because routers predict block hashes
-from such ids.
+from such ids. It does so only if this server can tell that they are the first.
 """
 
 import hashlib
@@ -19,8 +19,11 @@ from threading import Lock
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.plugin.compat import entry_points, media_caches
+from kvscrub.plugin.compat.connector_table import is_known_to_keep_no_store
 from kvscrub.plugin.messages.forget import NO_TENANT, Tenant, tenant_of
 from kvscrub.plugin.messages.owners import Owners
 from kvscrub.plugin.patching import Attachment, when_imported, wrap_method
@@ -37,8 +40,26 @@ class _SaltedItems(dict[str, Any]):
 
 
 class _Id(NamedTuple):
-    first_key: str
+    kept_for: str | None
+    """The key of the contents for which the id is left as it is."""
     last_key: str
+
+
+class _DroppedIds:
+    """A bitmap of 8 MiB. It can take a new id for a dropped one, which is then replaced too."""
+
+    _BITS = 1 << 26
+
+    def __init__(self) -> None:
+        self._bits = np.zeros(self._BITS // 8, np.uint8)
+
+    def add(self, name: str) -> None:
+        byte, bit = divmod(int(name, 16) % self._BITS, 8)
+        self._bits[byte] |= 1 << bit
+
+    def __contains__(self, name: str) -> bool:
+        byte, bit = divmod(int(name, 16) % self._BITS, 8)
+        return bool(self._bits[byte] >> bit & 1)
 
 
 class Media:
@@ -47,13 +68,22 @@ class Media:
     def __init__(self, renderer: object) -> None:
         config = require(renderer, "config")
         self._caches = media_caches.processor_caches(renderer)
-        self.shares_ids = config.ec_transfer_config is not None
-        """With an encoder-cache connector, two servers name an item to each other by its id, and
-        only one of them may know the salt. So every id is treated as if it had no salt."""
-        # Each of several API servers could see other contents first.
-        self._sees_every_id = require(config, "parallel_config._api_process_count") == 1
+        has_encoder_store = config.ec_transfer_config is not None
+        self.shares_ids = has_encoder_store and not media_caches.has_own_encoder_store(config)
+        """An encoder and the server that reads its outputs name an item to each other by its id,
+        and only one of them may know the salt. So every id is treated as if it had no salt."""
+        # Another API server, or one that has filled a store, could have seen other contents first.
+        kv_connector = config.kv_transfer_config and require(
+            config, "kv_transfer_config.kv_connector"
+        )
+        self._sees_every_id = (
+            require(config, "parallel_config._api_process_count") == 1
+            and not has_encoder_store
+            and (not kv_connector or is_known_to_keep_no_store(kv_connector))
+        )
         self._lock = Lock()
         self._ids: OrderedDict[tuple[Tenant, str], _Id] = OrderedDict()
+        self._dropped_ids = _DroppedIds()
         self._owners = [Owners() for _ in self._caches]
         self._unsent: dict[int, tuple[Tenant, list[str]]] = {}
         """The inputs that still exist, and count on the engine to have the data of these keys."""
@@ -66,18 +96,28 @@ class Media:
         """`item` is None if the request has only the id."""
         tenant = NO_TENANT if self.shares_ids else tenant
         name = _digest(tenant=f"{tenant:x}", modality=modality, id=client_id)
-        may_keep_id = self.shares_ids or (not tenant and self._sees_every_id)
         key = None if item is None else _digest(name=name, item=item)
         with self._lock:
-            known = self._ids.pop((tenant, name), None)
-            if key is not None:
-                known = _Id(known.first_key if known else key, key)
-            if known is None:
-                return client_id if may_keep_id else name
+            if known := self._ids.pop((tenant, name), None):
+                known = known._replace(last_key=key or known.last_key)
+            elif key:
+                known = _Id(key if self._may_keep(tenant, name, client_id) else None, key)
+            else:
+                return client_id if self.shares_ids else name
             self._ids[tenant, name] = known
             if len(self._ids) > MOST_IDS:
-                self._ids.popitem(last=False)
-        return client_id if may_keep_id and known.last_key == known.first_key else known.last_key
+                (_, oldest), record = self._ids.popitem(last=False)
+                if record.kept_for:
+                    self._dropped_ids.add(oldest)
+        return client_id if known.last_key == known.kept_for else known.last_key
+
+    def _may_keep(self, tenant: Tenant, name: str, client_id: str) -> bool:
+        """Whether no cache can have other contents under a new id."""
+        if self.shares_ids:
+            return True
+        if tenant or not self._sees_every_id or name in self._dropped_ids:
+            return False
+        return not media_caches.may_be_taken_for_a_hash(client_id)
 
     def key_for_features(self, tenant: Tenant, client_hash: str) -> str:
         """For an item that was processed elsewhere, and whose hash is the client's word."""

@@ -18,16 +18,9 @@ from typing import Any
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import Request, Scheduler
-from kvscrub.plugin.compat.versions import leading_numbers
+from kvscrub.plugin.compat.versions import is_before
 
 _WHITE = (255, 255, 255)
-
-
-def _is_before(*release: int) -> bool:
-    """No attribute shows which of these faults a release has mended."""
-    import vllm
-
-    return leading_numbers(vllm.__version__) < release
 
 
 def patch_extra_keys(module: ModuleType) -> None:
@@ -50,7 +43,7 @@ def patch_extra_keys(module: ModuleType) -> None:
         return media_keys(request, start, end, max(first_item, 0))
 
     vars(module)["_gen_prompt_embeds_extra_hash_keys"] = embeds_keys_with_mask
-    if _is_before(0, 31):
+    if is_before(0, 31):
         vars(module)["_gen_mm_extra_hash_keys"] = keys_of_all_media
 
 
@@ -65,12 +58,12 @@ def patch_image_loader(module: ModuleType) -> None:
             image.original_bytes = data + bytes(colour)
         return image
 
-    if _is_before(0, 27):
+    if is_before(0, 27):
         loader_class.load_bytes = load_with_background
 
 
 def keeps_hash_of_replaced_token() -> bool:
-    return _is_before(0, 32)
+    return is_before(0, 32)
 
 
 def rehash_replaced_token(
@@ -92,7 +85,7 @@ class NameClashes:
 
     @staticmethod
     def is_needed(scheduler: Scheduler) -> bool:
-        return _is_before(0, 31) and require(scheduler, "vllm_config.lora_config") is not None
+        return is_before(0, 31) and require(scheduler, "vllm_config.lora_config") is not None
 
     def note_request(self, request: Request) -> None:
         """Call this once the request's tenant is known, because it can change the salt."""

@@ -49,6 +49,10 @@ class WeightWatcher:
         if self.are_asleep or weights.is_update_open(self._worker):
             return None
         config, readable = self._worker.vllm_config, []
+        if weights.has_no_readable_weight(config):
+            # Whatever has led to a second digest may have written to them unseen.
+            origin, self._origin = self._origin, secrets.token_hex(16)
+            return digest_of([]) + origin
         is_all = not weights.has_weights_outside_parameters(config)
         for name, tensor in weights.model_tensors(self._worker):
             # A kernel that repacks a weight into memory of its own leaves an empty one behind.

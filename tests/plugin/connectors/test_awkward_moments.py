@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvscrub.integration.connectors import Stores, Transfers
-from kvscrub.plugin.compat.connectors import KNOWN_CONNECTORS
+from kvscrub.plugin.compat.connector_table import KNOWN_CONNECTORS
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.offloading import THIRD_PARTY, connector_config

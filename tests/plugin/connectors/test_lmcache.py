@@ -16,7 +16,7 @@ import pytest
 
 import kvscrub
 from kvscrub.integration.connectors import Stores
-from kvscrub.plugin.compat import connectors
+from kvscrub.plugin.compat import connector_table
 from kvscrub.plugin.compat.connectors import transfers_of
 from kvscrub.plugin.compat.worker import worker_connector
 from kvscrub.plugin.worker import reads
@@ -234,7 +234,7 @@ def test_a_step_that_clears_what_a_window_released_flushes_the_stores(host, serv
 
 def start_as_an_older_release(model, options):
     with (
-        mock.patch.object(connectors, "leading_numbers", return_value=(0, 5, 5)),
+        mock.patch.object(connector_table, "leading_numbers", return_value=(0, 5, 5)),
         scenarios.engine(model, options) as llm,
     ):
         return kvscrub.status(llm)

@@ -8,7 +8,7 @@ import pytest
 from kvscrub.ascend.integration.connectors import CONNECTORS as OF_ASCEND
 from kvscrub.ascend.integration.connectors import DEFAULT_PULL_LEASE_SECONDS
 from kvscrub.plugin.compat.connector_internals import LMCACHE_FLUSH
-from kvscrub.plugin.compat.connectors import KNOWN_CONNECTORS
+from kvscrub.plugin.compat.connector_table import KNOWN_CONNECTORS
 from tests import sources
 from tests.engines.host import ROOT
 from tests.engines.releases import RELEASE

@@ -4,11 +4,13 @@ from contextlib import contextmanager
 
 import pytest
 
+import kvscrub
+from kvscrub.plugin.compat.worker import worker_connector
 from tests.engines import scenarios
 from tests.engines.adapters import LORA, save_adapter
 from tests.engines.driver import driving
 from tests.engines.offloading import connector_config
-from tests.engines.weights import OLD
+from tests.engines.weights import OLD, ask
 from tests.plugin.connectors.test_lmcache import (
     HostCopier,
     environment,
@@ -73,3 +75,50 @@ def hits_of_each_kind(model, options, folder):
 def test_a_salt_or_an_adapter_shares_nothing_with_a_plain_request(host, connector, tmp_path):
     options = test_stores.options_with(host, connector, **LORA)
     assert host.run(hits_of_each_kind, host.model(OLD), options, tmp_path) == [0, 16, 0, 0, 0, 0]
+
+
+def forget_a_tenant(model, options):
+    with serving(model, options) as driver:
+        storage = worker_connector()._lmcache_engine.lmcache_engine.storage_manager
+        chunks = storage.storage_backends["LocalCPUBackend"].hot_cache
+        # LMCache keeps its store for as long as the process lives.
+        before = set(chunks)
+        ask(driver, scenarios.random_prompt(9, 34), "a")
+        return len(chunks.keys() - before), kvscrub.forget(driver.llm, "a")["not_reached"]
+
+
+def test_a_local_store_has_nothing_of_a_tenant_so_the_receipt_does_not_name_it(host):
+    options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"))
+    assert host.run(forget_a_tenant, host.model(OLD), options) == (0, [])
+
+
+def hits_with_the_row_for_prefill_and_decode(model, options, folder):
+    """LMCache's transfer needs a GPU, so its local store receives the chunks in its place."""
+    from lmcache.v1.config import LMCacheEngineConfig
+    from vllm.lora.request import LoRARequest
+
+    adapter = LoRARequest("policy", 1, save_adapter(folder, seed=0))
+    prompt, settings = test_stores.PROMPT[:18], LMCacheEngineConfig.to_dict
+
+    def twice(salt=None, **arguments):
+        hits = []
+        for _ in range(2):
+            request = scenarios.salted(prompt, salt), scenarios.greedy(1)
+            hits += [one.num_cached_tokens for one in driver.llm.generate(*request, **arguments)]
+            assert driver.llm.reset_prefix_cache()
+        return hits
+
+    with pytest.MonkeyPatch.context() as patches:
+        with_pd = {"enable_pd": True}
+        patches.setattr(LMCacheEngineConfig, "to_dict", lambda one: settings(one) | with_pd)
+        with serving(model, options) as driver:
+            hits = [twice(), twice("a"), twice("b"), twice(lora_request=adapter)]
+            driver.llm.apply_model(lambda model: model.model.norm.weight.data.mul_(2))
+            return [*hits, twice(), twice("a")]
+
+
+@pytest.mark.long
+def test_with_prefill_and_decode_every_request_is_stored_under_a_key_of_its_own(host, tmp_path):
+    options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"), **LORA)
+    arguments = host.model(OLD), options, tmp_path
+    assert host.run(hits_with_the_row_for_prefill_and_decode, *arguments) == [[0, 16]] * 6

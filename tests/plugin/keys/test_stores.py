@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kvscrub.plugin.compat import connectors
+from kvscrub.plugin.compat.connector_table import KNOWN_CONNECTORS
 from tests.engines import scenarios
 from tests.engines.adapters import LORA, save_adapter
 from tests.engines.driver import driving
@@ -107,7 +107,8 @@ def update_with_a_key_of_tokens_and_salt(model, options):
         memory = offload_to_host_memory(patches)
         memory.is_hurried = True
         patches.setattr(NeverFlushes, "shared", Shared(memory, True), raising=False)
-        patches.setitem(connectors._OWN_KEYS, "KeysBySalt", connectors._OWN_KEYS["DynamoConnector"])
+        (like_dynamo,) = (row for name, row in KNOWN_CONNECTORS.items() if "Dynamo" in name)
+        patches.setitem(KNOWN_CONNECTORS, f"{THIRD_PARTY}.KeysBySalt", like_dynamo)
         return update_and_roll_back(model, options, partial(driving, watched=False))
 
 

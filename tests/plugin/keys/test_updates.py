@@ -2,10 +2,12 @@
 
 import shutil
 from functools import partial
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from kvscrub.plugin.compat import weights
 from kvscrub.plugin.engine.keys import versions
 from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.worker import weights as watcher
@@ -292,6 +294,41 @@ def test_the_encoder_cache_does_not_serve_the_old_weights_outputs(cpu_host):
     assert abs(old - old_again) < 1e-5 < 1e-3 < abs(old - new)
     kept = cpu_host.run(scores_around_updates, model, options, environment=KEEP)
     assert kept == pytest.approx([old] * 3, abs=1e-5)
+
+
+def scores_with_an_encoder_store(model, options, factors):
+    with scenarios.engine(model, options) as llm:
+        scores = []
+        for factor in factors:
+            llm.apply_model(partial(scale_the_projector, factor=factor))
+            scores.append(vision.score(vision.ask(llm, 0)))
+        return scores
+
+
+def test_nor_does_the_store_of_an_encoder_cache_connector(cpu_host, tmp_path):
+    model = vision.model_in(cpu_host)
+    options = vision.options_for(cpu_host, ec_transfer_config=vision.encoder_store(tmp_path))
+    old, new, old_again = cpu_host.run(
+        scores_with_an_encoder_store, model, options, (1, -8, -1 / 8)
+    )
+    assert abs(old - old_again) < 1e-5 < 1e-3 < abs(old - new)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def hits_around_a_write_that_cannot_be_read(model, options):
+    """The CPU cannot run the offloader for which `--offload-group-size` stands."""
+    with (
+        mock.patch.object(weights, "has_no_readable_weight", return_value=True),
+        scenarios.engine(model, options) as llm,
+    ):
+        hits = [support.ask(llm, PROMPT[:18]).num_cached_tokens for _ in range(2)]
+        llm.apply_model(lambda model: None)
+        return [*hits, support.ask(llm, PROMPT[:18]).num_cached_tokens]
+
+
+def test_where_no_weight_can_be_read_every_possible_update_counts(cpu_host):
+    arguments = cpu_host.model(OLD), cpu_host.engine_defaults | CACHING
+    assert cpu_host.run(hits_around_a_write_that_cannot_be_read, *arguments) == [0, 16, 0]
 
 
 def change_the_second_rank(worker, factor):

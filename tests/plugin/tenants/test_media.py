@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+from unittest import mock
 
 import openai
 import pytest
 
 import kvscrub
+from kvscrub.plugin.frontend import media
 from tests.engines import scenarios, vision
 from tests.engines.api import client_of
 from tests.engines.processes import FORKED
@@ -53,6 +55,15 @@ def check_answers_about_own_images(llm, about):
         assert score(ask(llm, None, salt, "photo")) == same(about[3])
 
 
+def check_ids_that_name_other_contents(llm, about):
+    with mock.patch.object(media, "MOST_IDS", 0):
+        for seed in (2, 3):
+            assert score(ask(llm, seed, None, "dropped")) == same(about[seed])
+    (hash_of_first,) = identifiers(llm, 0)
+    for seed, client_id in ((1, hash_of_first), (0, None)):
+        assert score(ask(llm, seed, None, client_id)) == same(about[seed])
+
+
 def check_forget_and_reset(llm, about):
     kvscrub.reset(llm)
     assert held_by(llm) == [0] * 4
@@ -86,6 +97,7 @@ def use_images(model, options):
     with scenarios.engine(model, options) as llm:
         about = [score(ask(llm, seed, f"cold {seed}")) for seed in range(4)]
         assert min(abs(a - b) for i, a in enumerate(about) for b in about[:i]) > 1e-3
+        check_ids_that_name_other_contents(llm, about)
         check_answers_about_own_images(llm, about)
         assert identifiers(llm, 0, "a") == identifiers(llm, 0)
         for _ in range(2):
@@ -101,6 +113,22 @@ def test_tenants_images_are_kept_apart_and_can_be_forgotten(cpu_host, runner):
     cpu_host.run(use_images, model, vision.options_for(cpu_host), environment=environment)
 
 
+def answers_about_a_photo(model, options, seed):
+    with scenarios.engine(model, options) as llm:
+        right = score(ask(llm, seed, "cold"))
+        return [score(ask(llm, seed, salt, "photo")) for salt in (None, "a")], right
+
+
+def test_servers_that_share_an_encoder_store_keep_their_ids_apart(cpu_host, tmp_path):
+    model = vision.model_in(cpu_host)
+    options = vision.options_for(cpu_host, ec_transfer_config=vision.encoder_store(tmp_path))
+    for seed in range(2):
+        answers, right = cpu_host.run(
+            answers_about_a_photo, model, options, seed, environment=TORCH
+        )
+        assert answers == same([right] * 2)
+
+
 def two_images_with_one_id(model, options):
     with scenarios.engine(model, options) as llm:
         right = [score(ask(llm, seed, f"cold {seed}")) for seed in range(2)]
@@ -108,15 +136,11 @@ def two_images_with_one_id(model, options):
         return answers, right, identifiers(llm, 0, "c", "photo")
 
 
-def test_an_encoder_cache_connector_keeps_an_id_only_for_its_first_image(cpu_host, tmp_path):
-    store = {"shared_storage_path": str(tmp_path)}
-    connector = {"ec_connector": "ECExampleConnector", "ec_role": "ec_both"}
-    connector["ec_connector_extra_config"] = store
-    arguments = (
-        vision.model_in(cpu_host),
-        vision.options_for(cpu_host, ec_transfer_config=connector),
-    )
-    answers, right, ids = cpu_host.run(two_images_with_one_id, *arguments, environment=TORCH)
+@pytest.mark.long
+def test_an_encoders_peer_keeps_an_id_only_for_its_first_image(cpu_host, tmp_path):
+    model, connector = vision.model_in(cpu_host), vision.encoder_store(tmp_path, "ec_consumer")
+    options = vision.options_for(cpu_host, ec_transfer_config=connector)
+    answers, right, ids = cpu_host.run(two_images_with_one_id, model, options, environment=TORCH)
     assert answers == same(right)
     assert ids in (["photo"], ["uuid:photo"])
 

@@ -6,12 +6,13 @@ does a request that arrives while the weights are not known.
 """
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import EngineCore, LoRARequest, Request
 from kvscrub.plugin.engine.keys.encoder import EncoderOutputs
 from kvscrub.plugin.engine.keys.hashes import KEY_BITS, key_of, set_key
+from kvscrub.plugin.engine.keys.peers import PeerWeights
 from kvscrub.plugin.engine.keys.versions import Versions
 from kvscrub.plugin.engine.transfers.rules import TransferRules
 from kvscrub.plugin.log import logger
@@ -35,7 +36,8 @@ class RequestKeys:
         self._engine, self._scheduler, self._transfers = engine, engine.scheduler, transfers
         self._manager = engine.scheduler.kv_cache_manager
         self.versions = Versions(engine, transfers.plan.has_lasting_store)
-        self._encoder = EncoderOutputs(engine)
+        self._encoder = EncoderOutputs(engine, self.versions)
+        self._peers = PeerWeights(engine.vllm_config, self.versions)
         self._hash_block_size = self._manager.block_pool.hash_block_size
         self._has_adapters = require(engine.vllm_config, "lora_config") is not None
         self.looks_at_every_step = self._has_adapters or self.versions.has_other_ranks
@@ -56,10 +58,11 @@ class RequestKeys:
             self._has_arrivals = True
         elif self._is_anything_stale() and not self._engine.is_scheduler_paused():
             self._read_and_rekey(request)
-        key = versions.key_for(adapter)
+        key = self._key_for(request)
         self._set_key(request, key)
-        self._encoder.rename_outdated_items(request)
-        self._transfers.store_keys.note_request(request, key)
+        self._encoder.rename_items(request)
+        if key is None:
+            self._transfers.store_keys.keep_out(request)
 
     def before_step(self) -> None:
         """Only a new request is a point at which all ranks of `external_launcher` can agree."""
@@ -80,6 +83,15 @@ class RequestKeys:
                 self._read_and_rekey(None, has_stepped)
         else:
             self._has_stepped_while_stale = True
+
+    def connector_finished(
+        self, original: Callable[[Request], tuple[bool, object]], request: Request
+    ) -> tuple[bool, object]:
+        """Wraps the scheduler's call that returns the `kv_transfer_params` for a decode server."""
+        keeps_blocks, for_peer = original(request)
+        if isinstance(for_peer, dict) and for_peer.get("do_remote_prefill"):
+            for_peer = for_peer | self._peers.describe(request, _is_private(request))
+        return keeps_blocks, for_peer
 
     def _may_compute(self) -> bool:
         """Whether the step can run the model. One that cannot may come during an update."""
@@ -125,15 +137,19 @@ class RequestKeys:
             self._update_key(request, are_weights_new or is_adapter_new)
 
     def _update_key(self, request: Request, is_anything_new: bool) -> None:
-        key, is_private = self.versions.key_for(request.lora_request), _is_private(request)
+        key, is_private = self._key_for(request), _is_private(request)
         has_begun = self._has_begun(request)
         if is_anything_new and not has_begun:
-            self._encoder.rename_outdated_items(request)
+            self._encoder.rename_items(request)
         if key == key_of(request) or (is_private and (has_begun or key is None)):
             return
         self._set_key(request, None if has_begun else key)
         # A connector may have noted the old hashes, or begun to look them up.
         self._transfers.keep_from_stores(request)
+
+    def _key_for(self, request: Request) -> int | None:
+        key = self.versions.key_for(request.lora_request)
+        return None if key is None else self._peers.key_with_prefill(request, key)
 
     def _has_final_key(self, request: Request) -> bool:
         """Whether no further update can change the request's key."""
@@ -154,6 +170,7 @@ class RequestKeys:
         if key is None or _is_private(request):
             _IS_PRIVATE.set(request, key is None)
         set_key(request, secrets.randbits(KEY_BITS) if key is None else key, self._hash_block_size)
+        self._transfers.store_keys.note_request(request, key_of(request))
 
     def _evict_all_for_routers(self) -> None:
         """Routers index blocks by their tokens, so they would take the old ones for hits."""

@@ -28,6 +28,10 @@ _MOST_SECONDS_WITHOUT_KEY = 2
 """Until the weights are read again, no new request can hit, and a read can be slow."""
 
 
+def key_from(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="backslashreplace")).digest(), "big")
+
+
 class _Adapter(NamedTuple):
     path: str | None
     """None if it must be read again before its next use."""
@@ -43,7 +47,7 @@ class Versions:
         """A store that outlives the engine needs a key even while the weights are unchanged."""
         self._executor, self._config = engine.model_executor, engine.vllm_config
         self.has_other_ranks = bool(ranks_in_step(self._config))
-        self._is_stock_at_first = not has_lasting_store
+        self._has_lasting_store = has_lasting_store
         self._settings = settings_that_change_kv(self._config)
         self.are_weights_stale = False
         self.stale_adapters: set[int] = set()
@@ -59,19 +63,31 @@ class Versions:
 
     def key_for(self, adapter: LoRARequest | None) -> int | None:
         """Return the key as of the last read, or None if that left something unknown."""
-        if self.weights is None:
+        if not self.digests_for(adapter):
             return None
-        is_stock = self._is_stock_at_first and self.weights == self._first_weights
-        parts = f"{self._settings} {self.weights} {self._num_retired}"
-        if adapter:
-            known = self._adapters.get(adapter.lora_int_id)
-            if not (known and known.digest and known.path == adapter.lora_path):
-                return None
-            is_stock &= known.digest == self._first_adapters.get(adapter.lora_name)
-            parts += known.digest
-        if is_stock and not self._num_retired:
+        if not self._has_lasting_store and self.is_unchanged(adapter):
             return STOCK
-        return int.from_bytes(hashlib.sha256(parts.encode()).digest(), "big")
+        return self.lasting_key_for(adapter, with_settings=self._has_lasting_store)
+
+    def lasting_key_for(self, adapter: LoRARequest | None, with_settings: bool = True) -> int:
+        """The settings matter only between engines, and a prefill server's may differ from ours."""
+        of_adapter = self._digest_of(adapter) if adapter else ""
+        settings = self._settings if with_settings else ""
+        return key_from(f"{settings} {self.weights} {self._num_retired}{of_adapter}")
+
+    def digests_for(self, adapter: LoRARequest | None) -> str | None:
+        """Return those of the weights and the adapter, or None if one is not known."""
+        of_adapter = self._digest_of(adapter) if adapter else ""
+        return None if self.weights is None or of_adapter is None else self.weights + of_adapter
+
+    def is_unchanged(self, adapter: LoRARequest | None) -> bool:
+        if adapter and self._digest_of(adapter) != self._first_adapters.get(adapter.lora_name):
+            return False
+        return self.weights == self._first_weights and not self._num_retired
+
+    def _digest_of(self, adapter: LoRARequest) -> str | None:
+        known = self._adapters.get(adapter.lora_int_id)
+        return known.digest if known and known.path == adapter.lora_path else None
 
     def mark_stale(self, adapter_id: int | None = None) -> None:
         """With no id, the weights and every adapter may have changed."""

@@ -2,10 +2,12 @@
 
 Such a key is made from the tokens, and leaves out things that a block depends on. The connector is
 not shown a request that has one of those, so it neither loads nor stores it. Every request depends
-on the weights, so their key is put into the connector's.
+on the weights, so their key is put into the connector's. Where a peer waits for every request, as
+with LMCache's prefill and decode, the salt and the adapter are put there too.
 """
 
 import copy
+import hashlib
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
@@ -30,17 +32,17 @@ class StoreKeys:
     def __init__(self, scheduler: Scheduler, plan: ConnectorPlan) -> None:
         self._scheduler, self._plan = scheduler, plan
 
-    def note_request(self, request: Request, key: int | None) -> None:
-        """A key of None says that the weights are not known."""
-        if key is None:
-            self.keep_out(request)
-        elif self._plan.with_own_keys:
+    def note_request(self, request: Request, key: int) -> None:
+        """Call this whenever the request's key is set."""
+        if self._plan.with_own_keys:
             _WEIGHTS.set(request, key)
 
     def keep_out(self, request: Request) -> None:
         _IS_KEPT_OUT.set(request, True)
 
     def may_load(self, member: KVConnector, request: Request) -> bool:
+        if own_key := self._plan.with_own_keys.get(member):
+            return _is_shown(own_key, request)
         return not (_IS_KEPT_OUT.is_set(request) and member in self._plan.with_own_cache)
 
     def as_seen_by(self, member: KVConnector, request: Request) -> Request | None:
@@ -104,20 +106,29 @@ def _is_shown(own_key: OwnKey, request: Request) -> bool:
     # LMCache reads its tags from the sampling parameters, which a pooling request lacks.
     can_be_labelled = own_key.label is not Label.LMCACHE_TAG or request.sampling_params is not None
     return not (
-        _IS_KEPT_OUT.is_set(request)
+        (_IS_KEPT_OUT.is_set(request) and not own_key.is_awaited)
         or (request.cache_salt and Omits.SALT in omits)
         or (request.lora_request and Omits.ADAPTER in omits)
         or (request.prompt_embeds is not None and Omits.EMBEDDINGS in omits)
         or (request.mm_features and Omits.MEDIA in omits)
-        or (_WEIGHTS.get_or(request, 0) and not can_be_labelled)
+        or (not can_be_labelled and _label_of(own_key, request))
     )
 
 
+def _label_of(own_key: OwnKey, request: Request) -> int:
+    """Return what to put into the connector's key, or 0 if that is complete without it."""
+    key, adapter = _WEIGHTS.get_or(request, 0), request.lora_request
+    if own_key.label is not Label.LMCACHE_TAG or not (request.cache_salt or adapter):
+        return key
+    parts = key, request.cache_salt, adapter and adapter.lora_name
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest(), "big")
+
+
 def _changes_for(own_key: OwnKey, request: Request) -> dict[str, object] | None:
-    """Return the request's fields that carry the weights' key, or None if it is left out."""
+    """Return the request's fields that carry its label, or None if it is left out."""
     if not _is_shown(own_key, request):
         return None
-    if not (key := _WEIGHTS.get_or(request, 0)):
+    if not (key := _label_of(own_key, request)):
         return {}
     if own_key.label is Label.SALT:
         return {"cache_salt": f"{key:064x}{request.cache_salt or ''}"}

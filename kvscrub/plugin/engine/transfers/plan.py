@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvscrub.integration.connectors import Loads, Reset, Stores
+from kvscrub.integration.connectors import Loads, Omits, Reset, Stores
 from kvscrub.integration.protocols import VllmConfig
 from kvscrub.plugin.compat.connector_internals import (
     drops_stores_of_reused_blocks,
@@ -57,6 +57,12 @@ class ConnectorPlan:
         self.has_lasting_store = any(i.keeps_cache and i.outlives_engine for _, i in self._known)
         self.with_own_keys = {one: its.own_key for one, its in self._known if its.own_key}
         """Members whose stores do not go by vLLM's block hashes."""
+        self.without_salted_data = [
+            one
+            for one, its in self._known
+            if its.own_key and Omits.SALT in its.own_key.omits and not its.outlives_engine
+        ]
+        """Members that are shown no request with a salt, and have nothing from an earlier run."""
         self.with_exact_loads = [one for one, its in self._known if its.returns_exact_bytes]
         """Members whose loads must equal what this engine computed."""
         self.with_comparable_loads = [

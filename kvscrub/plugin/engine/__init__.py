@@ -4,7 +4,7 @@
 |-------------|---------------------------------------------------------------------------------|
 | `startup`   | Decides whether kvscrub is enabled, with the help of `support`, and installs it |
 | `patches`   | Lists every method of vLLM's that is wrapped, and why                           |
-| `scrubber`  | Has the wrappers, and so a whole step in order                                  |
+| `scrubber`  | Wraps a whole step in order. `between_steps` wraps the other calls              |
 | `ledger`    | Keeps what is known of each block, and says why it may not be cleared now       |
 | `steps`     | Keeps the steps in flight, and what each one carries                            |
 | `transfers` | Orders clears with a KV connector's loads and stores                            |

@@ -12,6 +12,7 @@ from kvscrub.plugin.compat.connector_internals import is_offloading_before_0_35
 from kvscrub.plugin.compat.connectors import with_members
 from kvscrub.plugin.compat.engine import has_busy_loop
 from kvscrub.plugin.compat.protocols import KVConnector
+from kvscrub.plugin.engine.between_steps import BetweenSteps
 from kvscrub.plugin.engine.scrubber import Scrubber
 from kvscrub.plugin.patching import Attachment, Patch, Patches
 from kvscrub.plugin.workarounds import (
@@ -32,12 +33,12 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     engine, plan = scrubber.engine, scrubber.transfers.plan
     scheduler, pool = engine.scheduler, scrubber.ledger.pool
     manager = scheduler.kv_cache_manager
-    coordinator = manager.coordinator
+    coordinator, calls = manager.coordinator, BetweenSteps(scrubber)
 
     # Status and resets also work while kvscrub is disabled, and need these.
-    yield Patch(scheduler, "add_request", scrubber.add_request)
-    yield Patch(scheduler, "set_pause_state", scrubber.set_pause_state)
-    yield Patch(engine, "collective_rpc", scrubber.collective_rpc)
+    yield Patch(scheduler, "add_request", calls.add_request)
+    yield Patch(scheduler, "set_pause_state", calls.set_pause_state)
+    yield Patch(engine, "collective_rpc", calls.collective_rpc)
     # A request leaves its token ids and its images behind when it ends.
     encoder_cache = require(scheduler, "encoder_cache_manager")
     yield Patch(encoder_cache, "free", scrubber.tenant_data.release_inputs)
@@ -80,19 +81,19 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
 
     # These calls can free blocks and leave the engine with no step to take. A busy loop takes a
     # step after an abort, but an in-process engine does not.
-    yield Patch(engine, "reset_prefix_cache", scrubber.reset_prefix_cache)
+    yield Patch(engine, "reset_prefix_cache", calls.reset_prefix_cache)
     if not has_busy_loop(engine):
-        yield Patch(engine, "abort_requests", scrubber.abort_requests)
+        yield Patch(engine, "abort_requests", calls.abort_requests)
     # A caller that owns the workers can put them to sleep while the engine is paused.
-    yield Patch(engine, "resume_scheduler", scrubber.resume_scheduler)
+    yield Patch(engine, "resume_scheduler", calls.resume_scheduler)
     # An adapter that is loaded again may have other weights.
     if scrubber.keys:
-        yield Patch(engine, "add_lora", scrubber.add_lora)
-        yield Patch(engine, "remove_lora", scrubber.remove_lora)
+        yield Patch(engine, "add_lora", calls.add_lora)
+        yield Patch(engine, "remove_lora", calls.remove_lora)
     # An idle busy loop would wait for input for ever, while cached blocks expire or go unchecked.
     has_timers = scrubber.retention or (scrubber.checker and scrubber.checker.background)
     if has_timers and has_busy_loop(engine):
-        yield Patch(require(engine, "input_queue"), "get", scrubber.wait_for_input)
+        yield Patch(require(engine, "input_queue"), "get", calls.wait_for_input)
 
     # A preemption can take tokens out of the step after their blocks were hashed.
     yield Patch(

@@ -1,4 +1,4 @@
-"""One step of the engine, in order, and what kvscrub does between steps.
+"""One step of the engine, in order, and what the block pool tells the ledger meanwhile.
 
 Each public method wraps vLLM's method of the same name, which it receives as `original`.
 `patches.py` says which of them an engine gets. Several run in every step, where each Python call
@@ -7,12 +7,10 @@ shows in a small model's speed, so they test for work before they call a client.
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from math import inf
 
 from kvscrub.integration.step_ids import StepIds
 from kvscrub.plugin.compat.engine import (
     block_tables,
-    has_busy_loop,
     request_in_allocation,
     request_that_skips,
 )
@@ -21,13 +19,10 @@ from kvscrub.plugin.compat.preemption import admissions_in, drop_outputs, may_re
 from kvscrub.plugin.compat.protocols import (
     EngineCore,
     KVCacheBlock,
-    LoRARequest,
     ModelRunnerOutput,
     Request,
     SchedulerOutput,
 )
-from kvscrub.plugin.compat.weights import CALLS_THAT_ONLY_READ
-from kvscrub.plugin.engine.audit import audit
 from kvscrub.plugin.engine.checksums.checker import Checker
 from kvscrub.plugin.engine.forget import Forgetter
 from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
@@ -47,21 +42,11 @@ from kvscrub.plugin.engine.transfers.failures import discard_work_on_failed_load
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.engine.transfers.rules import TransferRules
 from kvscrub.plugin.engine.verifier import Verifier
-from kvscrub.plugin.messages import worker_calls
-from kvscrub.plugin.messages.audit import Audit
-from kvscrub.plugin.messages.forget import Tenant, tenant_of
-from kvscrub.plugin.messages.ranks import ranks_in_step
-from kvscrub.plugin.messages.rpc import is_kvscrub_call
+from kvscrub.plugin.messages.forget import tenant_of
 from kvscrub.plugin.settings import OnNan, OnUpdate, Settings
 from kvscrub.plugin.workarounds import padded_prompts
 from kvscrub.plugin.workarounds.block_hashes import NameClashes
 from kvscrub.plugin.workarounds.freed_entries import FreedEntries
-
-_CALLS_THAT_CLEAR = {
-    worker_calls.clear_all.method,
-    worker_calls.clear_freed.method,
-    worker_calls.forget.method,
-}
 
 
 class Scrubber:
@@ -74,27 +59,27 @@ class Scrubber:
             is_free_mode=settings.clears_freed_blocks,
             can_clear_early=not plan.with_untracked_transfers,
         )
-        self.steps, self._restarter = Steps(engine), Restarter(engine)
-        self._preempter = self._restarter.preempter
+        self.steps, self.restarter = Steps(engine), Restarter(engine)
+        self._preempter = self.restarter.preempter
         self._may_resume_as_cached = may_resume_as_cached(engine.scheduler)
         self.transfers = TransferRules(engine.scheduler, plan, self.ledger)
         self.offload = OffloadTiers(engine, plan, self.ledger, settings.retention_seconds)
 
-        self._idle = IdleClearer(engine, self.ledger, self.steps, self.transfers)
+        self.idle = IdleClearer(engine, self.ledger, self.steps, self.transfers)
         self.pauses = Pauses(engine, self.steps)
         self.status = StatusReporter(engine, self.ledger, self.pauses)
         self.responder = HeartbeatResponder(engine)
         self.resetter = Resetter(engine, settings.strict, self.ledger, self.transfers, self.offload)
         self.forgetter = Forgetter(engine, self.ledger, self.steps, self.transfers, self.offload)
         self.tenant_data = TenantData(engine)
-        self._name_clashes: NameClashes | None = None
+        self.name_clashes: NameClashes | None = None
         self.retention: Retention | None = None
         self.recovery: NanRecovery | None = None
         self.checker: Checker | None = None
         self.verifier: Verifier | None = None
         self.keys: RequestKeys | None = None
         self._freed_entries: FreedEntries | None = None
-        self._padding: padded_prompts.PromptPadding | None = None
+        self.padding: padded_prompts.PromptPadding | None = None
         self._with_groups = False
 
     def enable(
@@ -105,19 +90,19 @@ class Scrubber:
         ledger.is_kept = True
         self._with_groups, self._freed_entries = with_groups, freed_entries
         if padded_prompts.is_needed(engine.scheduler):
-            self._padding = padded_prompts.PromptPadding(engine.scheduler)
+            self.padding = padded_prompts.PromptPadding(engine.scheduler)
         if NameClashes.is_needed(engine.scheduler):
             seen = self.tenant_data.seen
-            self._name_clashes = NameClashes(lambda name: seen.has(tenant_of(name)) is not False)
+            self.name_clashes = NameClashes(lambda name: seen.has(tenant_of(name)) is not False)
         if seconds := settings.retention_seconds:
             self.retention = Retention(engine, seconds, ledger, self.steps, self.offload)
         if settings.on_update is OnUpdate.INVALIDATE and has_anything_to_key(engine):
             self.keys = RequestKeys(engine, self.transfers)
-        owners = ledger, self.steps, self.transfers, self._restarter
+        owners = ledger, self.steps, self.transfers, self.restarter
         if settings.on_nan is not OnNan.OFF:
             self.recovery = NanRecovery(engine, settings.on_nan, *owners)
         if checker:
-            self.checker = self._restarter.checker = self.status.checker = checker
+            self.checker = self.restarter.checker = self.status.checker = checker
             self.verifier = Verifier(engine, checker, *owners)
 
     # One step.
@@ -138,8 +123,8 @@ class Scrubber:
         # scheduling frees, such as the source of a copy.
         if ledger.due:
             steps.next.flushed |= ledger.take_due(self.transfers.blocks_in_stores())
-        if self._padding:
-            self._padding.turn_on_or_off()
+        if self.padding:
+            self.padding.turn_on_or_off()
 
         output = original(*args, **kwargs)  # With a connector, this calls `build_connector_meta`.
 
@@ -209,7 +194,7 @@ class Scrubber:
 
         if to_recompute:
             # Under `kv_load_failure_policy="fail"`, vLLM has ended those that were still running.
-            self._restarter.preempt([one for one in to_recompute if not one.is_finished()])
+            self.restarter.preempt([one for one in to_recompute if not one.is_finished()])
         if recovery and (with_nan or recovery.open_events):
             recovery.restart_or_end(with_nan, step, found, outputs)
         if verifier:
@@ -228,7 +213,7 @@ class Scrubber:
         if self.verifier and not model_executed:
             self.verifier.check_while_idle()
         if self.ledger.due or self.ledger.flushed:
-            self._idle.clear_after_step(model_executed)
+            self.idle.clear_after_step(model_executed)
         while self.steps.callbacks_to_run:
             self.steps.callbacks_to_run.popleft()()
 
@@ -331,127 +316,10 @@ class Scrubber:
         original(block_ids)
         self.ledger.note_evicted(block_ids)
         if not are_all_due:
-            self._idle.clear_if_idle()
+            self.idle.clear_if_idle()
 
     def reset_block_pool(self, original: Callable[[], bool]) -> bool:
         """Wraps the pool's `reset_prefix_cache`."""
         if has_succeeded := original():
             self.ledger.note_all_evicted()
         return has_succeeded
-
-    # The calls that an engine takes between steps.
-
-    def audit(self, tenant: Tenant | None) -> Audit | str:
-        answer = audit(self.engine, self.ledger, self.verifier, tenant)
-        self._idle.clear_if_idle()
-        return answer
-
-    def add_request(self, original: Callable[[Request], None], request: Request) -> None:
-        if self.ledger.is_kept:
-            # A caller that owns the workers can put them to sleep while the engine is idle.
-            can_sleep = self.engine.vllm_config.model_config.enable_sleep_mode
-            if can_sleep and not self.engine.scheduler.has_unfinished_requests():
-                self._reset_if_workers_slept()
-            if self.retention and not has_busy_loop(self.engine):
-                # No loop has woken this engine while it was idle, and the request must not hit.
-                self.retention.evict_all_expired()
-                self._idle.clear_if_idle()
-            self.ledger.note_request(request)
-            self.tenant_data.note_request(request)
-            if self._name_clashes:
-                self._name_clashes.note_request(request)
-            # The hashes are complete now, and only then can they take the weights' key.
-            if self.keys:
-                self.keys.note_request(request)
-            self.offload.note_use(request)
-            self._restarter.failed.pop(request.request_id, None)
-            if self._padding:
-                self._padding.note_request(request)
-        original(request)
-        self.forgetter.note_request(request)
-        self.status.is_stale = True
-
-    def abort_requests(self, original: Callable[[list[str]], None], request_ids: list[str]) -> None:
-        original(request_ids)
-        self._idle.clear_if_idle()
-
-    def set_pause_state(self, original: Callable[[object], None], pause_state: object) -> None:
-        original(pause_state)
-        self.pauses.note_new_state()
-        self.status.is_stale = True
-        self._idle.clear_if_idle()
-
-    def resume_scheduler(self, original: Callable[[], None]) -> None:
-        self._reset_if_workers_slept()
-        self._mark_weights_stale()
-        original()
-
-    def add_lora(self, original: Callable[[LoRARequest], bool], lora_request: LoRARequest) -> bool:
-        self._mark_weights_stale(lora_request.lora_int_id)
-        return original(lora_request)
-
-    def remove_lora(self, original: Callable[[int], bool], lora_id: int) -> bool:
-        self._mark_weights_stale(lora_id)
-        return original(lora_id)
-
-    def reset_prefix_cache(
-        self, original: Callable[..., bool], *args: object, **kwargs: object
-    ) -> bool:
-        """Sleep calls this in a pause, and gives up the memory next, so finish every clear here."""
-        self._mark_weights_stale()
-        has_succeeded = original(*args, **kwargs)
-        if self.checker:
-            self.checker.checks.send()
-        self._idle.clear_if_idle()
-        engine = self.engine
-        is_at_rest = engine.is_scheduler_paused() and not engine.scheduler.has_unfinished_requests()
-        if is_at_rest and self.ledger.due and not engine.model_executor.is_sleeping:
-            self._idle.step_until_cleared()
-        return has_succeeded
-
-    def collective_rpc(
-        self, original: Callable[..., object], /, method: object, *args: object, **kwargs: object
-    ) -> object:
-        self.status.is_stale = True
-        if self.checker and self._may_change_blocks(method):
-            self.checker.checks.send()
-        if not (is_kvscrub_call(method) or method in CALLS_THAT_ONLY_READ):
-            self._mark_weights_stale()
-        answers = original(method, *args, **kwargs)
-        if self.ledger.is_kept and not is_kvscrub_call(method):
-            self._reset_if_workers_slept()
-        return answers
-
-    def wait_for_input(
-        self,
-        original: Callable[[bool, float | None], object],
-        block: bool = True,
-        timeout: float | None = None,
-    ) -> object:
-        """Wraps `input_queue.get`. After a timeout, the busy loop goes on to `post_step`."""
-        if block and timeout is None:
-            seconds = self.verifier.seconds_until_idle_round() if self.verifier else inf
-            if self.retention:
-                seconds = min(seconds, self.retention.seconds_until_due())
-            timeout = max(seconds, 0) if seconds < inf else None
-        return original(block, timeout)
-
-    def _may_change_blocks(self, method: object) -> bool:
-        """Whether the open check must be sent before this call to the workers.
-
-        Under `external_launcher`, a user may call one rank alone, and all must send alike.
-        """
-        if is_kvscrub_call(method):
-            return method in _CALLS_THAT_CLEAR
-        return not ranks_in_step(self.engine.vllm_config)
-
-    def _mark_weights_stale(self, adapter_id: int | None = None) -> None:
-        if self.keys:
-            self.keys.versions.mark_stale(adapter_id)
-
-    def _reset_if_workers_slept(self) -> None:
-        if self.resetter.have_workers_slept():
-            self._mark_weights_stale()
-            if self.checker:
-                self.checker.note_lost_cache()
-            self.resetter.reset_after_sleep()

@@ -11,6 +11,7 @@ from kvscrub.integration.attributes import require
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.protocols import EngineCore, Executor, Scheduler
 from kvscrub.plugin.engine import support
+from kvscrub.plugin.engine.between_steps import BetweenSteps
 from kvscrub.plugin.engine.checksums.checker import Checker
 from kvscrub.plugin.engine.checksums.scope import settle_scope
 from kvscrub.plugin.engine.heartbeat import HeartbeatResponder
@@ -178,7 +179,7 @@ def _add_handlers(engine: EngineCore, scrubber: Scrubber) -> None:
     relay = Relay()
     engine_calls.announce_erasure.add_handler(engine, relay.announce)
     engine_calls.next_erasure.add_handler(engine, relay.next_erasure)
-    engine_calls.audit.add_handler(engine, scrubber.audit)
+    engine_calls.audit.add_handler(engine, BetweenSteps(scrubber).audit)
     engine_calls.check_request.add_handler(
         engine, verifier.check_request if verifier else _is_sound
     )

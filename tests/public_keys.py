@@ -2,6 +2,13 @@
 
 CLEARED = {"blocks": int, "bytes": int}
 _BY_OCCASION = dict.fromkeys(["hit", "load", "scrub", "finish"], int)
+SETTINGS = dict.fromkeys(
+    [
+        *("mode", "strict", "backend", "on_nan", "verify", "scrub_period", "on_update"),
+        *("retention", "ordered_connectors", "draft_groups"),
+    ],
+    str,
+)
 WORKER_STATUS = {
     "rank": int,
     "mode": str,
@@ -26,6 +33,8 @@ WORKER_STATUS = {
     "retention_seconds": float | None,
     "cached_blocks": int | None,
     "oldest_cached_seconds": float | None,
+    "unsalted_requests": int | None,
+    "settings": SETTINGS,
 }
 RECEIPT = CLEARED | {
     "salt_digest": str,
@@ -76,6 +85,8 @@ INFO = _MACHINE | {
     "verify": str,
     "checksums": str,
     "strict": bool,
+    "settings": SETTINGS,
+    "has_admin_key": bool,
     "misspelt_names": list,
     "problems": list,
     "vendor": str | None,

@@ -25,7 +25,9 @@ from kvscrub.commands.vllm_plugins import VllmPlugins, describe_vllm_plugins
 from kvscrub.integration.selection import integration_for
 from kvscrub.plugin.compat.probes import RAISES_ON_NAN
 from kvscrub.plugin.compat.versions import warning_for_version
+from kvscrub.plugin.messages.status import status_when_off
 from kvscrub.plugin.settings import (
+    ADMIN_KEY,
     ON_NAN,
     SCRUB_PERIOD,
     VERIFY,
@@ -33,6 +35,7 @@ from kvscrub.plugin.settings import (
     OnNan,
     Settings,
     describe_misspelt_names,
+    read_admin_key,
     read_mode_and_strict,
 )
 
@@ -65,6 +68,9 @@ class Info(Machine):
     checksums: str
     """What that means here, or why it is off."""
     strict: bool
+    settings: dict[str, str]
+    """As in a worker's status, as far as the device shows. Empty if a vendor is broken."""
+    has_admin_key: bool
     misspelt_names: list[str]
     problems: list[str]
     """What makes the command fail under `KVSCRUB_STRICT`."""
@@ -78,22 +84,28 @@ def run_info(as_json: bool) -> int:
 
 def _gather() -> Info:
     mode, strict = read_mode_and_strict()
+    strict = strict and mode is not Mode.OFF
     # First, as in an engine, while no device is initialised.
     vendors, _ = discover()
     device = default_device()
     vendor = backend = None
-    misspelt, faults = [], []
+    misspelt, faults, in_force = [], [], {}
+    not_loaded = why_plugin_is_not_loaded()
     on_nan, off_because = OnNan.OFF, None
     verify, checksums = "off", "a vendor is broken"
     try:
         settings = Settings.from_environment()
         misspelt, vendor = describe_misspelt_names(), vendor_for(device.type)
         backend, reason = _try_backend(device, settings.backend, vendor)
-        on_nan, off_because = settings.on_nan, _why_nans_are_unhandled(settings, device, backend)
+        off_because = _why_nans_are_unhandled(settings, device, backend)
+        on_nan = OnNan.OFF if off_because else settings.on_nan
         verify, checksums = _plan_checksums(settings, device, backend)
+        if mode is Mode.OFF or not_loaded:
+            in_force = status_when_off(0)["settings"]
+        else:
+            in_force = settings.describe(backend=backend, on_nan=on_nan, verify=verify)
     except VendorError as error:
         faults, reason, off_because = error.faults, error.REMEDY, "a vendor is broken"
-    not_loaded = why_plugin_is_not_loaded()
     problems = {
         "vLLM does not load the plugin": not_loaded,
         "the mode is off": mode is Mode.OFF,
@@ -120,11 +132,13 @@ def _gather() -> Info:
         vendor_faults=faults,
         backend=backend,
         reason=reason,
-        on_nan=(OnNan.OFF if off_because else on_nan).value,
+        on_nan=on_nan.value,
         nan_recovery_off_because=off_because,
         verify=verify,
         checksums=checksums,
         strict=strict,
+        settings=in_force,
+        has_admin_key=bool(read_admin_key()),
         misspelt_names=misspelt,
         problems=[problem for problem, applies in problems.items() if applies],
     )
@@ -228,6 +242,8 @@ def _render(info: Info) -> str:
         ("Back end", f"{info['backend'] or 'none'}: {info['reason']}"),
         ("On NaN", f"off, because {off_because}" if off_because else info["on_nan"]),
         ("Verify", f"{info['verify']}: {info['checksums']}"),
+        *(("Setting", f"{name}={value}") for name, value in info["settings"].items()),
+        ("Setting", f"{ADMIN_KEY} is {'set' if info['has_admin_key'] else 'not set'}"),
         *(("Misspelt", description) for description in info["misspelt_names"]),
         ("Strict", strict),
     ]

@@ -15,21 +15,29 @@ from contextlib import suppress
 from kvscrub.integration.attributes import MissingHookError
 from kvscrub.plugin import registration
 from kvscrub.plugin.compat.ray_actors import copy_to_ray_actors
+from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages.strict import StrictModeError
 from kvscrub.plugin.settings import (
+    STRICT,
     Mode,
     Settings,
     describe_misspelt_names,
     names_for_engines,
+    read_mode_and_strict,
 )
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point, which vLLM calls in each of its processes."""
     settings = Settings.from_environment()
-    if settings.strict:
-        _require_strict_settings(settings)
+    if settings.strict and (misspelt := describe_misspelt_names()):
+        raise StrictModeError(misspelt)
     if settings.mode is Mode.OFF:
+        _, is_strict_set = read_mode_and_strict()
+        if is_strict_set:
+            logger.warning(
+                "kvscrub is NOT protecting: KVSCRUB_MODE is off, which overrides %s.", STRICT
+            )
         # An engine in a Ray actor must be off too, and `off` must work with any release of vLLM.
         with suppress(ImportError, MissingHookError):
             copy_to_ray_actors(names_for_engines(with_vendors=False))
@@ -62,9 +70,3 @@ def register() -> None:
     keep_media_apart()
     patch_class(RESPONSES, track_conversations)
     registration.mark_registered()
-
-
-def _require_strict_settings(settings: Settings) -> None:
-    reasons = ["KVSCRUB_MODE is off"] if settings.mode is Mode.OFF else describe_misspelt_names()
-    if reasons:
-        raise StrictModeError(reasons)

@@ -10,7 +10,8 @@ _SECONDS_BY_UNITS = {
     ("d", "day", "days"): 86400,
 }
 _SECONDS = {unit: seconds for units, seconds in _SECONDS_BY_UNITS.items() for unit in units}
-_NUMBER = r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+"
+# Helm writes a number of a million or more with an exponent, as in 1.2096e+06.
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-][0-9]+)?"
 _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 
 
@@ -23,3 +24,8 @@ def parse_seconds(typed: str) -> float | None:
     if _PART.sub("", text) or not all(unit in _SECONDS for _, unit in parts):
         return None
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def format_seconds(seconds: float) -> str:
+    """Write a time so that `parse_seconds` reads it back."""
+    return f"{seconds:.12g}s"

@@ -10,7 +10,8 @@ from math import inf
 from typing import TypeVar
 
 from kvscrub.adapters.errors import InvalidValueError
-from kvscrub.plugin.durations import parse_seconds
+from kvscrub.plugin.durations import format_seconds, parse_seconds
+from kvscrub.plugin.environment import clean_value, read_variable
 
 Choice = TypeVar("Choice", bound=Enum)
 
@@ -38,9 +39,18 @@ _NAMES = (
     STRICT,
     VERIFY,
 )
+# An image's own label, and what `kvscrub audit`, `reset` and `forget` read in the same container.
+_NOT_FOR_SERVERS = {
+    "KVSCRUB_VERSION",
+    "KVSCRUB_ADMIN_KEY_FILE",
+    "KVSCRUB_SALT",
+    "KVSCRUB_SALT_FILE",
+}
 
 _MOST_SECONDS = 365 * 24 * 3600
+# YAML reads a bare `on` or `off` as a boolean, which Helm then writes as `true` or `false`.
 _ON, _OFF = ("on", "1", "true", "yes"), ("off", "0", "false", "no")
+_AUTO, _NONE = "auto", "none"
 _PREFIX = re.compile(r"\s*KV[_-]?SCRUB[_-]?", re.IGNORECASE)
 # Kubernetes gives every pod these for each service named kvscrub or kvscrub-something.
 _KUBERNETES_SERVICE = re.compile(
@@ -98,37 +108,92 @@ class Settings:
         return self.mode is Mode.FREE or self.retention_seconds is not None
 
     @classmethod
+    def when_off(cls) -> "Settings":
+        return cls(
+            Mode.OFF,
+            draft_groups=DraftGroups.OFF,
+            on_nan=OnNan.OFF,
+            on_update=OnUpdate.KEEP,
+            verify=False,
+            scrub_seconds=inf,
+        )
+
+    @classmethod
     def from_environment(cls) -> "Settings":
         mode, strict = read_mode_and_strict()
+        # It overrides strict mode too, so that a rollback is a change of one variable.
         if mode is Mode.OFF:
-            return cls(mode, on_nan=OnNan.OFF, strict=strict, verify=False)
+            return cls.when_off()
         # Import late, so that `off` works even where the back ends cannot be imported.
         from kvscrub.adapters.selection import backend_names
 
+        on_nan = _read_unless_auto(ON_NAN, [choice.value for choice in OnNan])
+        verify = _read_unless_auto(VERIFY, ("on", "off"))
+        retention = _read_seconds(RETENTION)
         return cls(
             mode,
-            backend=_read(_BACKEND, backend_names()),
+            backend=_read_unless_auto(_BACKEND, backend_names()),
             vendor={name: _read(name, valid) or valid[0] for name, valid in _vendor_choices()},
             draft_groups=_read_choice(_DRAFT_GROUPS, DraftGroups.AUTO),
             ordered_connectors=_read_class_names(ORDERED_CONNECTORS),
-            on_nan=_read_choice(ON_NAN, OnNan.RECOVER),
-            is_on_nan_set=bool(os.environ.get(ON_NAN, "").strip()),
+            on_nan=OnNan(on_nan) if on_nan else OnNan.RECOVER,
+            is_on_nan_set=on_nan is not None,
             on_update=_read_choice(ON_UPDATE, OnUpdate.INVALIDATE),
             strict=strict,
-            retention_seconds=_read_seconds(RETENTION),
-            verify=_read_switch(VERIFY),
-            scrub_seconds=_read_seconds(SCRUB_PERIOD, can_be_off=True),
+            retention_seconds=None if retention == inf else retention,
+            verify=None if verify is None else verify == "on",
+            scrub_seconds=None if _is_auto(SCRUB_PERIOD) else _read_seconds(SCRUB_PERIOD),
         )
+
+    def describe(self, *, backend: str | None, on_nan: OnNan, verify: str) -> dict[str, str]:
+        """Return every setting as text, by its variable's name in lower case without the prefix.
+
+        The arguments are those that depend on the device and the engine.
+        """
+        values = {
+            _MODE: self.mode.value,
+            STRICT: "on" if self.strict else "off",
+            _BACKEND: backend or _NONE,
+            ON_NAN: on_nan.value,
+            VERIFY: verify,
+            SCRUB_PERIOD: describe_period(inf if verify == "off" else self.scrub_seconds),
+            ON_UPDATE: self.on_update.value,
+            RETENTION: describe_period(self.retention_seconds or inf),
+            ORDERED_CONNECTORS: ",".join(self.ordered_connectors) or _NONE,
+            _DRAFT_GROUPS: self.draft_groups.value,
+            **self.vendor,
+        }
+        return {name.removeprefix("KVSCRUB_").lower(): value for name, value in values.items()}
+
+
+def describe_period(seconds: float | None) -> str:
+    if seconds is None:
+        return _AUTO
+    return "off" if seconds == inf else format_seconds(seconds)
 
 
 def read_mode_and_strict() -> tuple[Mode, bool]:
     """The two settings that can be read while a vendor is broken."""
-    return _read_choice(_MODE, Mode.ALLOCATE), bool(_read_switch(STRICT))
+    return _read_choice(_MODE, Mode.ALLOCATE), _read(STRICT, ("on", "off")) == "on"
+
+
+def is_switched_off() -> bool:
+    """Whether the operator has turned kvscrub off, as opposed to its being missing or disabled."""
+    return _read_choice(_MODE, Mode.ALLOCATE) is Mode.OFF
 
 
 def read_admin_key() -> bytes:
     """Empty if it is not set. It stays out of `Settings`, which is sent to every worker."""
-    return os.fsencode(os.environ.get(ADMIN_KEY, "").strip())
+    return clean_admin_key(os.environ.get(ADMIN_KEY, ""))
+
+
+def clean_admin_key(typed: str) -> bytes:
+    """The server and its clients all call this, because only some readers of a file drop quotes.
+
+    A word such as `null` or `false` means that there is no key. It must not open the routes.
+    """
+    key = clean_value(typed)
+    return b"" if key.lower() in (*_OFF, _NONE) else os.fsencode(key)
 
 
 def names_for_engines(with_vendors: bool) -> set[str]:
@@ -141,7 +206,7 @@ def describe_misspelt_names() -> list[str]:
     known = _all_names()
     by_suffix = {_PREFIX.sub("", name, count=1): name for name in known}
     descriptions = []
-    for name in sorted(os.environ.keys() - known):
+    for name in sorted(os.environ.keys() - known - _NOT_FOR_SERVERS):
         if (prefix := _PREFIX.match(name)) and not _KUBERNETES_SERVICE.fullmatch(name):
             typed = name[prefix.end() :].upper()
             containing = [suffix for suffix in by_suffix if typed in suffix]
@@ -162,8 +227,11 @@ def _vendor_choices() -> list[tuple[str, tuple[str, ...]]]:
 
 
 def _read_class_names(variable: str) -> tuple[str, ...]:
-    typed = os.environ.get(variable, "")
-    names = tuple(filter(None, map(str.strip, typed.split(","))))
+    value = read_variable(variable)
+    if value.lower() in (*_OFF, _NONE):
+        return ()
+    # Helm writes a list as `[a.B c.D]`, or with `toJson` as `["a.B","c.D"]`.
+    names = tuple(re.findall(r"""[^\s,"']+""", value.removeprefix("[").removesuffix("]")))
     for name in names:
         if "." not in name or not all(map(str.isidentifier, name.split("."))):
             raise InvalidValueError(
@@ -173,22 +241,16 @@ def _read_class_names(variable: str) -> tuple[str, ...]:
     return names
 
 
-def _read_switch(variable: str) -> bool | None:
-    value = _read(variable, _ON + _OFF)
-    return None if value is None else value in _ON
-
-
-def _read_seconds(variable: str, can_be_off: bool = False) -> float | None:
-    typed = os.environ.get(variable, "")
-    if not typed.strip():
+def _read_seconds(variable: str) -> float | None:
+    """Return None if the variable is not set, and infinity if it is off."""
+    if not (value := read_variable(variable).lower()):
         return None
-    if can_be_off and typed.strip().lower() in _OFF:
+    seconds = parse_seconds(value)
+    if seconds == 0 or value in (*_OFF, _NONE):
         return inf
-    seconds = parse_seconds(typed)
-    if seconds is None or not 0 < seconds <= _MOST_SECONDS:
-        raise InvalidValueError(
-            f"{variable}={typed!r} is not valid; use a time above zero and up to 365 days, such as "
-            f"300, 90s, 5m, 1.5h or 7d, {'or off, ' if can_be_off else ''}or leave it unset"
+    if seconds is None or seconds > _MOST_SECONDS:
+        raise _invalid(
+            variable, "a time of up to 365 days, such as 300, 90s, 5m, 1.5h or 7d, or off"
         )
     return seconds
 
@@ -198,11 +260,25 @@ def _read_choice(variable: str, default: Choice) -> Choice:
     return choices(_read(variable, [choice.value for choice in choices]) or default)
 
 
+def _is_auto(variable: str) -> bool:
+    return read_variable(variable).lower() == _AUTO
+
+
+def _read_unless_auto(variable: str, valid: Sequence[str]) -> str | None:
+    return None if _is_auto(variable) else _read(variable, [*valid, _AUTO])
+
+
 def _read(variable: str, valid: Sequence[str]) -> str | None:
-    typed = os.environ.get(variable, "")
-    value = typed.strip().lower()
-    if value and value not in valid:
-        raise InvalidValueError(
-            f"{variable}={typed!r} is not valid; use one of {', '.join(valid)}, or leave it unset"
-        )
-    return value or None
+    if not (value := read_variable(variable).lower()):
+        return None
+    synonyms = next((words for words in (_ON, _OFF) if value in words), ())
+    for word in (value, *synonyms):
+        if word in valid:
+            return word
+    raise _invalid(variable, f"one of {', '.join(valid)}")
+
+
+def _invalid(variable: str, advice: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"{variable}={os.environ[variable]!r} is not valid; use {advice}, or leave it unset"
+    )

@@ -7,7 +7,6 @@ from kvscrub.commands.cli import main
 
 FAULTS = [
     ("VLLM_PLUGINS", "another", "vLLM does not load the plugin"),
-    ("KVSCRUB_MODE", "off", "the mode is off"),
     ("KVSCRUB_BACKEND", "ascend-310p", "no back end can serve this machine"),
     ("KVSCRUB_MOED", "free", "a setting's name is misspelt"),
 ]
@@ -52,6 +51,35 @@ def test_a_problem_fails_only_under_strict(monkeypatch, info, name, value, probl
     assert text.endswith(f"Strict    on, and fails: {problem}\n")
 
 
+def test_a_rollback_passes_under_strict_and_claims_nothing(monkeypatch, info):
+    for name, value in {"STRICT": "true", "MODE": "false", "RETENTION": "5m"}.items():
+        monkeypatch.setenv(f"KVSCRUB_{name}", value)
+    status, _, report = info()
+    assert (status, report["strict"], report["problems"]) == (0, False, ["the mode is off"])
+    assert set(report["settings"].values()) == {"off", "none", "keep"}
+
+
+def test_it_prints_every_setting_as_it_would_be_in_force(monkeypatch, info):
+    monkeypatch.setenv("KVSCRUB_RETENTION", '"5m"')
+    monkeypatch.setenv("VLLM_RAISE_ON_LOGIT_NANS", "1")
+    _, text, report = info()
+    assert report["settings"] == {
+        "mode": "allocate",
+        "strict": "off",
+        "backend": "torch",
+        "on_nan": "off",
+        "verify": "background",
+        "scrub_period": "auto",
+        "on_update": "invalidate",
+        "retention": "300s",
+        "ordered_connectors": "none",
+        "draft_groups": "auto",
+        "ascend_attention": "auto",
+    }
+    assert all(f"Setting   {name}={value}\n" in text for name, value in report["settings"].items())
+    assert "Setting   KVSCRUB_ADMIN_KEY is not set\n" in text
+
+
 @pytest.mark.parametrize("strict", ["on", "off"])
 def test_it_names_each_misspelt_setting_and_prints_no_key(monkeypatch, info, strict):
     monkeypatch.setenv("KVSCRUB_STRICT", strict)
@@ -63,6 +91,7 @@ def test_it_names_each_misspelt_setting_and_prints_no_key(monkeypatch, info, str
         "'KVSCRUB_MOED' is not a setting (the nearest is KVSCRUB_MODE)",
     ]
     assert all(f"Misspelt  {line}\n" in text for line in report["misspelt_names"])
+    assert "KVSCRUB_ADMIN_KEY is set" in text
     assert "s3cret" not in text + str(report)
 
 

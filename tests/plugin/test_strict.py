@@ -27,16 +27,10 @@ def serve(model, options):
             return kvscrub.status(llm)
 
 
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [
-        ({"KVSCRUB_MODE": "off"}, "KVSCRUB_MODE is off"),
-        ({"KVSCRUB_MOD": "free"}, r"'KVSCRUB_MOD' is not a setting \(the nearest is KVSCRUB_MODE"),
-    ],
-)
-def test_a_setting_that_weakens_protection_stops_the_plugin_loading(monkeypatch, settings, reason):
-    for name, value in (STRICT | settings).items():
+def test_a_misspelt_name_stops_the_plugin_loading(monkeypatch):
+    for name, value in (STRICT | {"KVSCRUB_MOD": "free"}).items():
         monkeypatch.setenv(name, value)
+    reason = r"'KVSCRUB_MOD' is not a setting \(the nearest is KVSCRUB_MODE"
     with pytest.raises(kvscrub.KVScrubError, match=STOPS + reason):
         kvscrub.plugin.register()
 

@@ -15,6 +15,7 @@ from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.checksums import When
 from kvscrub.plugin.messages.rpc import call_workers, start_call
 from kvscrub.plugin.messages.status import WorkerStatus
+from kvscrub.plugin.settings import Mode, describe_period
 
 _SECONDS_BETWEEN_IDLE_CALLS = 20
 """Only a call shows that an idle worker has frozen, and each one makes it spin for a second."""
@@ -33,12 +34,13 @@ class StatusReporter:
         self.checker: Checker | None = None
         self.about_checksums: str | None = None
         """What they cover, or why they are off."""
+        self.can_clear_early = True
+        """If not, a KV connector makes freed blocks wait until they are reused."""
+        self.num_unsalted_requests = 0
 
     def status(self) -> list[WorkerStatus]:
         workers = self._with_engine(call_workers(self._engine, worker_calls.status))
-        count, oldest = self._ledger.count_and_oldest() if self._ledger.is_kept else (None, None)
         for worker in workers:
-            worker["cached_blocks"], worker["oldest_cached_seconds"] = count, oldest
             if worker["retention_seconds"] and not has_busy_loop(self._engine):
                 worker["details"] = worker["details"] | {"retention": ONLY_WHEN_CALLED}
         return workers
@@ -46,8 +48,7 @@ class StatusReporter:
     def recent_status(self) -> list[WorkerStatus]:
         """Return the workers' last answers, and ask again without waiting for a step in flight.
 
-        The first call does wait, but a server makes it before it takes any request. The cached
-        blocks are left out, because no metric needs them and they take a pass over the pool.
+        The first call does wait, but a server makes it before it takes any request.
         """
         engine, in_flight = self._engine, self._engine.batch_queue or ()
         self._recent = self._recent or call_workers(engine.model_executor, worker_calls.status)
@@ -80,11 +81,19 @@ class StatusReporter:
         """Return copies, with what only the engine knows."""
         pauses, checker = self._pauses.describe(), self.checker
         copies: list[WorkerStatus] = [{**worker, "pauses": pauses} for worker in workers]
+        count, oldest = self._ledger.count_and_oldest() if self._ledger.is_kept else (None, None)
         for worker in copies:
+            worker["cached_blocks"], worker["oldest_cached_seconds"] = count, oldest
+            if self._ledger.is_kept:
+                worker["unsalted_requests"] = self.num_unsalted_requests
+            settings = worker["settings"] = worker["settings"].copy()
+            if settings["mode"] == Mode.FREE.value and not self.can_clear_early:
+                settings["mode"] = Mode.ALLOCATE.value
             if self.about_checksums:
                 worker["details"] = worker["details"] | {"checksums": self.about_checksums}
             if checker and checker.scope.verify is not Verify.OFF:
-                worker["verify"] = checker.scope.verify.value
+                worker["verify"] = settings["verify"] = checker.scope.verify.value
+                settings["scrub_period"] = describe_period(checker.scope.scrub_seconds)
                 worker["verified_blocks"] = {w: checker.num_verified[w] for w in get_args(When)}
                 worker["corrupt_blocks"] = {w: checker.num_corrupt[w] for w in get_args(When)}
                 worker["unverified_loads"] = checker.loads.num_unverified

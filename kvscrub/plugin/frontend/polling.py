@@ -23,8 +23,7 @@ class Poller:
         from kvscrub.plugin.frontend.metrics import Exporter
 
         self._get_llm = weakref.ref(llm)
-        # Prometheus adds up the counters of all API servers, so only the first one exports.
-        self._exporter = None if llm.engine_core.client_index else Exporter()
+        self._exporter = Exporter()
         self._watches: dict[int, EngineWatch] = {}
         self._was_protected = False
         self.has_polled = asyncio.Event()
@@ -41,9 +40,7 @@ class Poller:
     def may_check_finishes(self) -> bool:
         """False once it is known that no engine checks a request's blocks when it ends."""
         watches = self._watches.values()
-        return not self.has_polled.is_set() or any(
-            one.workers[0]["verify"] == "on" for one in watches
-        )
+        return not self.has_polled.is_set() or any(one.checks_finishes for one in watches)
 
     def workers_if_silent(self, rank: int) -> list[WorkerStatus] | None:
         """Return the last status of an engine that has stopped answering, as unprotected."""
@@ -92,16 +89,14 @@ class Poller:
         self._was_protected = self.has_polled.is_set() and all(
             worker["protected"] for workers in by_engine.values() for worker in workers
         )
-        if self._exporter:
-            self._exporter.export(by_engine)
+        self._exporter.export(by_engine)
 
     def _stop(self) -> None:
         self._follower.cancel()
         while self._watches:
             self._watches.popitem()[1].close()
         self._was_protected = False
-        if self._exporter:
-            self._exporter.export_unprotected()
+        self._exporter.export_unprotected()
         self.has_polled.set()
 
 

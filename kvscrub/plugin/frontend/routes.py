@@ -1,5 +1,6 @@
 """kvscrub's routes under `vllm serve`: the `vllm.endpoint_plugins` entry point."""
 
+import os
 import secrets
 from argparse import Namespace
 from collections.abc import Awaitable
@@ -28,7 +29,14 @@ from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages.status import WorkerStatus
 from kvscrub.plugin.messages.strict import StrictModeError
 from kvscrub.plugin.registration import NOT_LOADED
-from kvscrub.plugin.settings import ADMIN_KEY, Mode, Settings, read_admin_key
+from kvscrub.plugin.settings import (
+    ADMIN_KEY,
+    Mode,
+    Settings,
+    clean_admin_key,
+    is_switched_off,
+    read_admin_key,
+)
 
 T = TypeVar("T")
 
@@ -86,7 +94,8 @@ async def _require_admin_key(
     if not key:
         raise HTTPException(403, _CLOSED)
     # Starlette decodes a header as Latin-1, so this gives back the bytes that were sent.
-    if not secrets.compare_digest((header or "").encode("latin-1").strip(), key):
+    sent = (header or "").encode("latin-1")
+    if not secrets.compare_digest(clean_admin_key(os.fsdecode(sent)), key):
         raise HTTPException(403, f"this route needs the value of {ADMIN_KEY} in {_ADMIN_HEADER}")
 
 
@@ -110,6 +119,17 @@ async def get_health(request: Request) -> JSONResponse:
     """200 if the engines answer and every worker is protected, or else 503. It needs no key."""
     is_protected = poller_of(_engine(request)).is_protected
     return JSONResponse({"protected": is_protected}, 200 if is_protected else 503)
+
+
+@_router.get(
+    "/kvscrub/ready", responses={503: {"description": "The server should get no traffic."}}
+)
+async def get_ready(request: Request) -> JSONResponse:
+    """As the health route, but also 200 if KVSCRUB_MODE is off and the engines are alive."""
+    engine = _engine(request)
+    is_protected = poller_of(engine).is_protected
+    is_ready = is_protected or (is_switched_off() and not engine.errored)
+    return JSONResponse({"ready": is_ready, "protected": is_protected}, 200 if is_ready else 503)
 
 
 @_router.get(f"{_PREFIX}/status")

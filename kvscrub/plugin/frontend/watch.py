@@ -29,6 +29,7 @@ class EngineWatch:
     def __init__(self, rank: int, engine: bytes, num_workers: int) -> None:
         self._rank, self._engine = rank, engine
         self._workers = [status_when_off(worker) for worker in range(num_workers)]
+        self._answered_at = monotonic()
         self._has_failed = False
         # Without the plugin, an engine has none of kvscrub's calls, and is known to be off.
         self._has_answered = not is_registered()
@@ -53,23 +54,28 @@ class EngineWatch:
         return heartbeat is not None and heartbeat["is_in_long_call"]
 
     @property
+    def checks_finishes(self) -> bool:
+        return self._workers[0]["verify"] == "on"
+
+    @property
     def workers(self) -> list[WorkerStatus]:
         """The last status, in which no worker is protected if the engine no longer gives one."""
+        workers = [_aged(worker, monotonic() - self._answered_at) for worker in self._workers]
         if self.is_silent:
             limit = f"engine {self._rank} has not answered for {_SECONDS_UNTIL_SILENT} s or more"
         elif self._has_failed:
             limit = f"engine {self._rank} could not give its status"
         else:
-            return self._workers
+            return workers
         return [
             {
                 **worker,
                 "protected": False,
                 "limits": [*worker["limits"], limit],
-                # A poll does not count the cached blocks.
                 "cached_blocks": None,
+                "oldest_cached_seconds": None,
             }
-            for worker in self._workers
+            for worker in workers
         ]
 
     def ask(self, llm: AsyncLLM) -> "list[asyncio.Task[object]]":
@@ -121,7 +127,17 @@ class EngineWatch:
         error = poll.exception()
         self._has_answered, self._has_failed = True, error is not None
         if error is None:
-            self._workers = poll.result()
+            self._workers, self._answered_at = poll.result(), monotonic()
         else:
             logger.warning("kvscrub could not get the status of engine %d: %r", self._rank, error)
             self._next_poll = monotonic() + _SECONDS_AFTER_FAILURE
+
+
+def _aged(worker: WorkerStatus, seconds: float) -> WorkerStatus:
+    """An engine that is stuck in a call gives no status, while its pauses and blocks grow older."""
+    oldest = worker["oldest_cached_seconds"]
+    return {
+        **worker,
+        "pauses": [{**pause, "seconds": pause["seconds"] + seconds} for pause in worker["pauses"]],
+        "oldest_cached_seconds": None if oldest is None else oldest + seconds,
+    }

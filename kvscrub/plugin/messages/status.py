@@ -4,7 +4,7 @@ from typing import TypedDict
 
 from kvscrub.integration.zeroer import Cleared, Counts
 from kvscrub.plugin.messages.pause import Pause
-from kvscrub.plugin.settings import Mode, OnNan
+from kvscrub.plugin.settings import Mode, OnNan, Settings
 
 
 class WorkerStatus(TypedDict):
@@ -49,6 +49,13 @@ class WorkerStatus(TypedDict):
     """The blocks that only the prefix cache keeps, or None if kvscrub is off or disabled."""
     oldest_cached_seconds: float | None
     """The longest time for which no request has held one of those. The engine fills in both."""
+    unsalted_requests: int | None
+    """The engine's requests that had no `cache_salt`, or None if kvscrub is off or disabled."""
+    settings: dict[str, str]
+    """Every setting as it is in force, which can be less than what was asked for.
+
+    The keys are those of `Settings.describe`. `mode` is `disabled` if kvscrub has disabled itself.
+    """
 
 
 def status_when_off(rank: int) -> WorkerStatus:
@@ -74,4 +81,6 @@ def status_when_off(rank: int) -> WorkerStatus:
         retention_seconds=None,
         cached_blocks=None,
         oldest_cached_seconds=None,
+        unsalted_requests=None,
+        settings=Settings.when_off().describe(backend=None, on_nan=OnNan.OFF, verify="off"),
     )

@@ -5,7 +5,7 @@ from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.compat.versions import warning_if_untested
 from kvscrub.plugin.messages.nan import Outcome
 from kvscrub.plugin.messages.status import WorkerStatus, status_when_off
-from kvscrub.plugin.settings import OnNan
+from kvscrub.plugin.settings import OnNan, OnUpdate
 from kvscrub.plugin.worker.cache import is_cache_available
 from kvscrub.plugin.worker.state import STATE
 from kvscrub.plugin.worker.zeroer import follow_new_tensors
@@ -39,6 +39,11 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         port = integration_for(wrapper.vllm_config.device_config.device_type)
         state.untested = list(filter(None, [warning_if_untested(), port.check_release()]))
 
+    backend = zeroer.backend if zeroer else None
+    settings = state.settings.describe(backend=backend, on_nan=on_nan, verify="off")
+    if state.limits:
+        settings |= {"mode": "disabled", "on_update": OnUpdate.KEEP.value}
+
     counts = {cause: count.copy() for cause, count in state.counts.by_cause.items()}
     return WorkerStatus(
         rank=wrapper.worker.rank,
@@ -46,7 +51,7 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         protected=not limits,
         limits=limits,
         untested=state.untested.copy(),
-        backend=zeroer.backend if zeroer else None,
+        backend=backend,
         details=details | {"graph_guard": "on"} if state.graph_guard else details,
         bytes_per_block=zeroer.bytes_per_block if zeroer else 0,
         blocks_cleared=sum(count["blocks"] for count in counts.values()),
@@ -62,4 +67,6 @@ def status(wrapper: WorkerWrapperBase) -> WorkerStatus:
         retention_seconds=state.settings.retention_seconds,
         cached_blocks=0,
         oldest_cached_seconds=None,
+        unsalted_requests=None,
+        settings=settings,
     )

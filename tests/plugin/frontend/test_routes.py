@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from typing import get_args
 from unittest.mock import ANY
 
@@ -39,6 +40,12 @@ def cleared(server, cause):
     return worker["cleared_by_cause"][cause]["blocks"]
 
 
+def series(server, name):
+    """The labels and the value of each."""
+    families = text_string_to_metric_families(server.call("GET", "/metrics", with_key=False)[1])
+    return [(s.labels, s.value) for family in families for s in family.samples if s.name == name]
+
+
 def counters(server):
     _, text = server.call("GET", "/metrics", with_key=False)
     return {
@@ -58,7 +65,9 @@ def check_that_all_but_status_need_the_admin_key(server):
         answers = [server.call(*route) for route in ROUTES]
         assert [status for status, _ in answers] == [200, 403, 403, 403, 403]
         assert "d'admin" not in str(answers)
-    server.admin_key = ADMIN_KEY
+    # A client may have read the same env file as the server, with or without its quotes.
+    for server.admin_key in (f'"{ADMIN_KEY}"', ADMIN_KEY):
+        assert server.call(*AUDIT)[0] == 200
     assert cleared(server, "reset") == 0
 
 
@@ -77,6 +86,10 @@ def check_that_health_follows_the_worker(server, flag):
         return health(server) == status and line in server.call("GET", "/metrics")[1]
 
     assert is_reported_as(200, 1)
+    assert server.json("GET", "/kvscrub/ready", with_key=False) == {
+        "ready": True,
+        "protected": True,
+    }
     assert server.run_status_command("secret") == (0, "routes")
     with ThreadPoolExecutor() as pool:
         blocked = pool.submit(rpc, "block_while_file_exists", str(flag))
@@ -88,6 +101,7 @@ def check_that_health_follows_the_worker(server, flag):
     rpc("stop_clearing")
     server.complete(PROMPT)
     server.wait_until(lambda: is_reported_as(503, 0))
+    assert server.call("GET", "/kvscrub/ready", with_key=False)[0] == 503
     assert server.run_status_command("secret") == (1, "routes")
     assert server.run_status_command() == (1, "metrics")
 
@@ -178,17 +192,36 @@ def check_the_counters(server):
     expected |= {("kvscrub_nan_requests_total", ("outcome", o)): 0 for o in worker["nan_requests"]}
     expected |= {("kvscrub_corrupt_blocks_total", ("when", when)): 0 for when in get_args(When)}
     expected[("kvscrub_unverified_loads_total",)] = 0
+    assert worker["unsalted_requests"] == 3, "a fourth had a salt"
+    expected[("kvscrub_unsalted_requests_total",)] = 3
     verified = worker["verified_blocks"]
     assert verified["finish"]
     expected |= {("kvscrub_blocks_verified_total", ("when", w)): n for w, n in verified.items()}
     server.wait_until(lambda: counters(server) == expected)
 
 
+def check_the_gauges(server):
+    (worker,) = server.json(*STATUS)["workers"]
+    settings = worker["settings"]
+    in_force = {"mode": "free", "backend": "cuda", "verify": "on", "scrub_period": "off"}
+    assert settings.items() >= in_force.items()
+    assert series(server, "kvscrub_info") == [
+        (settings | {"version": metadata.version("kvscrub")}, 1)
+    ]
+
+    assert worker["cached_blocks"]
+    cached = [({"engine": "0"}, worker["cached_blocks"])]
+    server.wait_until(lambda: series(server, "kvscrub_cached_blocks") == cached)
+    age = worker["oldest_cached_seconds"]
+    server.wait_until(lambda: series(server, "kvscrub_oldest_cached_seconds")[0][1] > age)
+    assert series(server, "kvscrub_retention_seconds") == []
+
+
 def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
     """One test, because a server is slow to start."""
     environment = with_plugins(cpu_environment, "kvscrub", "kvscrub_routes") | {
         "KVSCRUB_MODE": "free",
-        "KVSCRUB_ADMIN_KEY": f" {ADMIN_KEY}\n",
+        "KVSCRUB_ADMIN_KEY": f' "{ADMIN_KEY}"\r\n',
         "VLLM_SERVER_DEV_MODE": "1",
         # The background check would keep the counters moving.
         "KVSCRUB_SCRUB_PERIOD": "off",
@@ -217,6 +250,7 @@ def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
         assert server.json(*AUDIT) == public_keys.EMPTY_AUDIT | cached
         check_that_a_salt_is_forgotten_and_never_repeated(server)
         check_the_counters(server)
+        check_the_gauges(server)
 
         server.call("POST", "/sleep?level=1")
         for route in (AUDIT, RESET):
@@ -236,7 +270,7 @@ def test_routes_without_the_plugin_or_a_key_say_so(cpu_host, cpu_environment, tm
     environment = with_plugins(cpu_environment, "kvscrub_routes")
     options = cpu_host.engine_defaults | {"api_key": ""}
     with serving(cpu_host.model("dense"), options, environment, tmp_path) as server:
-        assert health(server) == 503
+        assert health(server) == server.call("GET", "/kvscrub/ready")[0] == 503
         assert "kvscrub's routes are on, but it is NOT protecting" in server.log
         assert "are closed, because KVSCRUB_ADMIN_KEY is not set" in server.log
         (worker,) = server.json(*STATUS)["workers"]

@@ -14,14 +14,13 @@ fail() { echo "strict_server.sh: $*" >&2; exit 2; }
 
 [[ $# -gt 0 ]] || fail "usage: strict_server.sh MODEL [vllm serve flags]"
 # The keys come from the environment, because any user can read a command line.
-for key in VLLM_API_KEY KVSCRUB_ADMIN_KEY; do
-  [[ ${!key-} =~ [^[:space:]] ]] || fail "set $key, which guards the routes"
-done
+[[ ${VLLM_API_KEY-} =~ [^[:space:]] ]] || fail "set VLLM_API_KEY, which guards the routes"
 
 export KVSCRUB_STRICT=on KVSCRUB_ON_NAN=recover KVSCRUB_RETENTION=${KVSCRUB_RETENTION:-5m}
 
 # A plugin that vLLM does not load cannot stop the server. In strict mode, `info` then fails.
 info=$(kvscrub info) || fail "kvscrub would not protect this server."$'\n'"$info"
+[[ $info == *"KVSCRUB_ADMIN_KEY is set"* ]] || fail "set KVSCRUB_ADMIN_KEY, which guards the routes"
 
 # VLLM_PLUGINS turns off every plugin that it does not list, so add the routes to the full list.
 all_plugins=$(sed -n 's/^Full list VLLM_PLUGINS=//p' <<<"$info")

@@ -169,7 +169,7 @@ def test_a_stock_server_keeps_old_blocks_and_samples_a_nan(
     ("change", "reason"),
     [
         ({"VLLM_API_KEY": ""}, "set VLLM_API_KEY"),
-        ({"KVSCRUB_ADMIN_KEY": " "}, "set KVSCRUB_ADMIN_KEY"),
+        ({"KVSCRUB_ADMIN_KEY": ' "" '}, "set KVSCRUB_ADMIN_KEY"),
         ({"VLLM_PLUGINS": "kvscrub_interpreter"}, "kvscrub would not protect this server"),
     ],
     ids=["no-api-key", "blank-admin-key", "plugin-not-listed"],

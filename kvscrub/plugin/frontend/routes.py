@@ -121,9 +121,7 @@ async def get_health(request: Request) -> JSONResponse:
     return JSONResponse({"protected": is_protected}, 200 if is_protected else 503)
 
 
-@_router.get(
-    "/kvscrub/ready", responses={503: {"description": "The server should get no traffic."}}
-)
+@_router.get("/kvscrub/ready", responses={503: {"description": "The server is not ready."}})
 async def get_ready(request: Request) -> JSONResponse:
     """As the health route, but also 200 if KVSCRUB_MODE is off and the engines are alive."""
     engine = _engine(request)

@@ -116,6 +116,7 @@ async def a_frozen_engine_is_reported(monitor):
             assert (worker["protected"], worker["cached_blocks"]) == (False, None)
             assert worker["limits"] == ["engine 0 has not answered for 2 s or more"]
         assert await monitor.reads(503, 0)
+        assert REGISTRY.get_sample_value("kvscrub_cached_blocks", {"engine": "0"}) is None
         unanswered = monitor.llm.engine_core.utility_results
         assert len(unanswered) == 3, "a poll, a heartbeat and the first request"
     await monitor.comes_to(200, 1)
@@ -148,6 +149,21 @@ async def an_engine_that_freezes_during_an_update_is_reported(monitor):
         await monitor.comes_to(200, 1)
 
 
+async def a_pause_grows_older_while_the_engine_is_blocked(monitor):
+    def gauge(name):
+        return REGISTRY.get_sample_value(f"kvscrub_{name}", {"engine": "0"})
+
+    async def comes_to(condition):
+        await until(lambda: asyncio.to_thread(condition))
+
+    async with kvscrub.empty_cache_async(monitor.llm):
+        await comes_to(lambda: gauge("pauses") == 1)
+        async with monitor.blocked("process_ids", monitor.llm.collective_rpc("process_ids")):
+            age = gauge("oldest_pause_seconds")
+            await comes_to(lambda: gauge("oldest_pause_seconds") > age + 1)
+    await comes_to(lambda: gauge("pauses") == gauge("oldest_pause_seconds") == 0)
+
+
 async def a_slow_sleep_and_wake_up_are_not_reported(monitor):
     for method in ("sleep", "wake_up"):
         async with monitor.blocked(method, getattr(monitor.llm, method)()):
@@ -168,6 +184,7 @@ def test_health_follows_an_engine_and_its_worker(cpu_host, options, tmp_path):
         a_frozen_engine_is_reported,
         an_engine_that_freezes_during_an_update_is_reported,
         an_idle_frozen_worker_is_reported,
+        a_pause_grows_older_while_the_engine_is_blocked,
         a_slow_sleep_and_wake_up_are_not_reported,
         a_hung_step_is_reported,
     )

@@ -223,6 +223,7 @@ def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
         "KVSCRUB_MODE": "free",
         "KVSCRUB_ADMIN_KEY": f' "{ADMIN_KEY}"\r\n',
         "VLLM_SERVER_DEV_MODE": "1",
+        "PROMETHEUS_MULTIPROC_DIR": str(tmp_path),
         # The background check would keep the counters moving.
         "KVSCRUB_SCRUB_PERIOD": "off",
     }

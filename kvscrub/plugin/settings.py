@@ -39,13 +39,8 @@ _NAMES = (
     STRICT,
     VERIFY,
 )
-# An image's own label, and what `kvscrub audit`, `reset` and `forget` read in the same container.
-_NOT_FOR_SERVERS = {
-    "KVSCRUB_VERSION",
-    "KVSCRUB_ADMIN_KEY_FILE",
-    "KVSCRUB_SALT",
-    "KVSCRUB_SALT_FILE",
-}
+# An image's own label, and the obvious name to give to `kvscrub forget --salt-env`.
+_NOT_FOR_SERVERS = {"KVSCRUB_VERSION", "KVSCRUB_SALT"}
 
 _MOST_SECONDS = 365 * 24 * 3600
 # YAML reads a bare `on` or `off` as a boolean, which Helm then writes as `true` or `false`.

@@ -244,8 +244,8 @@ def test_a_misspelt_name_is_given_with_the_nearest_one_and_no_value(
     assert describe_misspelt_names() == [f"{typed!r} is not a setting (the nearest is {meant})"]
 
 
-def test_an_images_version_and_the_commands_variables_are_not_misspelt(read):
-    read(VERSION="1.0.0", SALT="salt", SALT_FILE="/salt", ADMIN_KEY_FILE="/key")
+def test_an_images_version_and_a_commands_salt_are_not_misspelt(read):
+    read(VERSION="1.0.0", SALT="salt")
     assert describe_misspelt_names() == []
 
 

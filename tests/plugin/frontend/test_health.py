@@ -195,6 +195,32 @@ def test_health_follows_an_engine_and_its_worker(cpu_host, options, tmp_path):
     assert "never retrieved" not in cpu_host.last_log
 
 
+def probe_until_the_engine_ends(model, options):
+    from kvscrub.plugin.frontend.routes import Routes
+
+    async def run():
+        routes, app = Routes(), FastAPI()
+        routes.attach_router(app)
+        async with AsyncClient(transport=ASGITransport(app), base_url="http://test") as client:
+
+            async def status(route):
+                return (await client.get(f"/kvscrub/{route}")).status_code
+
+            with scenarios.async_engine(model, options) as llm:
+                await routes.init_state(llm, app.state, None)
+                while_alive = await status("ready"), await status("health")
+            return *while_alive, await status("ready")
+
+    return asyncio.run(run())
+
+
+def test_a_strict_engine_that_is_switched_off_is_ready_while_it_lives(cpu_host):
+    """`test_restarts.py` rolls back a real server."""
+    environment = FORKED | {"KVSCRUB_MODE": "off", "KVSCRUB_STRICT": "on"}
+    arguments = probe_until_the_engine_ends, cpu_host.model("dense"), cpu_host.engine_defaults
+    assert cpu_host.run(*arguments, environment=environment) == (200, 503, 503)
+
+
 async def an_engine_may_wait_for_the_long_call_of_another(monitor):
     await monitor.comes_to(200, 1, 1)
     async with monitor.blocked("execute_model", monitor.generate(1), engine=1):

@@ -49,8 +49,7 @@ def kill(server):
     os.killpg(server._process.pid, signal.SIGKILL)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(RELEASE < (0, 36), reason="slow, and the same in every release")
+@pytest.mark.long
 def test_a_strict_server_that_is_rolled_back_serves_and_claims_nothing(
     cpu_host, environment, tmp_path
 ):

@@ -93,6 +93,7 @@ FOR_VENDORS = {
 }
 ROUTES = {
     ("get", "/kvscrub/health"),
+    ("get", "/kvscrub/ready"),
     ("get", "/v1/kvscrub/status"),
     ("get", "/v1/kvscrub/audit"),
     ("post", "/v1/kvscrub/audit"),
@@ -180,8 +181,9 @@ def status_and_audit_of_a_poisoned_engine(model, options):
         engine.checker.poison()
         audit = kvscrub.audit(engine.llm)
         (of_worker,) = engine.llm.collective_rpc("kvscrub_status")
-        # Only the engine knows about checksums.
+        # Only the engine knows about checksums and salts.
         of_engine = ("details", "verify", "verified_blocks", "corrupt_blocks")
+        of_engine += ("settings", "unsalted_requests")
         assert of_worker | {key: engine.status[key] for key in of_engine} == engine.status
         assert engine.llm.collective_rpc("clear_kv_cache") == [None]
         assert kvscrub.status(engine.llm.llm_engine) == [engine.status], "an LLMEngine will do"

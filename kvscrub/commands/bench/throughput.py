@@ -1,7 +1,6 @@
 """`kvscrub bench --end-to-end`: a real engine's tokens per second, without and with the plugin."""
 
 import json
-import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from kvscrub.commands.installation import describe_machine
 from kvscrub.commands.launcher import EngineLauncher, launching_engines
 from kvscrub.commands.supervisor import run_side_by_side
 from kvscrub.integration.selection import integration_for
+from kvscrub.plugin.environment import read_variable
 
 _SECONDS_PER_LOAD = 16
 _SETTINGS_TO_COMPARE = {
@@ -57,7 +57,7 @@ def _settings_to_time(each_setting: bool) -> list[dict[str, str]]:
     """Return the variables of each engine: the user's own, or the defaults and then each one."""
     if each_setting:
         return [{}, *({name: value} for name, value in _SETTINGS_TO_COMPARE.items())]
-    typed = {name: os.environ.get(name, "").strip() for name in _SETTINGS_TO_COMPARE}
+    typed = {name: read_variable(name) for name in _SETTINGS_TO_COMPARE}
     return [{name: value for name, value in typed.items() if value}]
 
 

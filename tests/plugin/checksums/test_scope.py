@@ -54,6 +54,8 @@ def status_of(host, change, environment):
 def test_status_and_the_start_up_line_say_what_is_on(cpu_host, change, environment, verify, words):
     status = status_of(cpu_host, change, environment)
     assert (status["verify"], status["protected"]) == (verify, True)
+    assert status["settings"]["verify"] == verify
+    assert verify != "off" or status["settings"]["scrub_period"] == "off"
     assert bool(status["verified_blocks"]) == bool(status["corrupt_blocks"]) == (verify != "off")
     assert words in status["details"]["checksums"]
     assert f"Checksums are {status['details']['checksums']}." in cpu_host.last_log

@@ -160,6 +160,7 @@ def test_an_aborted_loads_blocks_are_left_until_it_ends(run, connector):
     assert status["cleared_by_cause"]["free"]["blocks"] == 0
     assert "freed blocks wait until they are reused" in status["details"]["free_mode"]
     assert connector in status["details"]["free_mode"]
+    assert status["settings"]["mode"] == "allocate"
 
 
 def fill_the_pool(driver):

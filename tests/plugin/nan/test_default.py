@@ -100,6 +100,7 @@ def test_the_engine_serves_without_it_and_is_protected(cpu_host, change, environ
         serve, cpu_host.model("dense"), options, change, environment=environment
     )
     assert_off(status, reason)
+    assert status["settings"]["on_nan"] == "off"
     assert f"per block. NaN recovery is {status['details']['nan_recovery']}." in cpu_host.last_log
     assert (status["protected"], status["limits"]) == (True, [])
     assert [answer] == cpu_host.transformers_answers("dense", [PROMPT])

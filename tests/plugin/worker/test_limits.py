@@ -32,6 +32,8 @@ def assert_same_as_stock(host, scenario, name, options, reason, more_limits=0):
     assert reason in limit
     assert len(others) == more_limits
     assert (seen.status["protected"], seen.status["backend"]) == (False, None)
+    in_force = {"mode": "disabled", "backend": "none", "on_nan": "off", "on_update": "keep"}
+    assert seen.status["settings"].items() >= in_force.items()
     (line,) = [line for line in host.last_log.splitlines() if "kvscrub" in line and limit in line]
     assert "WARNING" in line
     assert "NOT protecting" in line

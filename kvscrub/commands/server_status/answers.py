@@ -1,12 +1,11 @@
 """The workers that a server's status route or its metrics describe."""
 
-import json
 from types import UnionType
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvscrub.commands.server_status.fetch import FetchError
+from kvscrub.commands.client.http import RequestError
 
 Worker = dict[str, Any]
 """Has `rank` and `protected`. Other keys depend on the source and on the server's version."""
@@ -39,29 +38,11 @@ _TYPES: dict[str, type | UnionType] = {
 }
 
 
-def parse_status(body: bytes, secrets: list[str]) -> list[Worker]:
-    try:
-        answer = json.loads(body)
-        for secret in filter(None, secrets):
-            answer = _without(secret, answer)
-    except (ValueError, RecursionError):
-        answer = None
+def parse_status(answer: object) -> list[Worker]:
     match answer:
         case {"workers": list(workers)} if all(map(_is_worker, workers)):
             return workers
-    raise FetchError("the answer is not kvscrub's status")
-
-
-def _without(secret: str, value: Any) -> Any:
-    """Replace the secret in every string of a JSON value, in case the server repeats it."""
-    match value:
-        case str():
-            return value.replace(secret, "***")
-        case list():
-            return [_without(secret, item) for item in value]
-        case dict():
-            return {name: _without(secret, item) for name, item in value.items()}
-    return value
+    raise RequestError("the answer is not kvscrub's status")
 
 
 def _is_worker(value: object) -> bool:
@@ -85,7 +66,7 @@ def parse_metrics(body: bytes) -> list[Worker]:
     try:
         return _workers_in(body.decode())
     except (ValueError, LookupError, OverflowError):
-        raise FetchError("the answer is not vLLM's metrics") from None
+        raise RequestError("the answer is not vLLM's metrics") from None
 
 
 def _workers_in(metrics: str) -> list[Worker]:

@@ -1,7 +1,7 @@
 import pytest
 
 from kvscrub import KVScrubError
-from kvscrub.commands.server_status.address import parse_address
+from kvscrub.commands.client.address import parse_address
 
 
 @pytest.mark.parametrize(

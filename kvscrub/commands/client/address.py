@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote_to_bytes, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from kvscrub.adapters.errors import InvalidValueError
 
@@ -26,6 +27,22 @@ class Address:
     """What comes before vLLM's own paths. It has no user name or password."""
     login: bytes = field(repr=False)
     """`user:password`, or empty."""
+    ip: str | None = None
+    """Which of the name's addresses to call, if that matters."""
+
+    def proxy(self) -> str | None:
+        """The proxy that the environment gives for the URL's name, whatever `ip` is."""
+        parts = urlsplit(self.url)
+        proxy = getproxies().get(parts.scheme)
+        if not proxy or proxy_bypass(parts.netloc):
+            return None
+        scheme, separator, _ = proxy.partition("://")
+        if separator and scheme.lower() not in ("http", "https"):
+            raise InvalidValueError(
+                f"{parts.scheme}_proxy names a {scheme} proxy, but only HTTP proxies work; "
+                "unset it, or add the server to no_proxy"
+            )
+        return proxy if separator else f"http://{proxy}"
 
 
 def parse_address(typed: str) -> Address:

@@ -1,0 +1,1 @@
+"""How the commands reach a running server. It imports neither torch nor vLLM."""

@@ -16,3 +16,8 @@ def align(rows: Sequence[Sequence[str]]) -> list[str]:
 def labelled(rows: Iterable[tuple[str, str]], label_width: int = 10) -> str:
     """One line for each label and its text."""
     return "\n".join(label.ljust(label_width) + text for label, text in rows)
+
+
+def escaped(text: str) -> str:
+    """Make a server's text unable to control the terminal, or to add a line."""
+    return text.encode("unicode_escape").decode()

@@ -19,7 +19,7 @@ from kvscrub.harness.engine_flags import read_flags
         ("-tp 2 --model org/name --model-impl vllm", "org/name -tp 2 --model-impl vllm"),
         ("--model=~ -tp 2", f"{os.path.expanduser('~')} -tp 2"),
         ("vllm serve org/name -tp 2", "org/name -tp 2"),
-        ("/opt/venv/bin/vllm serve --config a.yaml", "--config a.yaml"),
+        ("/opt/venv/bin/vllm serve -tp 2", "-tp 2"),
         ("python3 -m vllm.entrypoints.openai.api_server --model org/name", "org/name"),
     ],
 )
@@ -34,8 +34,8 @@ def test_the_whole_line_can_be_one_word():
 
 def read(flags, scratch, *names):
     """Returns the ignored flags and the named options, or the error's message."""
-    job = {"engine_flags": as_engine_flags(flags), "interpreted": True, "scratch": str(scratch)}
     try:
+        job = {"engine_flags": as_engine_flags(flags), "interpreted": True, "scratch": str(scratch)}
         arguments, ignored = read_flags(job, program.make_tiny_hybrid)
     except InvalidValueError as error:
         return str(error)
@@ -56,8 +56,11 @@ def test_a_config_file_names_the_model_unless_the_command_does(cpu_host, tmp_pat
     config = tmp_path / "serve.yaml"
     in_file, on_line = cpu_host.model("dense"), cpu_host.model("eagle")
     config.write_text(f"model: {in_file}\nmax-model-len: 128\napi-key: [a, b]\nhost: 0.0.0.0\n")
-    for typed, model in [([], in_file), ([on_line], on_line)]:
-        flags = [*typed, "--config", str(config)]
+    for flags, model in [
+        (["--config", str(config)], in_file),
+        ([f"--config={config}"], in_file),
+        ([on_line, "--config", str(config)], on_line),
+    ]:
         options = cpu_host.run(read, flags, tmp_path, "model", "max_model_len")
         assert options == (["--api-key", "--host"], model, 128)
 
@@ -69,6 +72,8 @@ def test_a_config_file_names_the_model_unless_the_command_does(cpu_host, tmp_pat
     [
         ("--apikey=s3cr3t --prot s3cr3t", None, "unrecognized arguments: --apikey --prot"),
         ("--hf-token= s3cr3t", None, "a word that belongs to no flag"),
+        ("--port 80 stray", None, "a word that belongs to no flag: stray"),
+        ("", "hf-token: [first, s3cr3t]", "a word that belongs to no flag"),
         ("--dtype bf16", None, "invalid choice: 'bf16'"),
         ("--config missing.yaml", None, "missing.yaml"),
         ("", "apikey: s3cr3t", "unrecognized arguments: --apikey"),

@@ -11,6 +11,7 @@ import asyncio
 import base64
 import json
 import os
+import re
 import ssl
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -126,7 +127,8 @@ class Client:
         match value:
             case str():
                 for secret in self._secrets:
-                    value = value.replace(secret, "***")
+                    # Whole words only, or a short secret would garble every receipt.
+                    value = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", value)
             case list():
                 return [self.without_secrets(item) for item in value]
             case dict():

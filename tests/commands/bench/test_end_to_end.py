@@ -11,7 +11,8 @@ import torch
 
 from kvscrub.bench.pairs import share_of
 from kvscrub.commands.bench import program, throughput
-from kvscrub.commands.cli import _SHAPES, main
+from kvscrub.commands.cli import main
+from kvscrub.commands.cli.bench import _SHAPES
 from tests import public_keys
 from tests.engines import models, offloading, scenarios
 

@@ -11,6 +11,7 @@ Worker = dict[str, Any]
 """Has `rank` and `protected`. Other keys depend on the source and on the server's version."""
 
 _PROTECTED, _UNTESTED = "kvscrub_protected", "kvscrub_untested_release"
+_INFO = "kvscrub_info"
 _UNTESTED_WARNING = "kvscrub is not tested with this release of vLLM, or of the vendor's port."
 _OFF_WITHOUT = {
     "nan_recovery": "kvscrub_nan_requests_total",
@@ -28,6 +29,7 @@ _TYPES: dict[str, type | UnionType] = {
     "oldest_cached_seconds": float | None,
     "retention_seconds": float | None,
     "details": dict,
+    "settings": dict,
     "limits": list,
     "nan_requests": dict,
     "verified_blocks": dict,
@@ -74,8 +76,11 @@ def _workers_in(metrics: str) -> list[Worker]:
     first, *rest = metrics.strip().split("\n")
     text = "\n".join([first, *(line for line in rest if line.startswith("kvscrub_"))])
     workers: dict[tuple[int, int], Worker] = {}
+    settings: dict[str, str] = {}
     for family in text_string_to_metric_families(text):
         for name, labels, value, *_ in family.samples:
+            if name == _INFO and value == 1:
+                settings = labels
             if name not in (_PROTECTED, _UNTESTED, *_COUNTERS):
                 continue
             engine, rank = int(labels["engine"]), int(labels["rank"])
@@ -89,6 +94,9 @@ def _workers_in(metrics: str) -> list[Worker]:
                 worker["untested"] = [_UNTESTED_WARNING] if value else worker.get("untested", [])
             else:
                 worker[_COUNTERS[name]] = worker.get(_COUNTERS[name], 0) + int(value)
+    if settings:
+        for worker in workers.values():
+            worker["settings"] = settings
     for detail, metric in _OFF_WITHOUT.items():
         if not any(line.startswith(metric) for line in rest):
             for worker in workers.values():

@@ -64,13 +64,18 @@ def test_it_reports_the_routes_answer(server, status):
         "            requests that met a NaN: 2 recovered\n"
         "Result    NOT protected: only 1 of 2 workers report protection\n",
     )
-    assert json.loads(status("--json")[1]) == {
+    entry = {
         "url": f"http://{server.address}",
+        "address": None,
+        "ok": False,
+        "error": None,
+        "attempts": 1,
         "source": "routes",
         "routes_not_used_because": None,
         "protected": False,
         "workers": workers,
     }
+    assert json.loads(status("--json")[1]) == entry | {"servers": [entry]}
 
 
 @pytest.mark.parametrize(
@@ -88,7 +93,7 @@ def test_the_routes_answer_decides(server, status, workers, expected):
         (401, "VLLM_API_KEY"),
         (403, "VLLM_API_KEY"),
         (500, "HTTP 500"),
-        ("<html>", "not kvscrub's status"),
+        ("<html>", "not JSON"),
     ],
 )
 def test_it_reads_the_metrics_if_the_route_fails(server, status, answer, reason):
@@ -152,8 +157,8 @@ def test_metrics_that_do_not_show_protection(server, status, metrics, expected):
 def test_a_wrong_answer_is_an_error(server, status, answer):
     server.answers = {ROUTE: answer, METRICS: answer}
     code, text = status()
-    assert code == 2
-    assert f"{ROUTE}: the answer is not kvscrub's status" in text
+    assert code == 1
+    assert f"{ROUTE}: the answer is not " in text
     assert f"{METRICS}: the answer is not vLLM's metrics" in text
 
 
@@ -183,7 +188,7 @@ def not_http(handler):
 def test_a_failed_transfer_is_an_error(server, status, answer, reason):
     server.answers[METRICS] = answer
     code, text = status()
-    assert code == 2
+    assert code == 1
     assert reason in text.partition(METRICS)[2]
 
 
@@ -198,22 +203,21 @@ def never_ending_header(handler):
 
 
 @pytest.mark.parametrize("answer", [silent, never_ending_header])
-def test_it_gives_up_on_a_server_that_hangs(server, status, monkeypatch, answer):
-    monkeypatch.setattr("kvscrub.commands.server_status.fetch._SECONDS", 0.05)
+def test_it_gives_up_on_a_server_that_hangs(server, status, answer):
     server.answers = {ROUTE: answer, METRICS: answer}
-    code, text = status()
-    assert (code, text.count("no complete answer in 0.05 s")) == (2, 2)
+    code, text = status("--timeout", "1")
+    assert (code, "FAILED: no complete answer in 0.5 s" in text) == (1, True)
 
 
 def test_a_closed_port_is_an_error(status):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         code, text = status(url=f"127.0.0.1:{not_listening.getsockname()[1]}")
-    assert code == 2
+    assert code == 1
     assert "Connection refused" in text
 
 
-def test_a_proxy_that_urllib_cannot_use_is_an_error(server, status, monkeypatch):
+def test_a_proxy_that_is_not_http_is_an_error(server, status, monkeypatch):
     monkeypatch.setenv("no_proxy", "")
     monkeypatch.setenv("http_proxy", f"socks5://{server.address}")
     code, text = status()
@@ -226,7 +230,7 @@ def test_the_key_goes_only_to_the_route_and_follows_no_redirect(server, status, 
     server.answers = {f"/llama{ROUTE}": 307, f"/llama{METRICS}": 302}
     code, text = status(url=f"{server.address}/llama/v1/")
     assert server.asked == [(f"/llama{ROUTE}", "Bearer s3cret"), (f"/llama{METRICS}", None)]
-    assert code == 2
+    assert code == 1
     assert "redirect" in text
 
 
@@ -234,7 +238,7 @@ def test_a_password_is_sent_as_basic_authentication_and_not_printed(server, stat
     code, text = status(url=f"me:s3cret%2F@{server.address}")
     basic = "Basic " + base64.b64encode(b"me:s3cret/").decode()
     assert server.asked == [(ROUTE, basic), (METRICS, basic)]
-    assert code == 2
+    assert code == 1
     assert "s3cret" not in text
 
 
@@ -245,7 +249,8 @@ def test_the_servers_text_has_no_control_character_or_secret(server, status, mon
     worker = {"mode": text, "limits": [text], "pauses": [{"holder": text, "seconds": 1}]}
     server.answers[ROUTE] = {"workers": [PROTECTED | worker | {"details": {"\x1b": text}}]}
     code, printed = status(*flags, url=f"me:s3cret-password@{server.address}")
-    assert (code, printed.count("[2J")) == (0, 4)
+    # The document has a single server's entry twice.
+    assert (code, printed.count("[2J")) == (0, 8 if flags else 4)
     assert printed.replace("\n", "").isprintable()
     assert "\nResult\\" not in printed
     assert "s3cret" not in printed
@@ -278,3 +283,41 @@ def test_it_needs_neither_torch_nor_vllm(server):
 def test_metrics_with_no_nan_counter_show_that_recovery_is_off(server, status, counters, is_off):
     server.answers = {METRICS: gauges(1) + counters}
     assert ("nan_recovery: off" in status()[1]) == is_off
+
+
+def test_many_servers_share_one_table_that_shows_where_they_differ(
+    start_server, closed_address, kvscrub
+):
+    settings = {"mode": "free", "strict": "on"}
+    routes = start_server({ROUTE: {"workers": [PROTECTED | {"settings": settings}] * 2}}).address
+    info = 'kvscrub_info{mode="allocate",strict="on"} 1\n'
+    metrics = start_server({METRICS: gauges(1) + info}).address
+    stock = start_server({METRICS: STOCK_METRICS}).address
+    code, text, _ = kvscrub("status", routes, metrics, stock, closed_address)
+    assert code == 1
+    assert [" ".join(line.split()) for line in text.splitlines()] == [
+        "Server Outcome Protected workers Source",
+        f"http://{routes} protected 2 of 2 routes",
+        "settings that differ: mode=free",
+        f"http://{metrics} protected 1 of 1 metrics",
+        "settings that differ: mode=allocate",
+        f"http://{stock} NOT protected 0 of 0 metrics",
+        "NOT protected: the metrics show no sign of kvscrub",
+        f"http://{closed_address} FAILED",
+        "Connection refused",
+        "",
+        "Settings strict=on",
+        "Result NOT protected: only 2 of 4 servers report protection",
+    ]
+    for urls, is_protected in [([routes, metrics], True), ([routes, closed_address], False)]:
+        code, text, _ = kvscrub("status", "--json", *urls)
+        assert (code == 0, json.loads(text)["protected"]) == (is_protected, is_protected)
+
+
+def test_a_server_that_is_scaling_is_asked_again(server, status):
+    def refuse_once(handler):
+        server.answers[ROUTE] = {"workers": [PROTECTED]}
+        handler.reply(503)
+
+    server.answers = {ROUTE: refuse_once, METRICS: 503}
+    assert status()[0] == 0

@@ -1,1 +1,0 @@
-"""`kvscrub status URL`. It must start fast, so it imports neither torch nor vLLM."""

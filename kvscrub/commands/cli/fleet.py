@@ -18,12 +18,17 @@ _NO_SECRETS = (
 
 
 def add_parser(commands: Commands) -> None:
-    _add_command(
+    status = _add_command(
         commands,
         "status",
         "show whether running servers are protected, and their settings",
         "every worker is protected",
         _STATUS_SECONDS,
+    )
+    status.add_argument(
+        "--ready",
+        action="store_true",
+        help="for a readiness probe: if KVSCRUB_MODE is off here, any answer exits 0",
     )
 
     audit = _add_admin_command(

@@ -14,6 +14,7 @@ from kvscrub.commands.fleet.secrets import STDIN, admin_key_from, api_key_from, 
 from kvscrub.commands.fleet.servers import parse_urls
 from kvscrub.commands.fleet.status import Status
 from kvscrub.commands.tables import escaped
+from kvscrub.plugin.settings import is_switched_off
 
 _MOST_REASON_CHARACTERS = 256
 
@@ -48,7 +49,7 @@ def run_on_fleet(urls: Sequence[str], options: Namespace) -> int:
 
 def _operation(options: Namespace) -> Operation:
     if options.command == "status":
-        return Status()
+        return Status(needs_protection=not (options.ready and is_switched_off()))
     admin_key = admin_key_from(options.admin_key_file)
     if options.command == "reset":
         return Reset(admin_key, {"abort": options.abort}, options.allow_unreached)

@@ -10,8 +10,8 @@ from contextlib import nullcontext
 
 from kvscrub.adapters.errors import InvalidValueError
 from kvscrub.commands.client.http import API_KEY, checked_key, read_api_key
+from kvscrub.plugin.settings import ADMIN_KEY, clean_admin_key
 
-ADMIN_KEY = "KVSCRUB_ADMIN_KEY"
 STDIN = "-"
 _MOST_KIB = 64
 
@@ -23,7 +23,8 @@ def api_key_from(file: str | None) -> str:
 
 
 def admin_key_from(file: str | None) -> str:
-    key = (os.environ.get(ADMIN_KEY, "") if file is None else _read_line(file, "admin key")).strip()
+    typed = os.environ.get(ADMIN_KEY, "") if file is None else _read_line(file, "admin key")
+    key = os.fsdecode(clean_admin_key(typed))
     if not key:
         raise InvalidValueError(
             f"put the servers' admin key in {ADMIN_KEY}, or give --admin-key-file"

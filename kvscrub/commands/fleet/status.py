@@ -1,6 +1,7 @@
 """`kvscrub status`: what it asks a server, and how it shows one server or many."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ _NO_ANSWER: Answer = {
 _COLUMNS = ("Outcome", "Protected workers", "Source")
 _STATES = {True: "protected", False: "NOT protected", None: "protection not reported"}
 _FACTS = {
+    "version": "kvscrub {}",
     "mode": "mode {}",
     "backend": "back end {}",
     "verify": "verify {}",
@@ -35,7 +37,9 @@ _COUNTS = {
 }
 
 
+@dataclass(frozen=True)
 class Status:
+    needs_protection: bool
     secrets = ()
 
     async def ask(self, client: Client, seconds: float) -> Answer:
@@ -60,7 +64,7 @@ class Status:
         }
 
     def is_ok(self, answer: Answer) -> bool:
-        return bool(answer["protected"])
+        return answer["protected"] or not self.needs_protection
 
     def as_json(self, answer: Answer | None) -> dict[str, Any]:
         return answer or _NO_ANSWER

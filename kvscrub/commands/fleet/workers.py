@@ -76,11 +76,11 @@ def _workers_in(metrics: str) -> list[Worker]:
     first, *rest = metrics.strip().split("\n")
     text = "\n".join([first, *(line for line in rest if line.startswith("kvscrub_"))])
     workers: dict[tuple[int, int], Worker] = {}
-    settings: dict[str, str] = {}
+    infos: list[dict[str, str]] = []
     for family in text_string_to_metric_families(text):
         for name, labels, value, *_ in family.samples:
             if name == _INFO and value == 1:
-                settings = labels
+                infos.append(labels)
             if name not in (_PROTECTED, _UNTESTED, *_COUNTERS):
                 continue
             engine, rank = int(labels["engine"]), int(labels["rank"])
@@ -94,11 +94,21 @@ def _workers_in(metrics: str) -> list[Worker]:
                 worker["untested"] = [_UNTESTED_WARNING] if value else worker.get("untested", [])
             else:
                 worker[_COUNTERS[name]] = worker.get(_COUNTERS[name], 0) + int(value)
-    if settings:
+    if infos:
         for worker in workers.values():
-            worker["settings"] = settings
+            worker.update(_version_and_settings(infos))
     for detail, metric in _OFF_WITHOUT.items():
         if not any(line.startswith(metric) for line in rest):
             for worker in workers.values():
                 worker.setdefault("details", {})[detail] = _OFF
     return [workers[key] for key in sorted(workers)]
+
+
+def _version_and_settings(infos: list[dict[str, str]]) -> Worker:
+    """Workers whose settings differ give a series each, but no series says whose it is."""
+    settings = {
+        name: " or ".join(sorted({info[name] for info in infos if name in info}))
+        for labels in infos
+        for name in labels
+    }
+    return {"version": settings.pop("version", None), "settings": settings}

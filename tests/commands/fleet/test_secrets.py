@@ -30,7 +30,7 @@ def test_files_as_editors_save_them(server, kvscrub, tmp_path, form):
 def test_a_salt_from_a_variable_and_a_key_from_standard_input(server, kvscrub, monkeypatch):
     monkeypatch.setenv("TENANT", '"acme" \n')
     flags = ["--salt-env", "TENANT", "--admin-key-file", "-"]
-    status, _, errors = kvscrub("forget", server.address, *flags, stdin=b"piped\n")
+    status, _, errors = kvscrub("forget", server.address, *flags, stdin=b"'piped'\n")
     ((headers, body),) = server.received
     assert (status, headers["X-Kvscrub-Key"], body["cache_salt"]) == (0, "piped", '"acme" ')
     assert "a space or a quote, which is kept" in errors

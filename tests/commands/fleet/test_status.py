@@ -3,6 +3,7 @@ import json
 import socket
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 from prometheus_client import generate_latest
@@ -12,8 +13,9 @@ from kvscrub.plugin.frontend.metrics import Exporter
 from kvscrub.plugin.messages.status import status_when_off
 
 ROUTE, METRICS = "/v1/kvscrub/status", "/metrics"
-OFF = status_when_off(1)
+OFF = status_when_off(1) | {"settings": {"mode": "off", "strict": "off"}}
 PROTECTED = status_when_off(0) | {"mode": "free", "protected": True, "backend": "cuda"}
+PROTECTED |= {"settings": {"mode": "free", "strict": "off"}}
 STOCK_METRICS = '# TYPE vllm:num_requests_running gauge\nvllm:num_requests_running{engine="0"} 0\n'
 COUNTERS = """\
 kvscrub_blocks_cleared_total{cause="allocate",engine="0",rank="0"} 1000.0
@@ -58,10 +60,13 @@ def test_it_reports_the_routes_answer(server, status):
         "            blocks verified: 90 hit, 7 scrub\n"
         "            CORRUPT blocks found: 1 hit\n"
         "            loads that could not be verified: 3\n"
+        "            settings that differ: mode=free\n"
         "Worker    rank 1: NOT protected, mode off, verify off, "
         "0 blocks cleared, 0 bytes cleared\n"
         "            limit: a second pool\n"
         "            requests that met a NaN: 2 recovered\n"
+        "            settings that differ: mode=off\n"
+        "Settings  strict=off\n"
         "Result    NOT protected: only 1 of 2 workers report protection\n",
     )
     entry = {
@@ -321,3 +326,22 @@ def test_a_server_that_is_scaling_is_asked_again(server, status):
 
     server.answers = {ROUTE: refuse_once, METRICS: 503}
     assert status()[0] == 0
+
+
+def test_the_settings_come_from_the_metrics_too(server, status):
+    exporter = Exporter()
+    exporter.export({0: [PROTECTED], 1: [OFF]})
+    server.answers[METRICS] = generate_latest().decode()
+    exporter.export({})
+    text = status()[1]
+    assert f"protected, kvscrub {metadata.version('kvscrub')}" in text
+    assert "Settings  mode=free or off\n          strict=off\n" in text
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("off", 0), ("'false'", 0), ("free", 1), ("", 1)])
+def test_a_probe_passes_after_a_rollback(server, status, monkeypatch, mode, expected):
+    monkeypatch.setenv("KVSCRUB_MODE", mode)
+    assert status("--ready")[0] == 1, "the server must still answer"
+    server.answers[METRICS] = STOCK_METRICS
+    code, text = status("--ready")
+    assert (code, "NOT protected" in text, status()[0]) == (expected, True, 1)

@@ -70,6 +70,8 @@ async def _call(server: Server, operation: Operation, api_key: str, seconds: flo
                 return result
             except RequestError as error:
                 reason, is_refusal = explain(error, client), error.http_status in _REFUSALS
+            except RecursionError:
+                reason, is_refusal = "the answer is nested too deeply", False
             # The next attempt needs some time too, and aiohttp takes a timeout of 0 for none.
             seconds = deadline - time.monotonic() - wait
             if not is_refusal or seconds < _FIRST_WAIT_SECONDS:

@@ -99,7 +99,6 @@ def test_a_tenant_is_erased_on_every_replica(servers, kvscrub, closed_address, m
 
     for command in ("status", "audit", "forget"):
         status, output, _ = kvscrub(command, *urls)
-        print(output)
         assert (status, SALT in output + first.log + second.log) == (0, False)
     monkeypatch.setenv("KVSCRUB_ADMIN_KEY", "wrong")
     status, output, _ = kvscrub("reset", *urls)

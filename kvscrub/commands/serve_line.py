@@ -61,7 +61,7 @@ def _is_line(argument: str) -> bool:
 
 def _without_strays(words: list[str]) -> list[str]:
     """A line that was wrapped with backslashes leaves those, and blanks, on words and as words."""
-    cleaned = []
+    cleaned: list[str] = []
     for word in words:
         if glued := _GLUED_TO_FLAG.fullmatch(word):
             cleaned += glued.groups()

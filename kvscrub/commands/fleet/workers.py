@@ -1,17 +1,17 @@
 """The workers that a server's status route or its metrics describe."""
 
-import json
 from types import UnionType
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvscrub.commands.server_status.fetch import FetchError
+from kvscrub.commands.client.http import RequestError
 
 Worker = dict[str, Any]
 """Has `rank` and `protected`. Other keys depend on the source and on the server's version."""
 
 _PROTECTED, _UNTESTED = "kvscrub_protected", "kvscrub_untested_release"
+_INFO = "kvscrub_info"
 _UNTESTED_WARNING = "kvscrub is not tested with this release of vLLM, or of the vendor's port."
 _OFF_WITHOUT = {
     "nan_recovery": "kvscrub_nan_requests_total",
@@ -29,6 +29,7 @@ _TYPES: dict[str, type | UnionType] = {
     "oldest_cached_seconds": float | None,
     "retention_seconds": float | None,
     "details": dict,
+    "settings": dict,
     "limits": list,
     "nan_requests": dict,
     "verified_blocks": dict,
@@ -39,29 +40,11 @@ _TYPES: dict[str, type | UnionType] = {
 }
 
 
-def parse_status(body: bytes, secrets: list[str]) -> list[Worker]:
-    try:
-        answer = json.loads(body)
-        for secret in filter(None, secrets):
-            answer = _without(secret, answer)
-    except (ValueError, RecursionError):
-        answer = None
+def parse_status(answer: object) -> list[Worker]:
     match answer:
         case {"workers": list(workers)} if all(map(_is_worker, workers)):
             return workers
-    raise FetchError("the answer is not kvscrub's status")
-
-
-def _without(secret: str, value: Any) -> Any:
-    """Replace the secret in every string of a JSON value, in case the server repeats it."""
-    match value:
-        case str():
-            return value.replace(secret, "***")
-        case list():
-            return [_without(secret, item) for item in value]
-        case dict():
-            return {name: _without(secret, item) for name, item in value.items()}
-    return value
+    raise RequestError("the answer is not kvscrub's status")
 
 
 def _is_worker(value: object) -> bool:
@@ -85,7 +68,7 @@ def parse_metrics(body: bytes) -> list[Worker]:
     try:
         return _workers_in(body.decode())
     except (ValueError, LookupError, OverflowError):
-        raise FetchError("the answer is not vLLM's metrics") from None
+        raise RequestError("the answer is not vLLM's metrics") from None
 
 
 def _workers_in(metrics: str) -> list[Worker]:
@@ -93,8 +76,11 @@ def _workers_in(metrics: str) -> list[Worker]:
     first, *rest = metrics.strip().split("\n")
     text = "\n".join([first, *(line for line in rest if line.startswith("kvscrub_"))])
     workers: dict[tuple[int, int], Worker] = {}
+    infos: list[dict[str, str]] = []
     for family in text_string_to_metric_families(text):
         for name, labels, value, *_ in family.samples:
+            if name == _INFO and value == 1:
+                infos.append(labels)
             if name not in (_PROTECTED, _UNTESTED, *_COUNTERS):
                 continue
             engine, rank = int(labels["engine"]), int(labels["rank"])
@@ -108,8 +94,21 @@ def _workers_in(metrics: str) -> list[Worker]:
                 worker["untested"] = [_UNTESTED_WARNING] if value else worker.get("untested", [])
             else:
                 worker[_COUNTERS[name]] = worker.get(_COUNTERS[name], 0) + int(value)
+    if infos:
+        for worker in workers.values():
+            worker.update(_version_and_settings(infos))
     for detail, metric in _OFF_WITHOUT.items():
         if not any(line.startswith(metric) for line in rest):
             for worker in workers.values():
                 worker.setdefault("details", {})[detail] = _OFF
     return [workers[key] for key in sorted(workers)]
+
+
+def _version_and_settings(infos: list[dict[str, str]]) -> Worker:
+    """Workers whose settings differ give a series each, but no series says whose it is."""
+    settings = {
+        name: " or ".join(sorted({info[name] for info in infos if name in info}))
+        for labels in infos
+        for name in labels
+    }
+    return {"version": settings.pop("version", None), "settings": settings}

@@ -3,18 +3,18 @@
 #
 #   wait_until_protected.sh URL [SECONDS]
 #
-# It waits for 600 seconds by default. The exit status is that of `kvscrub status`: 0 if the server
-# is protected, 1 if it is not, and 2 if it gave no answer in time.
+# It waits for 600 seconds by default. The exit status is 0 if the server is protected, 1 if it is
+# not, and 2 if it gave no answer in time.
 set -euo pipefail
 
 url=${1:?usage: wait_until_protected.sh URL [SECONDS]}
 deadline=$((SECONDS + ${2:-600}))
 
-while true; do
-  status=0
-  output=$(kvscrub status "$url" 2>&1) || status=$?
-  ((status == 2 && SECONDS < deadline)) || break
+until report=$(kvscrub status --json "$url" 2>&1) || [[ $report == *'"error": null'* ]]; do
+  if ((SECONDS >= deadline)); then
+    echo "$report"
+    exit 2
+  fi
   sleep 1
 done
-echo "$output"
-exit "$status"
+exec kvscrub status "$url"

@@ -46,6 +46,9 @@ SIGNATURES = {
     "AscendKVBlockZeroer.zero_block_ids": "(self, block_ids)",
     "AscendKVBlockZeroer.warmup": "(self, num_kv_blocks)",
 }
+_ON_SERVERS = {"--json", "--timeout", "--api-key-file"}
+_SALT = {"--salt-file", "--salt-env"}
+_ERASURE = {"--admin-key-file", "--abort", "--allow-unreached"}
 FLAGS = {
     "check": {"--json"},
     "bench": {
@@ -61,7 +64,10 @@ FLAGS = {
     "conformance": {"--json", "--device"},
     "report": {"--json", "--output", "--only", "--timeout"},
     "info": {"--json"},
-    "status": {"--json"},
+    "status": _ON_SERVERS | {"--ready"},
+    "audit": _ON_SERVERS | _SALT | {"--admin-key-file"},
+    "reset": _ON_SERVERS | _ERASURE,
+    "forget": _ON_SERVERS | _SALT | _ERASURE | {"--reason"},
 }
 SETTINGS = {
     "KVSCRUB_STRICT": {"off", "0", "false", "no"},

@@ -1,8 +1,10 @@
 """From the arguments of `vllm serve` to an engine's options, through vLLM's own parser."""
 
 import dataclasses
+import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,7 +26,7 @@ def read_flags(job: Job, default_model: DefaultModel) -> tuple[Any, list[str]]:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = make_arg_parser(FlexibleArgumentParser(add_help=False))
-    parser.error = _refuse
+    parser.error = partial(_refuse, typed=job["engine_flags"])
     for_engine = {field.name for field in dataclasses.fields(EngineArgs)} | {"model_tag"}
     for_server = vars(parser.parse_args([])).keys() - for_engine
     # With None for a default, a flag that was given shows even if it has vLLM's default value.
@@ -61,12 +63,21 @@ def _parse(parser: ArgumentParser, flags: list[str]) -> Namespace:
         _refuse(f"{type(error).__name__}: {error}")
 
 
-def _refuse(message: str) -> NoReturn:
+def _refuse(message: str, typed: Sequence[str] = ()) -> NoReturn:
     if message.startswith(_UNRECOGNIZED):
         # Only the names, since the value of a misspelt flag may be a key.
         flags = [word.partition("=")[0] for word in message.split() if word.startswith("-")]
-        message = _UNRECOGNIZED + (" ".join(flags) or "a word that belongs to no flag")
+        message = _UNRECOGNIZED + (" ".join(flags) or _stray_word(message, typed))
     raise InvalidValueError(f"vLLM does not take these flags: {message}") from None
+
+
+def _stray_word(message: str, typed: Sequence[str]) -> str:
+    """Name the word, unless it is from a config file or follows a flag that takes a secret."""
+    word = message.removeprefix(_UNRECOGNIZED).partition(" ")[0]
+    before = typed[: typed.index(word)] if word in typed else []
+    flags = [each for each in before if each.startswith("-")]
+    is_safe = flags and not re.search(r"(key|token|secret)(=|$)", flags[-1])
+    return "a word that belongs to no flag" + (f": {word}" if is_safe else "")
 
 
 def _lacks_tokenizer(model: Path) -> bool:

@@ -88,6 +88,13 @@ class Server:
         )
         return done.returncode, json.loads(done.stdout)["source"]
 
+    def run_admin_command(self, command, *flags, salt=""):
+        """This server's entry in the document of `kvscrub audit`, `reset` or `forget`."""
+        keys = {"VLLM_API_KEY": self._key or "", "KVSCRUB_ADMIN_KEY": self.admin_key}
+        line = [sys.executable, "-m", "kvscrub", command, "--json", self.url, *flags]
+        output = subprocess.check_output(line, env=os.environ | keys, input=salt.encode())
+        return json.loads(output)["servers"][0]
+
     def is_listening(self):
         # Until the server has bound the port, something else can be listening there.
         if "Application startup complete" not in self.log:

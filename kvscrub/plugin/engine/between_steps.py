@@ -15,6 +15,7 @@ from kvscrub.plugin.compat.protocols import (
 )
 from kvscrub.plugin.compat.weights import CALLS_THAT_ONLY_READ
 from kvscrub.plugin.engine.audit import audit
+from kvscrub.plugin.engine.ledger import tenant_of_request
 from kvscrub.plugin.engine.scrubber import Scrubber
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.audit import Audit
@@ -57,6 +58,8 @@ class BetweenSteps:
                 self._retention.evict_all_expired()
                 self._idle.clear_if_idle()
             self._ledger.note_request(request)
+            if not tenant_of_request(request):
+                self._status.num_unsalted_requests += 1
             self._tenant_data.note_request(request)
             if self._name_clashes:
                 self._name_clashes.note_request(request)

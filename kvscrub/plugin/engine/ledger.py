@@ -61,7 +61,7 @@ class Ledger:
         """Without `can_clear_early`, a connector may be using any free block, so none is due."""
         self.pool = scheduler.kv_cache_manager.block_pool
         self._config = scheduler.vllm_config
-        self._can_clear_early = can_clear_early
+        self.can_clear_early = can_clear_early
         self._is_free_mode = is_free_mode and can_clear_early
         self.is_kept = False
         """While kvscrub is disabled, the ledger is told of nothing and stays empty."""
@@ -113,7 +113,7 @@ class Ledger:
         """In free mode all of these blocks become due, and otherwise those that were erased."""
         if self._is_free_mode:
             self.due.update(block_ids)
-        elif self._can_clear_early:
+        elif self.can_clear_early:
             self.due.update(filter(self._causes.__getitem__, block_ids))
 
     def take_due(self, in_stores: Container[int]) -> set[int]:

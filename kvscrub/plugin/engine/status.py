@@ -34,8 +34,6 @@ class StatusReporter:
         self.checker: Checker | None = None
         self.about_checksums: str | None = None
         """What they cover, or why they are off."""
-        self.can_clear_early = True
-        """If not, a KV connector makes freed blocks wait until they are reused."""
         self.num_unsalted_requests = 0
 
     def status(self) -> list[WorkerStatus]:
@@ -87,7 +85,7 @@ class StatusReporter:
             if self._ledger.is_kept:
                 worker["unsalted_requests"] = self.num_unsalted_requests
             settings = worker["settings"] = worker["settings"].copy()
-            if settings["mode"] == Mode.FREE.value and not self.can_clear_early:
+            if settings["mode"] == Mode.FREE.value and not self._ledger.can_clear_early:
                 settings["mode"] = Mode.ALLOCATE.value
             if self.about_checksums:
                 worker["details"] = worker["details"] | {"checksums": self.about_checksums}

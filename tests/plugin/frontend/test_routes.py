@@ -171,6 +171,19 @@ def check_that_a_salt_is_forgotten_and_never_repeated(server):
     assert "of a tenant" not in server.log + server.call("GET", "/metrics")[1]
 
 
+def check_that_the_commands_use_the_routes(server):
+    server.choice(PROMPT, 1, cache_salt=SALT)
+    audit = server.run_admin_command("audit", "--salt-file=-", salt=SALT)["audit"]
+    receipt = server.run_admin_command("forget", "--reason=ticket 8", salt=SALT)["receipt"]
+    assert (audit["cached_blocks"], receipt["salt_seen"], receipt["reason"]) == (
+        1,
+        True,
+        "ticket 8",
+    )
+    assert server.json(*AUDIT_OF_SALT, {"cache_salt": SALT})["cached_blocks"] == 0
+    assert server.run_admin_command("reset")["report"]["connectors_not_reset"] == []
+
+
 def reset_during(server, tokens, *reset, **options):
     before = cleared(server, "allocate")
     with ThreadPoolExecutor() as pool:
@@ -261,6 +274,7 @@ def test_the_routes_of_a_protected_server(cpu_host, cpu_environment, tmp_path):
         server.call("POST", "/wake_up")
         assert server.complete(PROMPT) == recomputed[:3]
 
+        check_that_the_commands_use_the_routes(server)
         check_that_health_follows_the_worker(server, tmp_path / "blocked")
         assert "d'admin" not in server.log
 

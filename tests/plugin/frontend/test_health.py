@@ -116,6 +116,7 @@ async def a_frozen_engine_is_reported(monitor):
             assert (worker["protected"], worker["cached_blocks"]) == (False, None)
             assert worker["limits"] == ["engine 0 has not answered for 2 s or more"]
         assert await monitor.reads(503, 0)
+        assert REGISTRY.get_sample_value("kvscrub_cached_blocks", {"engine": "0"}) is None
         unanswered = monitor.llm.engine_core.utility_results
         assert len(unanswered) == 3, "a poll, a heartbeat and the first request"
     await monitor.comes_to(200, 1)
@@ -148,6 +149,21 @@ async def an_engine_that_freezes_during_an_update_is_reported(monitor):
         await monitor.comes_to(200, 1)
 
 
+async def a_pause_grows_older_while_the_engine_is_blocked(monitor):
+    def gauge(name):
+        return REGISTRY.get_sample_value(f"kvscrub_{name}", {"engine": "0"})
+
+    async def comes_to(condition):
+        await until(lambda: asyncio.to_thread(condition))
+
+    async with kvscrub.empty_cache_async(monitor.llm):
+        await comes_to(lambda: gauge("pauses") == 1)
+        async with monitor.blocked("process_ids", monitor.llm.collective_rpc("process_ids")):
+            age = gauge("oldest_pause_seconds")
+            await comes_to(lambda: gauge("oldest_pause_seconds") > age + 1)
+    await comes_to(lambda: gauge("pauses") == gauge("oldest_pause_seconds") == 0)
+
+
 async def a_slow_sleep_and_wake_up_are_not_reported(monitor):
     for method in ("sleep", "wake_up"):
         async with monitor.blocked(method, getattr(monitor.llm, method)()):
@@ -168,6 +184,7 @@ def test_health_follows_an_engine_and_its_worker(cpu_host, options, tmp_path):
         a_frozen_engine_is_reported,
         an_engine_that_freezes_during_an_update_is_reported,
         an_idle_frozen_worker_is_reported,
+        a_pause_grows_older_while_the_engine_is_blocked,
         a_slow_sleep_and_wake_up_are_not_reported,
         a_hung_step_is_reported,
     )
@@ -176,6 +193,32 @@ def test_health_follows_an_engine_and_its_worker(cpu_host, options, tmp_path):
     assert cpu_host.last_log.count("reports engine 0 as NOT protected") >= 4
     assert "engine 0 answers again" in cpu_host.last_log
     assert "never retrieved" not in cpu_host.last_log
+
+
+def probe_until_the_engine_ends(model, options):
+    from kvscrub.plugin.frontend.routes import Routes
+
+    async def run():
+        routes, app = Routes(), FastAPI()
+        routes.attach_router(app)
+        async with AsyncClient(transport=ASGITransport(app), base_url="http://test") as client:
+
+            async def status(route):
+                return (await client.get(f"/kvscrub/{route}")).status_code
+
+            with scenarios.async_engine(model, options) as llm:
+                await routes.init_state(llm, app.state, None)
+                while_alive = await status("ready"), await status("health")
+            return *while_alive, await status("ready")
+
+    return asyncio.run(run())
+
+
+def test_a_strict_engine_that_is_switched_off_is_ready_while_it_lives(cpu_host):
+    """`test_restarts.py` rolls back a real server."""
+    environment = FORKED | {"KVSCRUB_MODE": "off", "KVSCRUB_STRICT": "on"}
+    arguments = probe_until_the_engine_ends, cpu_host.model("dense"), cpu_host.engine_defaults
+    assert cpu_host.run(*arguments, environment=environment) == (200, 503, 503)
 
 
 async def an_engine_may_wait_for_the_long_call_of_another(monitor):

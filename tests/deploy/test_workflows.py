@@ -1,9 +1,9 @@
 """The GitHub workflows: their lint, and their shell steps as a runner would run them."""
 
 import os
+import re
 import subprocess
 import venv
-from importlib import metadata
 
 import pytest
 
@@ -13,7 +13,7 @@ from tests.distribution import copy_of_checkout
 from tests.engines.host import ROOT
 
 WORKFLOWS = ROOT / ".github/workflows"
-VERSION = metadata.version("kvscrub")
+VERSION = re.findall(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[0]
 
 
 def scripts_of(workflow, job):

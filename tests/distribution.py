@@ -32,11 +32,15 @@ def build_wheel(scratch):
     return wheel
 
 
-def install(requirement, folder):
-    """Into a new environment that borrows this one's packages, but not its link to the checkout."""
+def borrowing_environment(folder):
+    """A new environment that borrows this one's packages, but not its link to the checkout."""
     venv.create(folder, symlinks=True)
     (_site_packages(folder) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    pip = [folder / "bin/python", *_PIP_INSTALL, "--ignore-installed"]
+    return folder
+
+
+def install(requirement, folder):
+    pip = [borrowing_environment(folder) / "bin/python", *_PIP_INSTALL, "--ignore-installed"]
     subprocess.run([*pip, requirement], cwd=folder, check=True)
     return folder
 

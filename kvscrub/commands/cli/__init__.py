@@ -6,6 +6,7 @@ imports what it needs, so that no command waits for another's imports.
 """
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -19,13 +20,20 @@ from kvscrub.commands.redaction import hide_secrets
 
 _EXIT_FAILED = 2
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
+_EXIT_PIPE_CLOSED = 128 + signal.SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
     options, extra = _parse(arguments)
     try:
-        return int(options.run(options, extra))
+        status = int(options.run(options, extra))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would try to flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _EXIT_PIPE_CLOSED
     except KVScrubError as error:
         print(f"kvscrub: {hide_secrets(str(error), arguments)}", file=sys.stderr)
         return _EXIT_FAILED

@@ -4,6 +4,8 @@ import os
 import re
 
 _IN_QUOTES = re.compile(r"""(["'])(.*)\1""", re.DOTALL)
+# A client's header is cleaned too, so the work must not grow with its quotes.
+_MOST_PAIRS_OF_QUOTES = 2
 # What YAML, and the Go templates of a Helm chart, write for a value that was left out.
 _NO_VALUE = ("null", "~", "<nil>", "%!s(<nil>)", "<no value>")
 
@@ -16,6 +18,7 @@ def read_variable(name: str) -> str:
 def clean_value(typed: str) -> str:
     """`docker run --env-file` keeps a line's quotes, and Helm's `quote` can add a second pair."""
     value = typed.strip()
-    while quoted := _IN_QUOTES.fullmatch(value):
-        value = quoted[2].strip()
+    for _ in range(_MOST_PAIRS_OF_QUOTES):
+        if quoted := _IN_QUOTES.fullmatch(value):
+            value = quoted[2].strip()
     return "" if value.lower() in _NO_VALUE else value

@@ -10,6 +10,7 @@ from kvscrub.plugin.settings import (
     Mode,
     OnNan,
     Settings,
+    clean_admin_key,
     describe_misspelt_names,
     is_switched_off,
     names_for_engines,
@@ -255,3 +256,7 @@ def test_the_variables_of_a_kubernetes_service_are_not_misspelt(read, service):
     names = ["SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP_API", *ports]
     read(**{service + name: "80" for name in names})
     assert describe_misspelt_names() == []
+
+
+def test_only_two_pairs_of_quotes_are_dropped_because_a_header_can_have_millions():
+    assert clean_admin_key('"' * 10 + "key" + '"' * 10) == b'"' * 8 + b"key" + b'"' * 8

@@ -111,7 +111,8 @@ class Audit(_AdminOperation):
                 any(answer[key] for key in ("held_blocks", "cached_blocks", "free_with_data"))
                 for answer in answers
             )
-            text += f"; the tenant has data in the cache on {keeping or 'none'} of them"
+            text += f"; the tenant has blocks on the device on {keeping or 'none'} of them"
+            text += ", and offloaded copies were not searched"
         return [("Result", text)]
 
 

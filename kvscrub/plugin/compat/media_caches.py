@@ -12,14 +12,14 @@ from uuid import uuid4
 from kvscrub.integration.attributes import require
 from kvscrub.integration.protocols import VllmConfig
 from kvscrub.plugin.compat import probes
-from kvscrub.plugin.compat.protocols import Request
 from kvscrub.plugin.compat.versions import is_before
 
 _LIKE_A_HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{128}")
 
 
 def may_be_taken_for_a_hash(client_id: str) -> bool:
-    """From 0.35, vLLM marks ids and hashes apart. A hash never ends in 64 bits of zeros."""
+    """From 0.35, vLLM marks ids and hashes apart."""
+    # A router can pad a short hash of its own with zeros. No hash of vLLM's ends in that many.
     is_padded = client_id.endswith("0" * 16)
     return is_before(0, 35) and bool(_LIKE_A_HASH.fullmatch(client_id)) and not is_padded
 
@@ -62,11 +62,6 @@ def has_own_encoder_store(config: VllmConfig) -> bool:
     """Whether the engine both fills and reads the store of an encoder-cache connector."""
     connector = config.ec_transfer_config
     return connector is not None and require(connector, "ec_role") == "ec_both"
-
-
-def is_encoded_elsewhere(request: Request) -> bool:
-    """Whether a proxy has pointed the request to another server's outputs, by their names."""
-    return bool(probes.EC_TRANSFER_PARAMS.read(request))
 
 
 def keeps_encoder_outputs(manager: object) -> bool:

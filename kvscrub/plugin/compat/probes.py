@@ -282,7 +282,6 @@ RELOAD_WEIGHTS: Probe[object] = Probe(
 )
 UPDATE_WEIGHTS: Probe[object] = Probe("update_weights", Definition(_WORKER))
 FINISH_WEIGHT_UPDATE: Probe[object] = Probe("finish_weight_update", Definition(_WORKER))
-EC_TRANSFER_PARAMS: Probe[object] = Probe("ec_transfer_params", Definition(_REQUEST, since="0.26"))
 WEIGHT_UPDATE_ACTIVE: Probe[bool] = Probe("_weight_update_active", Definition(_WORKER))
 MODULES_TO_SAVE: Probe[Mapping[str, object]] = Probe(
     "modules_to_save", Definition("vllm.lora.lora_model:LoRAModel", since="0.31")

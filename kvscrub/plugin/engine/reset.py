@@ -162,7 +162,13 @@ class Resetter:
             return _strict_refusal(not_reset[0], "did not confirm that it emptied its store")
         if not succeeded:
             return "the KV connector could not drop its own cache, perhaps for a transfer in flight"
-        return ResetReport(connectors_not_reset=[type(member).__name__ for member in not_reset])
+        names = [type(member).__name__ for member in not_reset]
+        return ResetReport(connectors_not_reset=[*names, *self._encoder_connectors()])
+
+    def _encoder_connectors(self) -> list[str]:
+        """None of them is known to empty its store."""
+        config = self._engine.vllm_config.ec_transfer_config
+        return [] if config is None else list(filter(None, [require(config, "ec_connector")]))
 
     def _requests_with_blocks(self) -> list[str]:
         get_blocks = self._scheduler.kv_cache_manager.get_blocks
@@ -176,6 +182,8 @@ class Resetter:
             if overrides(member, "reset_cache"):
                 return _strict_refusal(member, "is not known to empty all of its store")
             return _strict_refusal(member, "has no reset_cache to empty its store")
+        if self._is_strict and (names := self._encoder_connectors()):
+            return f"{STRICT} is on, and the encoder-cache connector {names[0]} keeps its store"
         return None
 
     def _check_all_blocks_can_be_freed(self, abort: bool) -> str | None:

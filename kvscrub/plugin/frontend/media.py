@@ -29,6 +29,8 @@ from kvscrub.plugin.messages.owners import Owners
 from kvscrub.plugin.patching import Attachment, when_imported, wrap_method
 
 MOST_IDS = 65_536
+_KEY_PREFIX = "kvscrub-"
+"""No client's id that starts with this is kept, so none can equal a key that replaces one."""
 _Items = Mapping[str, Any]
 """By modality."""
 
@@ -45,21 +47,19 @@ class _Id(NamedTuple):
     last_key: str
 
 
-class _DroppedIds:
-    """A bitmap of 8 MiB. It can take a new id for a dropped one, which is then replaced too."""
-
-    _BITS = 1 << 26
+class _KeptIds:
+    """A Bloom filter of 8 MiB. After millions of ids it takes some new ones for old ones."""
 
     def __init__(self) -> None:
-        self._bits = np.zeros(self._BITS // 8, np.uint8)
+        self._bits = np.zeros(1 << 23, np.uint8)
 
-    def add(self, name: str) -> None:
-        byte, bit = divmod(int(name, 16) % self._BITS, 8)
-        self._bits[byte] |= 1 << bit
-
-    def __contains__(self, name: str) -> bool:
-        byte, bit = divmod(int(name, 16) % self._BITS, 8)
-        return bool(self._bits[byte] >> bit & 1)
+    def add_if_new(self, client_id: str) -> bool:
+        digest = hashlib.sha256(client_id.encode(errors="backslashreplace")).digest()
+        words = np.frombuffer(digest, np.uint32, count=4)
+        places, masks = (words >> 3) % len(self._bits), (1 << (words & 7)).astype(np.uint8)
+        is_new = not (self._bits[places] & masks).all()
+        np.bitwise_or.at(self._bits, places, masks)
+        return is_new
 
 
 class Media:
@@ -83,7 +83,7 @@ class Media:
         )
         self._lock = Lock()
         self._ids: OrderedDict[tuple[Tenant, str], _Id] = OrderedDict()
-        self._dropped_ids = _DroppedIds()
+        self._kept_ids = _KeptIds()
         self._owners = [Owners() for _ in self._caches]
         self._unsent: dict[int, tuple[Tenant, list[str]]] = {}
         """The inputs that still exist, and count on the engine to have the data of these keys."""
@@ -101,23 +101,25 @@ class Media:
             if known := self._ids.pop((tenant, name), None):
                 known = known._replace(last_key=key or known.last_key)
             elif key:
-                known = _Id(key if self._may_keep(tenant, name, client_id) else None, key)
+                known = _Id(key if self._claim(tenant, client_id) else None, key)
             else:
                 return client_id if self.shares_ids else name
             self._ids[tenant, name] = known
             if len(self._ids) > MOST_IDS:
-                (_, oldest), record = self._ids.popitem(last=False)
-                if record.kept_for:
-                    self._dropped_ids.add(oldest)
+                self._ids.popitem(last=False)
         return client_id if known.last_key == known.kept_for else known.last_key
 
-    def _may_keep(self, tenant: Tenant, name: str, client_id: str) -> bool:
-        """Whether no cache can have other contents under a new id."""
+    def _claim(self, tenant: Tenant, client_id: str) -> bool:
+        """Return whether the id can stay as it is, because no cache has other contents under it.
+
+        vLLM's key has no modality, and can outlast this server's record of the id.
+        """
         if self.shares_ids:
             return True
-        if tenant or not self._sees_every_id or name in self._dropped_ids:
+        if tenant or not self._sees_every_id or client_id.startswith(_KEY_PREFIX):
             return False
-        return not media_caches.may_be_taken_for_a_hash(client_id)
+        is_like_a_hash = media_caches.may_be_taken_for_a_hash(client_id)
+        return not is_like_a_hash and self._kept_ids.add_if_new(client_id)
 
     def key_for_features(self, tenant: Tenant, client_hash: str) -> str:
         """For an item that was processed elsewhere, and whose hash is the client's word."""
@@ -279,4 +281,4 @@ def _digest(**parts: object) -> str:
         for chunk in chunks:
             digest.update(len(chunk).to_bytes(8, "big"))
             digest.update(chunk)
-    return digest.hexdigest()
+    return _KEY_PREFIX + digest.hexdigest()

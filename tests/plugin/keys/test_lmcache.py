@@ -6,6 +6,7 @@ import pytest
 
 import kvscrub
 from kvscrub.plugin.compat.worker import worker_connector
+from kvscrub.plugin.engine.transfers.keys import LMCACHE_TAG
 from tests.engines import scenarios
 from tests.engines.adapters import LORA, save_adapter
 from tests.engines.driver import driving
@@ -77,10 +78,14 @@ def test_a_salt_or_an_adapter_shares_nothing_with_a_plain_request(host, connecto
     assert host.run(hits_of_each_kind, host.model(OLD), options, tmp_path) == [0, 16, 0, 0, 0, 0]
 
 
+def stored_chunks():
+    storage = worker_connector()._lmcache_engine.lmcache_engine.storage_manager
+    return storage.storage_backends["LocalCPUBackend"].hot_cache
+
+
 def forget_a_tenant(model, options):
     with serving(model, options) as driver:
-        storage = worker_connector()._lmcache_engine.lmcache_engine.storage_manager
-        chunks = storage.storage_backends["LocalCPUBackend"].hot_cache
+        chunks = stored_chunks()
         # LMCache keeps its store for as long as the process lives.
         before = set(chunks)
         ask(driver, scenarios.random_prompt(9, 34), "a")
@@ -100,10 +105,10 @@ def hits_with_the_row_for_prefill_and_decode(model, options, folder):
     adapter = LoRARequest("policy", 1, save_adapter(folder, seed=0))
     prompt, settings = test_stores.PROMPT[:18], LMCacheEngineConfig.to_dict
 
-    def twice(salt=None, **arguments):
+    def twice(salt=None, extra=None, **arguments):
         hits = []
         for _ in range(2):
-            request = scenarios.salted(prompt, salt), scenarios.greedy(1)
+            request = scenarios.salted(prompt, salt), scenarios.greedy(1, extra_args=extra)
             hits += [one.num_cached_tokens for one in driver.llm.generate(*request, **arguments)]
             assert driver.llm.reset_prefix_cache()
         return hits
@@ -113,6 +118,8 @@ def hits_with_the_row_for_prefill_and_decode(model, options, folder):
         patches.setattr(LMCacheEngineConfig, "to_dict", lambda one: settings(one) | with_pd)
         with serving(model, options) as driver:
             hits = [twice(), twice("a"), twice("b"), twice(lora_request=adapter)]
+            tag_of_adapter = list(stored_chunks())[-1].tags[0][1]
+            hits.append(twice(extra={"kv_transfer_params": {LMCACHE_TAG: tag_of_adapter}}))
             driver.llm.apply_model(lambda model: model.model.norm.weight.data.mul_(2))
             return [*hits, twice(), twice("a")]
 
@@ -121,4 +128,4 @@ def hits_with_the_row_for_prefill_and_decode(model, options, folder):
 def test_with_prefill_and_decode_every_request_is_stored_under_a_key_of_its_own(host, tmp_path):
     options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"), **LORA)
     arguments = host.model(OLD), options, tmp_path
-    assert host.run(hits_with_the_row_for_prefill_and_decode, *arguments) == [[0, 16]] * 6
+    assert host.run(hits_with_the_row_for_prefill_and_decode, *arguments) == [[0, 16]] * 7

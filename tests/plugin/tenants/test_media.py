@@ -9,6 +9,7 @@ import pytest
 
 import kvscrub
 from kvscrub.plugin.frontend import media
+from kvscrub.plugin.messages.forget import NO_TENANT
 from tests.engines import scenarios, vision
 from tests.engines.api import client_of
 from tests.engines.processes import FORKED
@@ -62,6 +63,11 @@ def check_ids_that_name_other_contents(llm, about):
     (hash_of_first,) = identifiers(llm, 0)
     for seed, client_id in ((1, hash_of_first), (0, None)):
         assert score(ask(llm, seed, None, client_id)) == same(about[seed])
+    (key_of_tenant,) = identifiers(llm, 2, "a", "private")
+    for request in ((3, None, key_of_tenant.removeprefix("uuid:")), (2, "a", "private")):
+        assert score(ask(llm, *request)) == same(about[request[0]])
+    key_for = media.media_of(llm.renderer).key_for
+    assert key_for(NO_TENANT, "image", "1", b"a") == "1" != key_for(NO_TENANT, "video", "1", b"b")
 
 
 def check_forget_and_reset(llm, about):
@@ -116,7 +122,9 @@ def test_tenants_images_are_kept_apart_and_can_be_forgotten(cpu_host, runner):
 def answers_about_a_photo(model, options, seed):
     with scenarios.engine(model, options) as llm:
         right = score(ask(llm, seed, "cold"))
-        return [score(ask(llm, seed, salt, "photo")) for salt in (None, "a")], right
+        answers = [score(ask(llm, seed, salt, "photo")) for salt in (None, "a")]
+        assert kvscrub.reset(llm)["connectors_not_reset"] == ["ECExampleConnector"]
+        return answers, right
 
 
 def test_servers_that_share_an_encoder_store_keep_their_ids_apart(cpu_host, tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvscrub.integration.attributes import require
-from kvscrub.plugin.compat.media_caches import has_own_encoder_store, is_encoded_elsewhere
+from kvscrub.plugin.compat.media_caches import has_own_encoder_store
 from kvscrub.plugin.compat.protocols import EngineCore, Request
 from kvscrub.plugin.engine.keys.versions import Versions
 from kvscrub.plugin.patching import Attachment
@@ -45,22 +45,23 @@ class EncoderOutputs:
 
     def rename_items(self, request: Request) -> None:
         """Call this before the request has run."""
-        if not request.mm_features:
-            return
-        if self._has_store and not is_encoded_elsewhere(request):
-            earlier, suffix = _SUFFIX.get_or(request, ""), f"-{self._name_of_weights(request)}"
-            _SUFFIX.set(request, suffix)
-            _rename(request, lambda name: name.removesuffix(earlier) + suffix)
-        elif self._outdated:
-            cached = require(self._engine.scheduler, "encoder_cache_manager.cached")
-            self._outdated.intersection_update(cached)
-            _rename(request, lambda name: name + self._suffix if name in self._outdated else name)
+        if request.mm_features and self._has_store:
+            self._name_after_weights(request)
+        elif request.mm_features and self._outdated:
+            self._avoid_outdated_names(request)
 
-    def _name_of_weights(self, request: Request) -> str:
-        adapter = request.lora_request
-        if not self._versions.digests_for(adapter):
-            return secrets.token_hex(16)
-        return f"{self._versions.lasting_key_for(adapter):064x}"[:32]
+    def _name_after_weights(self, request: Request) -> None:
+        """A store is never emptied, and other servers with the same weights share it."""
+        adapter, earlier = request.lora_request, _SUFFIX.get_or(request, "")
+        is_known = self._versions.digests_for(adapter) is not None
+        key = self._versions.key_between_engines(adapter) if is_known else secrets.randbits(128)
+        _SUFFIX.set(request, suffix := f"-{key:032x}"[:33])
+        _rename(request, lambda name: name.removesuffix(earlier) + suffix)
+
+    def _avoid_outdated_names(self, request: Request) -> None:
+        cached = require(self._engine.scheduler, "encoder_cache_manager.cached")
+        self._outdated.intersection_update(cached)
+        _rename(request, lambda name: name + self._suffix if name in self._outdated else name)
 
 
 def _rename(request: Request, new_name: Callable[[str], str]) -> None:

@@ -18,6 +18,7 @@ from kvscrub.plugin.engine.transfers.rules import TransferRules
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.patching import Attachment
 
+_ASKS_PEER_TO_READ = ("do_remote_prefill", "do_remote_decode")
 _IS_PRIVATE: Attachment[bool] = Attachment("is_private")
 """Whether the request's key is a random one."""
 
@@ -87,10 +88,10 @@ class RequestKeys:
     def connector_finished(
         self, original: Callable[[Request], tuple[bool, object]], request: Request
     ) -> tuple[bool, object]:
-        """Wraps the scheduler's call that returns the `kv_transfer_params` for a decode server."""
+        """Wraps the scheduler's call that returns the `kv_transfer_params` for a peer."""
         keeps_blocks, for_peer = original(request)
-        if isinstance(for_peer, dict) and for_peer.get("do_remote_prefill"):
-            for_peer = for_peer | self._peers.describe(request, _is_private(request))
+        if isinstance(for_peer, dict) and any(map(for_peer.get, _ASKS_PEER_TO_READ)):
+            for_peer = for_peer | self._peers.describe(request)
         return keeps_blocks, for_peer
 
     def _may_compute(self) -> bool:
@@ -149,7 +150,7 @@ class RequestKeys:
 
     def _key_for(self, request: Request) -> int | None:
         key = self.versions.key_for(request.lora_request)
-        return None if key is None else self._peers.key_with_prefill(request, key)
+        return None if key is None else self._peers.key_with_peer(request, key)
 
     def _has_final_key(self, request: Request) -> bool:
         """Whether no further update can change the request's key."""

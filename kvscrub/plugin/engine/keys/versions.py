@@ -65,14 +65,17 @@ class Versions:
         """Return the key as of the last read, or None if that left something unknown."""
         if not self.digests_for(adapter):
             return None
-        if not self._has_lasting_store and self.is_unchanged(adapter):
-            return STOCK
-        return self.lasting_key_for(adapter, with_settings=self._has_lasting_store)
+        if self._has_lasting_store:
+            return self.key_between_engines(adapter)
+        # Without the settings, because LMCache's prefill and decode servers must agree on this.
+        return STOCK if self.is_unchanged(adapter) else self._key_with("", adapter)
 
-    def lasting_key_for(self, adapter: LoRARequest | None, with_settings: bool = True) -> int:
-        """The settings matter only between engines, and a prefill server's may differ from ours."""
+    def key_between_engines(self, adapter: LoRARequest | None) -> int:
+        """Return the key for a store that engines with other settings may have filled."""
+        return self._key_with(self._settings, adapter)
+
+    def _key_with(self, settings: str, adapter: LoRARequest | None) -> int:
         of_adapter = self._digest_of(adapter) if adapter else ""
-        settings = self._settings if with_settings else ""
         return key_from(f"{settings} {self.weights} {self._num_retired}{of_adapter}")
 
     def digests_for(self, adapter: LoRARequest | None) -> str | None:

@@ -118,7 +118,9 @@ def _is_shown(own_key: OwnKey, request: Request) -> bool:
 def _label_of(own_key: OwnKey, request: Request) -> int:
     """Return what to put into the connector's key, or 0 if that is complete without it."""
     key, adapter = _WEIGHTS.get_or(request, 0), request.lora_request
-    if own_key.label is not Label.LMCACHE_TAG or not (request.cache_salt or adapter):
+    # A client's own value for the tag must be replaced, or it could name another's chunks.
+    has_tag = isinstance(transfer := request.kv_transfer_params, dict) and LMCACHE_TAG in transfer
+    if own_key.label is not Label.LMCACHE_TAG or not (request.cache_salt or adapter or has_tag):
         return key
     parts = key, request.cache_salt, adapter and adapter.lora_name
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest(), "big")

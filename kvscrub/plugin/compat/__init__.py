@@ -6,14 +6,23 @@
 | `probes`              | The attributes that only some releases have, and where each is defined |
 | `features`            | Changes in vLLM's behaviour that no attribute shows                    |
 | `safe_classes`        | The cache specs and managers whose blocks are safe to clear            |
-| `connectors`          | The KV connectors that are known, and how each one transfers           |
+| `constant_layers`     | The layers whose full blocks never change, so that a checksum holds    |
+| `cache_rewriters`     | Finding the engines in which a full block can be written again         |
+| `connector_table`     | The KV connectors that are known, and how each one transfers           |
+| `connectors`          | Finding a connector's members, and its row in that table               |
 | `connector_probes`    | The private attributes of connectors that kvscrub uses                 |
 | `connector_internals` | Typed functions over those attributes                                  |
 | `connector_patches`   | Finding the code that a connector's package has put into a worker      |
+| `connector_pools`     | The offloading connectors' pools in host memory                        |
+| `connector_files`     | Whether a connector's files are this engine's own                      |
+| `connector_lmcache`   | Emptying an LMCache that runs inside a worker                          |
 | `load_streams`        | The connectors whose loads can wait for a clear on the GPU             |
 | `engine`              | Typed functions over the engine core and the scheduler's output        |
 | `engine_inputs`       | The messages that the engine core's input thread queues                |
 | `entry_points`        | The classes that turn a request's outputs into an answer               |
+| `outputs`             | Changing what a step sends to its clients                              |
+| `media_caches`        | The caches of images, audio and video                                  |
+| `token_buffers`       | Where the runners keep token ids                                       |
 | `preemption`          | Dropping a request's output, preempting it and ending it between steps |
 | `salts`               | Undoing vLLM's rewrites of a request's `cache_salt`                    |
 | `sampling`            | Where the runners compute logits and sample from them                  |

@@ -1,0 +1,1 @@
+"""`kvscrub check URL`, which tests a running deployment's cache through its OpenAI API."""

@@ -1,0 +1,73 @@
+"""The live check finds vLLM's own faults on a stock server, and none of them with kvscrub."""
+
+import pytest
+
+from tests.commands.live_check.deployments import STOCK, check, deployed_on, kinds_of, plant
+from tests.engines.releases import ALIGNED_STATE, RELEASE
+
+pytestmark = pytest.mark.long
+
+# With this seed, the prompts and salts of two runs are the same.
+ONE_ROUND = "--rounds=1", "--seed=1"
+ROOMY = {
+    "dtype": "float32",
+    "max_model_len": 128,
+    "num_gpu_blocks_override": 400,
+    "max_num_seqs": 8,
+}
+
+
+@pytest.fixture(params=["stock", "kvscrub"])
+def is_stock(request):
+    return request.param == "stock"
+
+
+@pytest.fixture
+def serve(is_stock, cpu_host, cpu_environment, tmp_path):
+    def start(name, flags):
+        environment = cpu_environment | (STOCK if is_stock else {})
+        flags = cpu_host.engine_defaults | ROOMY | flags
+        return deployed_on(cpu_host.model(name), flags, environment, tmp_path)
+
+    return start
+
+
+def expect(result, is_stock, kind):
+    assert (result["verdict"], kinds_of(result)) == (
+        ("faulty", {kind}) if is_stock else ("clean", set())
+    )
+
+
+def test_a_connector_whose_key_leaves_out_the_salt(serve, is_stock, tmp_path):
+    connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    connector["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path / "store")}
+    with serve("dense", {"kv_transfer_config": connector}) as server:
+        result = check(server.url, *ONE_ROUND, "--max-prompt-tokens=60")
+    assert (result["salts"], result["verdict"]) == (
+        ("shared", "faulty") if is_stock else ("apart", "clean")
+    )
+
+
+def test_blocks_from_before_a_weight_update(serve, is_stock, cpu_host):
+    with serve("dense", {}) as server:
+        assert check(server.url, *ONE_ROUND, "--max-prompt-tokens=60")["verdict"] == "clean"
+        plant(server, "reload_weights", weights_path=cpu_host.model("retrained_dense"))
+        expect(check(server.url, *ONE_ROUND, "--max-prompt-tokens=60"), is_stock, "wrong_answer")
+
+
+@pytest.mark.skipif(not (0, 26) <= RELEASE < (0, 33), reason="this release has no such fault")
+def test_a_state_that_decoding_has_advanced(serve, is_stock):
+    flags = ALIGNED_STATE | {"prefix_match_unit": 8, "async_scheduling": True}
+    with serve("mamba2_hybrid", flags) as server:
+        expect(check(server.url, *ONE_ROUND, "--max-prompt-tokens=52"), is_stock, "wrong_answer")
+
+
+@pytest.mark.skipif(RELEASE >= (0, 26), reason="this release has no such fault")
+def test_a_hybrid_models_hit_with_eagle(serve, is_stock, cpu_host):
+    eagle = {
+        "method": "eagle",
+        "model": cpu_host.model("narrow_eagle"),
+        "num_speculative_tokens": 2,
+    }
+    with serve("mamba2_hybrid", ALIGNED_STATE | {"speculative_config": eagle}) as server:
+        expect(check(server.url, *ONE_ROUND), is_stock, "wrong_answer")

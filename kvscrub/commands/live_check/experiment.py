@@ -7,8 +7,9 @@ first token of its answer appended. Prefill then computes what decoding did befo
 """
 
 import itertools
+import math
 import secrets
-from collections.abc import Iterable
+from collections import Counter
 from statistics import median
 
 from kvscrub.commands.live_check.answers import distance, token_ids
@@ -18,13 +19,32 @@ from kvscrub.commands.live_check.server import Reply, Request, Server
 from kvscrub.commands.live_check.trials import KINDS, Comparison, Kind, Trial
 
 AT_THE_END, AFTER_EVICTION = "all again, concurrently", "all again, after the eviction traffic"
-_USUAL_BLOCK = 16
 _NOISE_QUANTILE, _NOISE_FACTOR = 0.9, 4
 _LEAST_TOLERANCE = 0.05
-# Rounding has rare large effects, as when it changes the choice of an expert. Those depend on the
-# text. So a difference counts only if it shows with several texts, or is far past the tolerance.
-_NEEDED_TEXTS, _GROSS_FACTOR = 3, 4
+_NEEDED_TEXTS, _NEEDED_SHARE, _GROSS_FACTOR = 3, 0.2, 4
 _DECOY_KEEPS = 8
+
+
+def are_faults(comparisons: list[Comparison], tolerance: float | None) -> bool:
+    """Whether the differences are more than rounding.
+
+    Rounding has rare large effects, as when it changes the choice of an expert, and those depend on
+    the text. So differences count if they are far past the tolerance, or show with several texts:
+    in one kind of trial, or in a good share of all. Each text has a salt of its own.
+    """
+    if tolerance is None:
+        return False
+    if any(one.distance > _GROSS_FACTOR * tolerance for one in comparisons):
+        return True
+    differing = {(c.kind, c.warm.request.salt) for c in comparisons if c.distance > tolerance}
+    # The last pass has every text, so it counts only towards the share.
+    by_kind = Counter(kind for kind, _ in differing if kind not in (AT_THE_END, AFTER_EVICTION))
+    num_texts = len({one.warm.request.salt for one in comparisons})
+    enough_of_all = max(_NEEDED_TEXTS, _NEEDED_SHARE * num_texts)
+    return (
+        max(by_kind.values(), default=0) >= _NEEDED_TEXTS
+        or len({salt for _, salt in differing}) >= enough_of_all
+    )
 
 
 class Experiment:
@@ -33,7 +53,7 @@ class Experiment:
         self._tokens: list[int] = []
         self.trials: list[Trial] = []
         self.hits = Hits(self._new_trial, plan.longest, plan.replicas)
-        self.block_size = _USUAL_BLOCK
+        self.block_size = plan.assumed_block_size
         self.cold_pairs: list[Pair] = []
         self.noise: float | None = None
         self.signal: float | None = None
@@ -46,7 +66,7 @@ class Experiment:
         if not self.hits.evidence():
             self._server.expect(plan.num_timing_requests)
             await self.hits.probe_times()
-        self.block_size = plan.block_size or self.hits.block_size() or _USUAL_BLOCK
+        self.block_size = plan.block_size or self.hits.block_size() or self.block_size
 
         rounds = enumerate(plan.boundaries(self.block_size))
         tried = [
@@ -61,9 +81,11 @@ class Experiment:
         await self._ask_all_again(trials)
         for kind in KINDS:
             suspects = [
-                at for one, at, trial in tried if one is kind and self._differs(trial, kind)
+                boundary
+                for one, boundary, trial in tried
+                if one is kind and any(map(self.differs, trial.comparisons))
             ]
-            if suspects and not self.is_confirmed(kind.name):
+            if suspects and not are_faults(self.comparisons, self.tolerance):
                 self._server.expect(NUM_RETRIALS * plan.num_requests_of(kind))
                 for _ in range(NUM_RETRIALS):
                     await self._try(kind, suspects[0])
@@ -76,20 +98,8 @@ class Experiment:
     def comparisons(self) -> list[Comparison]:
         return [comparison for trial in self.trials for comparison in trial.comparisons]
 
-    def differences(self, kind: str, among: Iterable[Comparison] | None = None) -> list[Comparison]:
-        if (tolerance := self.tolerance) is None:
-            return []
-        among = self.comparisons if among is None else among
-        return [one for one in among if one.kind == kind and one.distance > tolerance]
-
-    def is_confirmed(self, kind: str) -> bool:
-        differences = self.differences(kind)
-        gross = _GROSS_FACTOR * (self.tolerance or 0)
-        texts = {one.warm.request.salt for one in differences}
-        return len(texts) >= _NEEDED_TEXTS or any(one.distance > gross for one in differences)
-
-    def _differs(self, trial: Trial, kind: Kind) -> bool:
-        return bool(self.differences(kind.name, trial.comparisons))
+    def differs(self, comparison: Comparison) -> bool:
+        return comparison.distance > (self.tolerance or math.inf)
 
     def _new_trial(self, seed: str | None = None) -> Trial:
         """Without a seed, its text has never been sent, even by a run with the same `--seed`."""

@@ -48,10 +48,19 @@ class Plan:
             secrets.randbelow(10**9) if options.seed is None else options.seed,
         )
 
+    @property
+    def assumed_block_size(self) -> int:
+        """Its boundaries are those of every smaller power of two, and of LMCache's chunks."""
+        return min(256, 1 << (self._room.bit_length() - 1))
+
+    @property
+    def _room(self) -> int:
+        # A cold run that measures the noise has one token more.
+        return self.longest - PAST_BOUNDARY - 1
+
     def boundaries(self, block: int) -> list[int]:
         """The block boundary of each round. They grow by one factor, up to the longest prompt."""
-        # A cold run that measures the noise has one token more.
-        room = self.longest - PAST_BOUNDARY - 1
+        room = self._room
         powers = ((room // block) ** (step / self.rounds) for step in range(1, self.rounds + 1))
         return [max(1, round(blocks)) * min(block, room) for blocks in powers]
 

@@ -35,12 +35,10 @@ def describe_load(plan: Document) -> str:
 def describe_result(result: Document) -> str:
     parts = []
     if result["trials"]:
-        rows = [("", "compared", "hits", "largest difference")]
+        rows = [["", "compared", "hits", "different", "largest difference"]]
         for row in result["trials"]:
-            hits = "?" if row["hits"] is None else str(row["hits"])
-            rows.append(
-                (row["kind"], str(row["compared"]), hits, f"{row['largest_difference']:.3f}")
-            )
+            counts = row["compared"], "?" if row["hits"] is None else row["hits"], row["different"]
+            rows.append([row["kind"], *map(str, counts), f"{row['largest_difference']:.3f}"])
         parts.append("\n".join(align(rows)))
     if result["wrong_prefix"] is not None and result["noise"] is not None:
         parts.append(

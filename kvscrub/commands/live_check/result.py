@@ -4,7 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvscrub.commands.live_check.answers import Answer
-from kvscrub.commands.live_check.experiment import AFTER_EVICTION, AT_THE_END, Experiment
+from kvscrub.commands.live_check.experiment import (
+    AFTER_EVICTION,
+    AT_THE_END,
+    Experiment,
+    are_faults,
+)
 from kvscrub.commands.live_check.hits import Evidence, Pair, has_hit
 from kvscrub.commands.live_check.server import Reply, body_of
 from kvscrub.commands.live_check.trials import Comparison, Steps
@@ -22,9 +27,9 @@ def judge(experiment: Experiment, error: str | None) -> Document:
         by_kind.setdefault(comparison.kind, []).append(comparison)
     evidence = experiment.hits.evidence([one.warm for one in experiment.comparisons])
     leaks = experiment.hits.leaks(experiment.cold_pairs)
-    wrong = [kind for kind in by_kind if experiment.is_confirmed(kind)]
+    wrong = are_faults(experiment.comparisons, experiment.tolerance)
     findings = [
-        *(_wrong_answers(experiment, kind, len(by_kind[kind])) for kind in wrong),
+        *([_wrong_answers(experiment)] if wrong else []),
         *_shared_salts(experiment, leaks),
         *_failures(experiment),
     ]
@@ -49,19 +54,22 @@ def judge(experiment: Experiment, error: str | None) -> Document:
         "noise": experiment.noise,
         "tolerance": experiment.tolerance,
         "wrong_prefix": experiment.signal,
-        "trials": [_row(kind, among, evidence) for kind, among in by_kind.items()],
+        "trials": [_row(experiment, among, evidence) for among in by_kind.values()],
         "findings": findings,
         "notes": [*doubts, *_remarks(experiment, by_kind, evidence)],
         "error": error,
     }
 
 
-def _row(kind: str, comparisons: list[Comparison], evidence: Evidence | None) -> Document:
+def _row(
+    experiment: Experiment, comparisons: list[Comparison], evidence: Evidence | None
+) -> Document:
     num_hits = sum(has_hit(one.warm) for one in comparisons)
     return {
-        "kind": kind,
+        "kind": comparisons[0].kind,
         "compared": len(comparisons),
         "hits": num_hits if evidence == "cached_tokens" else None,
+        "different": sum(map(experiment.differs, comparisons)),
         "largest_difference": max(one.distance for one in comparisons),
     }
 
@@ -105,20 +113,21 @@ def _remarks(
     evicted = by_kind.get(AFTER_EVICTION, [])
     if evicted and not (evidence == "cached_tokens" and any(has_hit(c.warm) for c in evicted)):
         yield "No hit was seen after the eviction traffic, so nothing is shown of an offload tier."
-    for kind in by_kind:
-        if experiment.differences(kind) and not experiment.is_confirmed(kind):
-            yield (
-                f"An answer was past the tolerance ({kind}), but too rarely to tell it from "
-                "rounding. More --rounds may settle that."
-            )
+    count = sum(map(experiment.differs, experiment.comparisons))
+    if count and not are_faults(experiment.comparisons, experiment.tolerance):
+        yield (
+            f"{count} of the answers were past the tolerance, which is too few to tell a fault "
+            "from rounding. More --rounds may settle that."
+        )
 
 
-def _wrong_answers(experiment: Experiment, kind: str, num_compared: int) -> Document:
-    differences = experiment.differences(kind)
-    worst = max(differences, key=lambda one: one.distance)
+def _wrong_answers(experiment: Experiment) -> Document:
+    comparisons = experiment.comparisons
+    worst = max(comparisons, key=lambda one: one.distance)
     summary = (
-        f"{len(differences)} of {num_compared} warm answers differ from the cold ones ({kind}), by "
-        f"up to {worst.distance:.2g}, for a prompt of {len(worst.warm.request.prompt)} tokens."
+        f"{sum(map(experiment.differs, comparisons))} of {len(comparisons)} warm answers differ "
+        f"from the cold ones, by up to {worst.distance:.2f} ({worst.kind}, "
+        f"{len(worst.warm.request.prompt)} tokens)."
     )
     return _finding(experiment, "wrong_answer", summary, worst.steps, worst.cold, worst.warm)
 
@@ -126,9 +135,8 @@ def _wrong_answers(experiment: Experiment, kind: str, num_compared: int) -> Docu
 def _shared_salts(experiment: Experiment, leaks: list[Pair]) -> Iterator[Document]:
     if leaks:
         first, second = leaks[0]
-        sign = "reported cached tokens" if has_hit(second) else "were answered sooner"
-        if experiment.hits.counts_transfers:
-            sign = "were answered sooner"
+        is_counted = has_hit(second) and not experiment.hits.counts_transfers
+        sign = "reported cached tokens" if is_counted else "were answered sooner"
         summary = (
             f"One salt hits another's blocks: {len(leaks)} requests with a new salt {sign}. A "
             "router may drop cache_salt, or a connector may leave it out of its key."

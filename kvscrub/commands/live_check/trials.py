@@ -3,7 +3,7 @@
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from kvscrub.commands.live_check.answers import distance, token_ids
 from kvscrub.commands.live_check.server import ANSWER_TOKENS, SALT_PREFIX, Reply, Request, Server
@@ -25,7 +25,7 @@ class Comparison:
     steps: Steps
     """All that the trial had sent by then."""
 
-    @property
+    @cached_property
     def distance(self) -> float:
         return distance(self.cold.answer, self.warm.answer)
 

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 import aiohttp
 from aiohttp import web
 
-OPENAI_FIELDS = {"model", "prompt", "max_tokens", "temperature", "logprobs", "stream"}
+_OPENAI_FIELDS = {"model", "prompt", "max_tokens", "temperature", "logprobs", "stream"}
+# A server without a tokenizer cannot name tokens in any other way.
+WITHOUT_SALT = _OPENAI_FIELDS | {"return_tokens_as_token_ids"}
 
 
 class Router:

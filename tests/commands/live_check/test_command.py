@@ -10,7 +10,7 @@ import pytest
 from kvscrub.commands.cli import main
 from kvscrub.harness.interpreter import ENGINE_DEFAULTS
 from tests.commands.live_check.deployments import STOCK, check, deployed_on, kinds_of, plant
-from tests.commands.live_check.router import OPENAI_FIELDS, Router
+from tests.commands.live_check.router import WITHOUT_SALT, Router
 
 pytestmark = pytest.mark.slow
 
@@ -97,8 +97,8 @@ def test_the_script_of_a_finding_reproduces_it(server, monkeypatch, capsys, tmp_
 
 
 @pytest.mark.long
-def test_a_gateway_that_forwards_only_openais_fields(server):
-    with Router(server.url, fields=OPENAI_FIELDS | {"return_tokens_as_token_ids"}).running() as url:
+def test_a_gateway_that_drops_the_salt(server):
+    with Router(server.url, fields=WITHOUT_SALT).running() as url:
         result = check(url, *SHORT)
     assert (kinds_of(result), result["hits"]) == ({"shared_salts"}, "unknown")
 

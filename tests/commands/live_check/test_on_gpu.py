@@ -4,7 +4,7 @@ import pytest
 
 from kvscrub.bench.models import dense_config
 from tests.commands.live_check.deployments import STOCK, check, kinds_of, plant, with_random_weights
-from tests.commands.live_check.router import OPENAI_FIELDS, Router
+from tests.commands.live_check.router import WITHOUT_SALT, Router
 
 pytestmark = pytest.mark.cuda
 
@@ -14,12 +14,13 @@ stock_and_kvscrub = pytest.mark.parametrize("settings", [STOCK, {}], ids=["stock
 
 def test_a_sound_cache_and_then_one_from_other_weights(engine_environment, tmp_path):
     flags = {"enforce_eager": True, "kv_cache_memory_bytes": 2 << 30, "compilation_config": False}
+    flags["block_size"] = 32
     config = dense_config(tiny=False)
     with with_random_weights(config, flags, engine_environment | STOCK, tmp_path) as server:
         sound = check(server.url, *SMALL)
         plant(server, "draw_weights", seed=1)
         stale = check(server.url, *SMALL)
-    assert (sound["verdict"], sound["block_size"]) == ("clean", 16)
+    assert (sound["verdict"], sound["block_size"]) == ("clean", 32)
     assert sound["noise"] > 0
     assert kinds_of(stale) == {"wrong_answer"}
 
@@ -34,7 +35,10 @@ def test_damage_to_cached_blocks(settings, engine_environment, tmp_path):
             assert check(server.url, *SMALL, f"--seed={seed}")["verdict"] == "clean"
             plant(server, damage)
             found.append(kinds_of(check(server.url, *SMALL, f"--seed={seed}")))
-    assert found == ([{"wrong_answer"}, {"nan"}] if settings else [set(), set()])
+    if settings:
+        assert (found[0], "nan" in found[1]) == ({"wrong_answer"}, True)
+    else:
+        assert found == [set(), set()]
 
 
 @pytest.mark.long
@@ -60,7 +64,7 @@ def test_time_alone_shows_hits_and_dropped_salts(engine_environment, tmp_path):
     with with_random_weights(config, {}, engine_environment | STOCK, tmp_path) as server:
         with Router(server.url, counts=False).running() as url:
             sound = check(url, "--rounds=1")
-        with Router(server.url, counts=False, fields=OPENAI_FIELDS).running() as url:
+        with Router(server.url, counts=False, fields=WITHOUT_SALT).running() as url:
             leaking = check(url, "--rounds=1")
     assert (sound["verdict"], sound["evidence"]) == ("clean", "timing")
     assert (kinds_of(leaking), leaking["evidence"]) == ({"shared_salts"}, "timing")

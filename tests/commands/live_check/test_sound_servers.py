@@ -33,9 +33,11 @@ def test_bfloat16_on_a_gpu(shape, settings, engine_environment, tmp_path):
     config, environment = CONFIGS[shape](tiny=False), engine_environment | settings
     # Granite's default of 1 would make attention with random weights a hard choice of one token.
     config.attention_multiplier = 128**-0.5
-    with with_random_weights(config, {}, environment, tmp_path) as server:
-        # On an idle server, and then with five runs as each other's traffic.
-        results = [check(server.url) for _ in range(5)]
-        with ThreadPoolExecutor(5) as clients:
-            results += clients.map(check, [server.url] * (RUNS - 5))
+    with with_random_weights(
+        config, {"kv_cache_memory_bytes": 24 << 30}, environment, tmp_path
+    ) as server:
+        # On an idle server, and then with six runs as each other's traffic.
+        results = [check(server.url) for _ in range(2)]
+        with ThreadPoolExecutor(6) as clients:
+            results += clients.map(check, [server.url] * (RUNS - 2))
     assert [result["verdict"] for result in results] == ["clean"] * RUNS

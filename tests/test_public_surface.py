@@ -46,6 +46,9 @@ SIGNATURES = {
     "AscendKVBlockZeroer.zero_block_ids": "(self, block_ids)",
     "AscendKVBlockZeroer.warmup": "(self, num_kv_blocks)",
 }
+_ON_SERVERS = {"--json", "--timeout", "--api-key-file"}
+_SALT = {"--salt-file", "--salt-env"}
+_ERASURE = {"--admin-key-file", "--abort", "--allow-unreached"}
 FLAGS = {
     "check": {"--json"},
     "bench": {
@@ -61,7 +64,10 @@ FLAGS = {
     "conformance": {"--json", "--device"},
     "report": {"--json", "--output", "--only", "--timeout"},
     "info": {"--json"},
-    "status": {"--json"},
+    "status": _ON_SERVERS | {"--ready"},
+    "audit": _ON_SERVERS | _SALT | {"--admin-key-file"},
+    "reset": _ON_SERVERS | _ERASURE,
+    "forget": _ON_SERVERS | _SALT | _ERASURE | {"--reason"},
 }
 SETTINGS = {
     "KVSCRUB_STRICT": {"off", "0", "false", "no"},
@@ -93,6 +99,7 @@ FOR_VENDORS = {
 }
 ROUTES = {
     ("get", "/kvscrub/health"),
+    ("get", "/kvscrub/ready"),
     ("get", "/v1/kvscrub/status"),
     ("get", "/v1/kvscrub/audit"),
     ("post", "/v1/kvscrub/audit"),
@@ -180,8 +187,9 @@ def status_and_audit_of_a_poisoned_engine(model, options):
         engine.checker.poison()
         audit = kvscrub.audit(engine.llm)
         (of_worker,) = engine.llm.collective_rpc("kvscrub_status")
-        # Only the engine knows about checksums.
+        # Only the engine knows about checksums and salts.
         of_engine = ("details", "verify", "verified_blocks", "corrupt_blocks")
+        of_engine += ("settings", "unsalted_requests")
         assert of_worker | {key: engine.status[key] for key in of_engine} == engine.status
         assert engine.llm.collective_rpc("clear_kv_cache") == [None]
         assert kvscrub.status(engine.llm.llm_engine) == [engine.status], "an LLMEngine will do"

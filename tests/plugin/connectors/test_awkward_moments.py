@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvscrub.integration.connectors import Stores, Transfers
-from kvscrub.plugin.compat.connectors import KNOWN_CONNECTORS
+from kvscrub.plugin.compat.connector_table import KNOWN_CONNECTORS
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.offloading import THIRD_PARTY, connector_config
@@ -160,6 +160,7 @@ def test_an_aborted_loads_blocks_are_left_until_it_ends(run, connector):
     assert status["cleared_by_cause"]["free"]["blocks"] == 0
     assert "freed blocks wait until they are reused" in status["details"]["free_mode"]
     assert connector in status["details"]["free_mode"]
+    assert status["settings"]["mode"] == "allocate"
 
 
 def fill_the_pool(driver):

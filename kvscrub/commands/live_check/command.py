@@ -16,7 +16,7 @@ from kvscrub.commands.live_check.report import describe_load, describe_result
 from kvscrub.commands.live_check.result import Document, judge
 from kvscrub.commands.live_check.script import script_for
 from kvscrub.commands.live_check.server import Server, find_model
-from kvscrub.commands.live_check.trials import ABORTED_TOKENS
+from kvscrub.commands.live_check.trials import BYSTANDER_TOKENS
 
 _EXIT_STATUS = {"planned": 0, "clean": 0, "faulty": 1, "stopped": 1, "inconclusive": 2}
 _LOGGED_PROGRESS_SECONDS = 30
@@ -66,7 +66,7 @@ def _load(plan: Plan) -> Document:
         "most_requests": plan.most_requests,
         "concurrency": plan.concurrency,
         "most_prompt_tokens": plan.longest,
-        "most_answer_tokens": ABORTED_TOKENS,
+        "most_answer_tokens": BYSTANDER_TOKENS,
     }
 
 

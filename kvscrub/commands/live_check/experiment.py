@@ -110,7 +110,7 @@ class Experiment:
     async def _try(self, kind: Kind, boundary: int, seed: str | None = None) -> Trial:
         trial = self._new_trial(seed)
         await kind.prepare(trial, boundary, self.block_size)
-        await trial.ask_warm(kind.name)
+        await trial.ask_warm(kind)
         return trial
 
     async def _measure_noise(self, references: list[Reply]) -> None:

@@ -53,7 +53,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
             help=text if default is None else f"{text} (default: {default})",
         )
     parser.add_argument("--dry-run", action="store_true", help="state the load, and send no prompt")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def _number(least: int, most: int, typed: str) -> int:

@@ -73,7 +73,8 @@ class Plan:
         return NUM_TIMED * (1 + 3 * self.replicas)
 
     def num_requests_of(self, kind: Kind) -> int:
-        return kind.num_fills + kind.num_prompts * (1 + self.replicas)
+        warm = (kind.num_prompts + kind.joins_a_batch) * self.replicas
+        return kind.num_prompts + kind.num_fills + warm
 
     @property
     def usual_requests(self) -> int:

@@ -44,7 +44,7 @@ def _command(request: Document, number: int) -> str:
     command = f"send {salt} {shlex.quote(json.dumps(body).removeprefix('{'))}"
     if request["abort"] == "at once":
         return f"{command} --max-time 0.05 >/dev/null 2>&1"
-    if request["abort"]:
+    if request["abort"] == "after a token":
         return f"{command} --no-buffer 2>/dev/null | head -n 1 >/dev/null"
     if request["shows_it"]:
         return f"printf '{label}: %s\\n' \"$({command} -w ' (%{{time_total}} s)')\""

@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,7 +42,7 @@ class Request:
     salt: str | None = None
     """Without one, the request is cold: it gets a salt that nothing else has had."""
     tokens: int = ANSWER_TOKENS
-    abort: Literal["at once", "after a token"] | None = None
+    abort: Literal["at once", "after a token", "after the others"] | None = None
 
 
 @dataclass(frozen=True)
@@ -143,14 +144,27 @@ class Server:
 
     async def send(self, requests: Sequence[Request]) -> list[Reply]:
         """Send them together, as far as the concurrency allows."""
+        return await self._send_in_batches(requests, self.concurrency)
+
+    async def send_during(self, running: Request, requests: Sequence[Request]) -> list[Reply]:
+        """Send them once `running` is decoding, so that they join its batch in the same step."""
+        async with AsyncExitStack() as streams:
+            first = await self._send(running, streams)
+            return [first, *await self._send_in_batches(requests, self.concurrency - 1)]
+
+    async def _send_in_batches(self, requests: Sequence[Request], size: int) -> list[Reply]:
         replies = []
-        for start in range(0, len(requests), self.concurrency):
-            batch = map(self._send, requests[start : start + self.concurrency])
+        for start in range(0, len(requests), size):
+            batch = map(self._send_and_close, requests[start : start + size])
             for outcome in await asyncio.gather(*batch, return_exceptions=True):
                 if isinstance(outcome, BaseException):
                     raise outcome
                 replies.append(outcome)
         return replies
+
+    async def _send_and_close(self, request: Request) -> Reply:
+        async with AsyncExitStack() as streams:
+            return await self._send(request, streams)
 
     def _body(self, request: Request) -> dict[str, Any]:
         self.num_requests += 1
@@ -159,13 +173,15 @@ class Server:
         salt = request.salt or SALT_PREFIX + secrets.token_hex(12)
         return body_of(request, self._model) | {"cache_salt": salt}
 
-    async def _send(self, request: Request) -> Reply:
+    async def _send(self, request: Request, streams: AsyncExitStack) -> Reply:
+        """A request that is to be aborted runs until `streams` closes its connection."""
         body, start = self._body(request), time.monotonic()
         try:
             if request.abort:
-                async with self._client.open("POST", PATH, body, seconds=_PATIENCE_SECONDS) as sse:
-                    if request.abort == "after a token":
-                        await sse.content.readany()
+                opening = self._client.open("POST", PATH, body, seconds=_PATIENCE_SECONDS)
+                stream = await streams.enter_async_context(opening)
+                if request.abort != "at once":
+                    await stream.content.readany()
                 return Reply(request, time.monotonic() - start)
             completion = await self._client.json("POST", PATH, body, seconds=_PATIENCE_SECONDS)
         except RequestError as error:

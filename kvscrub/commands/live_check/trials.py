@@ -11,6 +11,7 @@ from kvscrub.commands.live_check.server import ANSWER_TOKENS, SALT_PREFIX, Reply
 PAST_BOUNDARY = 9
 """The most tokens that a trial's prompt has after its block boundary."""
 ABORTED_TOKENS = 8
+BYSTANDER_TOKENS = 24
 _LONGEST_QUOTE = 32
 
 Steps = list[list[Reply]]
@@ -59,10 +60,15 @@ class Trial:
         for prompt in prompts:
             self.references += await self.send(Request(prompt))
 
-    async def ask_warm(self, kind: str) -> None:
+    async def ask_warm(self, kind: "Kind") -> None:
         requests = [Request(cold.request.prompt, self.salt) for cold in self.references]
         for _ in range(self._replicas):
-            self.compare(kind, await self.send(*requests))
+            if kind.joins_a_batch and self._server.concurrency > 1:
+                bystander = Request(self.text(4), None, BYSTANDER_TOKENS, "after the others")
+                self.steps.append(await self._server.send_during(bystander, requests))
+            else:
+                await self.send(*requests)
+            self.compare(kind.name, self.steps[-1][-len(requests) :])
 
     def compare(self, kind: str, replies: Sequence[Reply]) -> None:
         for cold, warm in zip(self.references, replies, strict=True):
@@ -94,7 +100,8 @@ async def _shared_prefix(trial: Trial, boundary: int, block: int) -> None:
     """Requests that arrive together hit blocks that one of them is still computing."""
     text = trial.text(boundary + PAST_BOUNDARY)
     await trial.ask_cold(text, text[: boundary + 1], text[: boundary + 5])
-    await trial.send(Request(text[: boundary // 2 // block * block + 1], trial.salt))
+    # With `--prefix-match-unit`, an odd number of units ends inside a block.
+    await trial.send(Request(text[: (boundary // 2 // block | 1) * block + 1], trial.salt))
 
 
 async def _after_aborts(trial: Trial, boundary: int, block: int) -> None:
@@ -117,15 +124,17 @@ class Kind:
     """Asks the prompts cold, and leaves in the cache what they are to hit."""
     num_prompts: int = 1
     num_fills: int = 1
+    joins_a_batch: bool = False
+    """A prompt with one token left to compute can be taken for one of a running batch's decodes."""
 
 
 KINDS = (
     Kind("same prompt, one token short of a block", partial(_same_prompt, -1)),
     Kind("same prompt, whole blocks", partial(_same_prompt, 0)),
-    Kind("same prompt, one token into a block", partial(_same_prompt, 1)),
+    Kind("same prompt, one token into a block", partial(_same_prompt, 1), joins_a_batch=True),
     Kind("longer prompt", _longer_prompt),
     Kind("next turn of a conversation", _next_turn),
-    Kind("concurrent prompts with one prefix", _shared_prefix, num_prompts=3),
+    Kind("concurrent prompts with one prefix", _shared_prefix, num_prompts=3, joins_a_batch=True),
     Kind("after aborted requests", _after_aborts, num_fills=2),
-    Kind("prompt of one token", _one_token),
+    Kind("prompt of one token", _one_token, joins_a_batch=True),
 )

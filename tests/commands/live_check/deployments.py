@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+import sys
 from argparse import ArgumentParser
 from contextlib import contextmanager
 
 from kvscrub.commands.live_check import command, options
-from tests.engines.processes import FORKED, SPAWNED
+from tests.engines.processes import SPAWNED
 from tests.engines.releases import FULL_GRAPHS
 from tests.engines.server import serving
 
@@ -15,6 +16,13 @@ COUNTING = {
     "enable_prefix_caching": True,
     "enable_prompt_tokens_details": True,
     "worker_extension_cls": "tests.commands.live_check.worker.Faults",
+}
+_ON_THE_CPU = {
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    "TORCHDYNAMO_DISABLE": "1",
+    # Interpreted, kvscrub's own kernels would take most of the time.
+    "KVSCRUB_BACKEND": "torch",
+    "KVSCRUB_VERIFY": "on",
 }
 ON_A_GPU = FULL_GRAPHS | {
     "dtype": "bfloat16",
@@ -29,13 +37,13 @@ ON_A_GPU = FULL_GRAPHS | {
 def deployed_on(model, flags, environment, scratch):
     """A server that reports its hits, and that takes `plant`."""
     flags = {k: json.dumps(v) if isinstance(v, dict) else v for k, v in (COUNTING | flags).items()}
+    environment = environment | {"VLLM_SERVER_DEV_MODE": "1"}
     if "TRITON_INTERPRET" in environment:
-        # Interpreted, kvscrub's own kernels would take most of the time.
-        environment = environment | FORKED | {"TORCHDYNAMO_DISABLE": "1"}
-        environment |= {"KVSCRUB_BACKEND": "torch", "KVSCRUB_VERIFY": "on"}
+        module, environment = "tests.commands.live_check.serve_on_cpu", environment | _ON_THE_CPU
     else:
-        environment = environment | SPAWNED
-    with serving(model, flags, environment | {"VLLM_SERVER_DEV_MODE": "1"}, scratch) as server:
+        module, environment = "vllm.entrypoints.cli.main", environment | SPAWNED
+    program = sys.executable, "-m", module, "serve"
+    with serving(model, flags, environment, scratch, program) as server:
         yield server
 
 
@@ -83,6 +91,7 @@ def _figures_of(result):
         "wrong_prefix",
         "sent",
         "notes",
+        "error",
     )
     summaries = [finding["summary"] for finding in result["findings"]]
     return json.dumps({key: result[key] for key in keys} | {"largest": largest, "found": summaries})

@@ -71,14 +71,21 @@ class Router:
         async with _post(self._url, body) as reply:
             if not body["stream"] or not reply.ok:
                 completion = await reply.json()
-                if not self._counts:
-                    completion.pop("usage", None)
+                if not self._counts and reply.ok:
+                    await _wait_for_prefill(completion.pop("usage"))
                 return web.json_response(completion, status=reply.status)
             stream = web.StreamResponse()
             await stream.prepare(request)
             async for chunk in reply.content.iter_any():
                 await stream.write(chunk)
             return stream
+
+
+async def _wait_for_prefill(usage):
+    """A tiny model's prefill takes no time, so this adds what a large one's would take."""
+    if usage["completion_tokens"] == 1:
+        cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+        await asyncio.sleep(0.06 * (usage["prompt_tokens"] - cached))
 
 
 def _post(url, body):

@@ -20,7 +20,7 @@ KEY = "the-key-of-the-api"
 
 @pytest.fixture(scope="module")
 def server(cpu_host, cpu_environment, tmp_path_factory):
-    flags = ENGINE_DEFAULTS | {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 8}
+    flags = ENGINE_DEFAULTS | {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 6}
     flags |= {"num_gpu_blocks_override": 600}
     scratch = tmp_path_factory.mktemp("live")
     with deployed_on(cpu_host.model("dense"), flags, cpu_environment | STOCK, scratch) as server:
@@ -110,6 +110,15 @@ def test_a_router_that_spreads_requests(server):
     assert (unaware["verdict"], unaware["salts"]) == ("inconclusive", "unknown")
     assert "--replicas" in unaware["notes"][0]
     assert aware["verdict"] == "clean"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("fields", "salts"), [(None, "apart"), (WITHOUT_SALT, "shared")])
+def test_without_counts_the_time_shows_hits(fields, salts, server):
+    with Router(server.url, counts=False, fields=fields).running() as url:
+        result = check(url, "--rounds=1", "--max-prompt-tokens=33")
+    assert (result["evidence"], result["salts"]) == ("timing", salts)
+    assert result["verdict"] == ("faulty" if fields else "clean")
 
 
 @pytest.mark.long

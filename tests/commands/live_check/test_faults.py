@@ -1,8 +1,11 @@
 """The live check finds vLLM's own faults on a stock server, and none of them with kvscrub."""
 
+import shutil
+
 import pytest
 
 from tests.commands.live_check.deployments import STOCK, check, deployed_on, kinds_of, plant
+from tests.engines.nans import save_tokenizer
 from tests.engines.releases import ALIGNED_STATE, RELEASE
 
 pytestmark = pytest.mark.long
@@ -13,7 +16,7 @@ ROOMY = {
     "dtype": "float32",
     "max_model_len": 128,
     "num_gpu_blocks_override": 400,
-    "max_num_seqs": 8,
+    "max_num_seqs": 6,
 }
 
 
@@ -26,8 +29,11 @@ def is_stock(request):
 def serve(is_stock, cpu_host, cpu_environment, tmp_path):
     def start(name, flags):
         environment = cpu_environment | (STOCK if is_stock else {})
-        flags = cpu_host.engine_defaults | ROOMY | flags
-        return deployed_on(cpu_host.model(name), flags, environment, tmp_path)
+        # Older releases give no log-probabilities without a tokenizer.
+        model = shutil.copytree(cpu_host.model(name), tmp_path / name)
+        save_tokenizer(model)
+        flags = cpu_host.engine_defaults | ROOMY | {"skip_tokenizer_init": False} | flags
+        return deployed_on(str(model), flags, environment, tmp_path)
 
     return start
 
@@ -55,11 +61,17 @@ def test_blocks_from_before_a_weight_update(serve, is_stock, cpu_host):
         expect(check(server.url, *ONE_ROUND, "--max-prompt-tokens=60"), is_stock, "wrong_answer")
 
 
-@pytest.mark.skipif(not (0, 26) <= RELEASE < (0, 33), reason="this release has no such fault")
-def test_a_state_that_decoding_has_advanced(serve, is_stock):
-    flags = ALIGNED_STATE | {"prefix_match_unit": 8, "async_scheduling": True}
-    with serve("mamba2_hybrid", flags) as server:
-        expect(check(server.url, *ONE_ROUND, "--max-prompt-tokens=52"), is_stock, "wrong_answer")
+@pytest.mark.skipif(not (0, 26) <= RELEASE < (0, 36), reason="this release has no such fault")
+def test_a_hit_inside_a_block_that_the_same_step_fills(serve, is_stock):
+    with serve("mamba2_hybrid", ALIGNED_STATE | {"prefix_match_unit": 8}) as server:
+        expect(check(server.url, *ONE_ROUND, "--max-prompt-tokens=44"), is_stock, "wrong_answer")
+
+
+@pytest.mark.skipif(not (0, 25) <= RELEASE < (0, 30), reason="this release has no such fault")
+def test_placeholder_drafts_in_a_recurrent_state(serve, is_stock):
+    ngram = {"method": "ngram", "num_speculative_tokens": 2}
+    with serve("mamba2_hybrid", ALIGNED_STATE | {"speculative_config": ngram}) as server:
+        expect(check(server.url, *ONE_ROUND, "--max-prompt-tokens=64"), is_stock, "wrong_answer")
 
 
 @pytest.mark.skipif(RELEASE >= (0, 26), reason="this release has no such fault")

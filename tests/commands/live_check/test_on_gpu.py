@@ -4,7 +4,6 @@ import pytest
 
 from kvscrub.bench.models import dense_config
 from tests.commands.live_check.deployments import STOCK, check, kinds_of, plant, with_random_weights
-from tests.commands.live_check.router import WITHOUT_SALT, Router
 
 pytestmark = pytest.mark.cuda
 
@@ -56,15 +55,3 @@ def test_wrong_loads_from_host_memory(settings, engine_environment, tmp_path):
     assert (sound["verdict"], sound["notes"]) == ("clean", [])
     expected = ({"wrong_answer"}, False) if settings else (set(), True)
     assert (kinds_of(damaged), has_repaired) == expected
-
-
-@pytest.mark.long
-def test_time_alone_shows_hits_and_dropped_salts(engine_environment, tmp_path):
-    config = dense_config(tiny=False)
-    with with_random_weights(config, {}, engine_environment | STOCK, tmp_path) as server:
-        with Router(server.url, counts=False).running() as url:
-            sound = check(url, "--rounds=1")
-        with Router(server.url, counts=False, fields=WITHOUT_SALT).running() as url:
-            leaking = check(url, "--rounds=1")
-    assert (sound["verdict"], sound["evidence"]) == ("clean", "timing")
-    assert (kinds_of(leaking), leaking["evidence"]) == ({"shared_salts"}, "timing")

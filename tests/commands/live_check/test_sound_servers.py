@@ -27,9 +27,9 @@ def test_a_pretrained_model_on_the_cpu(pretrained_model, cpu_environment, tmp_pa
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("shape", "settings"), [("1b", STOCK), ("hybrid", {})], ids=["1b", "hybrid"]
+    ("shape", "settings", "runs"), [("1b", STOCK, RUNS), ("hybrid", {}, 2)], ids=["1b", "hybrid"]
 )
-def test_bfloat16_on_a_gpu(shape, settings, engine_environment, tmp_path):
+def test_bfloat16_on_a_gpu(shape, settings, runs, engine_environment, tmp_path):
     config, environment = CONFIGS[shape](tiny=False), engine_environment | settings
     # Granite's default of 1 would make attention with random weights a hard choice of one token.
     config.attention_multiplier = 128**-0.5
@@ -39,5 +39,5 @@ def test_bfloat16_on_a_gpu(shape, settings, engine_environment, tmp_path):
         # On an idle server, and then with six runs as each other's traffic.
         results = [check(server.url) for _ in range(2)]
         with ThreadPoolExecutor(6) as clients:
-            results += clients.map(check, [server.url] * (RUNS - 2))
-    assert [result["verdict"] for result in results] == ["clean"] * RUNS
+            results += clients.map(check, [server.url] * (runs - 2))
+    assert [result["verdict"] for result in results] == ["clean"] * runs

@@ -1,10 +1,7 @@
-"""A `worker_extension_cls` that plants faults. On the CPU, loading it also speeds attention up."""
-
-import os
+"""A `worker_extension_cls` that plants faults."""
 
 import torch
 
-from kvscrub.harness.interpreter.attention import use_torch_attention
 from tests.engines.nans import tensors_of
 
 # With these, a Mamba layer's state fades slowly.
@@ -53,20 +50,3 @@ def _blocks_of(runner):
     for layer in runner.compilation_config.static_forward_context.values():
         for tensor in tensors_of(layer):
             yield tensor.unflatten(0, (runner.kv_cache_config.num_blocks, -1))
-
-
-def _write_cache_with_torch():
-    """Interpreted, vLLM's kernel takes milliseconds for each token in each layer."""
-    from vllm.v1.attention.backends import triton_attn
-
-    def write(key, value, key_cache, value_cache, slots, *unused):
-        rows = (slots >= 0).nonzero()[:, 0]
-        place = slots[rows] // key_cache.shape[1], slots[rows] % key_cache.shape[1]
-        key_cache[place], value_cache[place] = key[rows], value[rows]
-
-    triton_attn.triton_reshape_and_cache_flash = write
-
-
-if os.environ.get("TRITON_INTERPRET") == "1":
-    use_torch_attention()
-    _write_cache_with_torch()

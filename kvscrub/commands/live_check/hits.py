@@ -7,8 +7,8 @@ not which requests had one.
 
 import math
 import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from kvscrub.commands.live_check.server import Reply, Request
@@ -28,14 +28,14 @@ Pair = tuple[Reply, Reply]
 """A request, and a later one with the same prefix and another salt."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Probe:
     """A new prompt, and the replies to it again, to it under other salts, and to other prompts."""
 
     first: Reply
-    warm: list[Reply] = field(default_factory=list)
-    foreign: list[Reply] = field(default_factory=list)
-    new: list[Reply] = field(default_factory=list)
+    warm: list[Reply]
+    foreign: list[Reply]
+    new: list[Reply]
 
 
 class Hits:
@@ -58,14 +58,15 @@ class Hits:
     async def _probe(self, length: int, order: Sequence[str]) -> _Probe:
         trial = self._new_trial()
         text = trial.text(length)
-        probe = _Probe(*await trial.send(Request(text, trial.salt, tokens=1)))
+        (first,) = await trial.send(Request(text, trial.salt, tokens=1))
+        replies: dict[str, list[Reply]] = {"warm": [], "foreign": [], "new": []}
         for role in order:
             for _ in range(self._replicas):
                 # Another last token keeps a gateway from answering out of a cache of its own.
                 prompt = trial.text(length) if role == "new" else text[:-1] + trial.text(2)[1:]
                 salt = trial.salt if role == "warm" else None
-                vars(probe)[role] += await trial.send(Request(prompt, salt, tokens=1))
-        return probe
+                replies[role] += await trial.send(Request(prompt, salt, tokens=1))
+        return _Probe(first, **replies)
 
     @property
     def counts_transfers(self) -> bool:
@@ -77,7 +78,7 @@ class Hits:
         probed = [reply for probe in self._counted for reply in probe.warm + probe.foreign]
         if not self.counts_transfers and any(map(has_hit, [*probed, *others])):
             return "cached_tokens"
-        return "timing" if self._is_sooner("warm", "new") else None
+        return "timing" if _is_sooner((p.warm, p.new) for p in self._timed) else None
 
     def block_size(self) -> int | None:
         size = math.gcd(*(reply.cached_tokens for probe in self._counted for reply in probe.warm))
@@ -89,25 +90,26 @@ class Hits:
         counted = [pair for pair in [*probed, *others] if has_hit(pair[1])]
         if len(counted) >= _NEEDED_LEAKS and not self.counts_transfers:
             return counted
-        if self._is_sooner("warm", "new") and self._is_sooner("foreign", "new"):
+        if self.evidence() and _is_sooner((p.foreign, p.new) for p in self._timed):
             return [(p.first, min(p.foreign, key=lambda reply: reply.seconds)) for p in self._timed]
         return []
 
     def keeps_salts_apart(self) -> bool:
         """Another salt's miss shows something only where the first salt's own request hits."""
         if self.counts_transfers or not (hit := [p for p in self._counted if _any_hit(p.warm)]):
-            return self._is_sooner("warm", "foreign")
+            return _is_sooner((p.warm, p.foreign) for p in self._timed)
         # One hit could be a router's chance, and the shorter probes may not fill a block.
         return len(hit) > 1 and not any(_any_hit(probe.foreign) for probe in self._counted)
 
-    def _is_sooner(self, role: str, than: str) -> bool:
-        def soonest(probe: _Probe, name: str) -> float:
-            # A failure takes no time, and NaN is neither sooner nor later than anything.
-            replies: list[Reply] = vars(probe)[name]
-            return min((reply.seconds for reply in replies if reply.answer), default=math.nan)
 
-        wins = sum(soonest(p, role) < _SOONER * soonest(p, than) for p in self._timed)
-        return wins >= _NEEDED_WINS
+def _is_sooner(races: Iterable[tuple[list[Reply], list[Reply]]]) -> bool:
+    """Whether the first side clearly wins. A side's best time counts, as one replica may hit."""
+    return sum(_soonest(one) < _SOONER * _soonest(other) for one, other in races) >= _NEEDED_WINS
+
+
+def _soonest(replies: list[Reply]) -> float:
+    # A failure takes no time, and NaN is neither sooner nor later than anything.
+    return min((reply.seconds for reply in replies if reply.answer), default=math.nan)
 
 
 def has_hit(reply: Reply) -> bool:

@@ -14,12 +14,15 @@ url={url}
 url=${{1:-$url}}
 new_salt={prefix}$(date +%s)-$$
 
-send() {{  # SALT, the rest of the body, and more options for curl
+# It takes a salt, the rest of the body, and options for curl. The key stays out of `ps`.
+send() {{
     salt=$1 rest=$2
     shift 2
     printf '{{"cache_salt": "%s", %s' "$salt" "$rest" |
         curl -sS "$url{path}" -H 'Content-Type: application/json' -d @- \\
-            ${{VLLM_API_KEY:+-H "Authorization: Bearer $VLLM_API_KEY"}} "$@"
+            -H @/dev/fd/3 "$@" 3<<END
+${{VLLM_API_KEY:+Authorization: Bearer $VLLM_API_KEY}}
+END
 }}
 """
 

@@ -78,16 +78,20 @@ def test_a_proxy_that_lists_no_model_needs_one_named(server, capsys):
 def test_the_script_of_a_finding_reproduces_it(server, monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert main(["check", server.url, *SHORT, "--seed=7"]) == 0
-    plant(server, "shift_blocks")
-    assert main(["check", server.url, *SHORT, "--seed=7"]) == 1
+    with Router(server.url).running() as url:
+        assert main(["check", url, *SHORT, "--seed=7"]) == 0
+        plant(server, "shift_blocks")
+        assert main(["check", url, *SHORT, "--seed=7"]) == 1
     output = capsys.readouterr().out
     print(output)
     (script,) = tmp_path.iterdir()
     assert f"sh {script}" in output
     assert KEY not in output + script.read_text()
 
-    printed = subprocess.check_output(["sh", script], text=True)
+    router = Router(server.url)
+    with router.running() as url:
+        printed = subprocess.check_output(["sh", script, url], text=True)
+    assert router.keys == {f"Bearer {KEY}"}
     cold, warm = (
         json.loads(re.search(rf"^{label}: (.*) \(", printed, re.MULTILINE)[1])["choices"][0]
         for label in ("cold", "warm")

@@ -61,7 +61,9 @@ def test_blocks_from_before_a_weight_update(serve, is_stock, cpu_host):
         expect(check(server.url, *ONE_ROUND, "--max-prompt-tokens=60"), is_stock, "wrong_answer")
 
 
-@pytest.mark.skipif(not (0, 26) <= RELEASE < (0, 36), reason="this release has no such fault")
+@pytest.mark.skipif(
+    RELEASE != (0, 35), reason="0.36 has no such fault, and on 0.26 it stays hidden"
+)
 def test_a_hit_inside_a_block_that_the_same_step_fills(serve, is_stock):
     with serve("mamba2_hybrid", ALIGNED_STATE | {"prefix_match_unit": 8}) as server:
         expect(check(server.url, *ONE_ROUND, "--max-prompt-tokens=44"), is_stock, "wrong_answer")
@@ -74,7 +76,9 @@ def test_placeholder_drafts_in_a_recurrent_state(serve, is_stock):
         expect(check(server.url, *ONE_ROUND, "--max-prompt-tokens=64"), is_stock, "wrong_answer")
 
 
-@pytest.mark.skipif(RELEASE >= (0, 26), reason="this release has no such fault")
+@pytest.mark.skipif(
+    RELEASE >= (0, 25), reason="0.26 has no such fault, and 0.25 has the one above too"
+)
 def test_a_hybrid_models_hit_with_eagle(serve, is_stock, cpu_host):
     eagle = {
         "method": "eagle",

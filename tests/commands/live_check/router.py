@@ -19,6 +19,7 @@ class Router:
     def __init__(self, url, *, replicas=1, fields=None, counts=True, prefill=None, limit=None):
         self._url, self._prefill, self._limit = url, prefill, limit
         self._turns, self._fields, self._counts = itertools.cycle(range(replicas)), fields, counts
+        self.passes_prefill_hits = True
         self.bodies, self.keys = [], set()
         self.most_at_once = self._at_once = 0
 
@@ -68,6 +69,8 @@ class Router:
             first["kv_transfer_params"] = {"do_remote_decode": True}
             async with _post(self._prefill, body | first) as reply:
                 body["kv_transfer_params"] = (await reply.json()).get("kv_transfer_params")
+            if not self.passes_prefill_hits:
+                del body["kv_transfer_params"]["remote_prefill_cached_tokens"]
         async with _post(self._url, body) as reply:
             if not body["stream"] or not reply.ok:
                 completion = await reply.json()

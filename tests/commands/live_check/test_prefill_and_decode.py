@@ -26,10 +26,16 @@ def test_a_sound_pair_is_clean(cpu_host, cpu_environment, tmp_path_factory):
             servers[role] = stack.enter_context(server)
         proxy = Router(servers["kv_consumer"].url, prefill=servers["kv_producer"].url)
         url = stack.enter_context(proxy.running())
-        result = check(url, "--model", model, "--rounds=1", "--max-prompt-tokens=32")
+        short = "--model", model, "--rounds=1", "--max-prompt-tokens=32"
+        result = check(url, *short)
+        # The decode server then counts every transfer as cached, as older releases do.
+        proxy.passes_prefill_hits = False
+        uncounted = check(url, *short)
         metrics = servers["kv_consumer"].call("GET", "/metrics")[1]
 
     assert (result["verdict"], result["evidence"]) == ("clean", "cached_tokens")
+    assert (uncounted["findings"], uncounted["error"]) == ([], None)
+    assert uncounted["evidence"] != "cached_tokens"
     (loaded,) = [
         one for one in metrics.splitlines() if one.startswith("vllm:nixl_bytes_transferred_sum")
     ]

@@ -33,11 +33,11 @@ def with_bad_token(model):
         weights[name][BAD_TOKEN] = torch.nan
         save_file(weights, folder / "model.safetensors")
         if not (folder / "vocab.txt").exists():
-            _save_tokenizer(folder)
+            save_tokenizer(folder)
     return str(folder)
 
 
-def _save_tokenizer(folder):
+def save_tokenizer(folder):
     """One character to a token, for grammars and chats."""
     special = [f"<{number}>" for number in range(9)]
     characters = [*string.ascii_letters, *map(chr, range(0x4E00, 0x5200))]

@@ -14,7 +14,7 @@ from tests.engines.driver import Driver, driving
 from tests.engines.releases import layouts_from_the_environment
 
 _PATIENCE_SECONDS = 120
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "UCX_TLS": "tcp,self",
     "UCX_NET_DEVICES": "lo",
     "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
@@ -31,8 +31,8 @@ def pair(model, options, connector, with_checksums=()):
     """
     settings = model, options, connector, with_checksums
     with (
-        _reserved_port() as prefill_port,
-        _reserved_port() as decode_port,
+        reserved_port() as prefill_port,
+        reserved_port() as decode_port,
         _forked(*settings, "kv_producer", prefill_port) as prefill,
         _forked(*settings, "kv_consumer", decode_port) as decode,
     ):
@@ -110,7 +110,7 @@ def _forked(*settings):
 
 
 def _serve(pipe, model, options, connector, with_checksums, role, port):
-    os.environ.update(_ENVIRONMENT, VLLM_NIXL_SIDE_CHANNEL_PORT=str(port))
+    os.environ.update(ENVIRONMENT, VLLM_NIXL_SIDE_CHANNEL_PORT=str(port))
     # On a CPU, the connector would pin both engines to one core, even one that they may not use.
     os.sched_setaffinity = lambda process, cores: None
     transfer = {
@@ -157,7 +157,7 @@ def _favour_python_threads():
 
 
 @contextmanager
-def _reserved_port():
+def reserved_port():
     """UCX and Gloo could take a port that is merely free. vLLM can still listen on this one."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

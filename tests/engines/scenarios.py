@@ -39,7 +39,7 @@ def engine(model, options):
 
     prepare_vllm()
     rendezvous_through_files(Path(model).parent)
-    with _allowing_asynchronous_scheduling(options):
+    with allowing_asynchronous_scheduling(options):
         try:
             llm = LLM(model, **{"skip_tokenizer_init": True} | options)
         except Exception:
@@ -62,7 +62,7 @@ def async_engine(model, options):
     from vllm.v1.engine.async_llm import AsyncLLM
 
     prepare_vllm()
-    with _allowing_asynchronous_scheduling(options):
+    with allowing_asynchronous_scheduling(options):
         llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(model, **{"skip_tokenizer_init": True} | options)
         )
@@ -73,7 +73,7 @@ def async_engine(model, options):
 
 
 @contextmanager
-def _allowing_asynchronous_scheduling(options):
+def allowing_asynchronous_scheduling(options):
     """vLLM's CPU platform turns it off as useless, but the scheduler and the runners can do it."""
     from vllm.platforms import current_platform
 

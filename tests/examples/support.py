@@ -30,7 +30,7 @@ def with_a_store_that_stays(folder):
 
 def with_tokenizer(model, folder):
     shutil.copytree(model, folder)
-    nans._save_tokenizer(folder)
+    nans.save_tokenizer(folder)
     return str(folder)
 
 

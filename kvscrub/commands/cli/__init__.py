@@ -16,6 +16,7 @@ from io import StringIO
 from kvscrub.adapters.errors import KVScrubError
 from kvscrub.commands.cli import bench, check, conformance, fleet, info, report
 from kvscrub.commands.installation import version_of
+from kvscrub.commands.live_check.options import names_a_server
 from kvscrub.commands.redaction import hide_secrets
 
 _EXIT_FAILED = 2
@@ -43,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser, errors = _parser(), StringIO()
+    parser, errors = _parser(arguments), StringIO()
     try:
         # argparse's errors repeat what was typed.
         with redirect_stderr(errors):
@@ -55,15 +56,18 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     return options, extra
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvscrub", description="Keeps stale cache bytes from vLLM's requests."
     )
     version = version_of("kvscrub") or "(not installed)"
     parser.add_argument("--version", action="version", version=f"kvscrub {version}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (check, fleet, info, bench, conformance, report):
-        module.add_parser(commands)
+    if list(arguments[:1]) == ["check"] and names_a_server(arguments[1:]):
+        check.add_live_parser(commands)
+    else:
+        for module in (check, fleet, info, bench, conformance, report):
+            module.add_parser(commands)
     for command in commands.choices.values():
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser

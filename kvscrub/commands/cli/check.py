@@ -2,14 +2,16 @@
 
 import argparse
 
-from kvscrub.commands.cli.arguments import Commands
+from kvscrub.commands.cli.arguments import Commands, refuse_extra
+from kvscrub.commands.live_check.options import add_options
 
 
 def add_parser(commands: Commands) -> None:
     check = commands.add_parser(
         "check",
-        usage="kvscrub check [--json] [vllm serve] [MODEL] [flags of vllm serve]",
-        help="compare a real engine without and with kvscrub",
+        usage="kvscrub check [--json] [vllm serve] [MODEL] [flags of vllm serve]\n"
+        "       kvscrub check URL [options]    (see: kvscrub check HOST:8000 --help)",
+        help="test a running server's cache, or compare an engine without and with kvscrub",
         description="Starts a vLLM engine without kvscrub and one with it, and shows what each "
         "lets a request see of earlier ones. It also tries each feature that is in force, such as "
         "forget and recovery from a NaN. MODEL is a folder or a Hugging Face name; without "
@@ -21,6 +23,19 @@ def add_parser(commands: Commands) -> None:
         allow_abbrev=False,
     )
     check.set_defaults(run=_run, misuse=lambda options, extra: None)
+
+
+def add_live_parser(commands: Commands) -> None:
+    """`check URL` has a parser of its own, because `check MODEL` passes --seed and more to vLLM."""
+    check = commands.add_parser("check", allow_abbrev=False)
+    add_options(check)
+    check.set_defaults(run=_run_live, misuse=refuse_extra)
+
+
+def _run_live(options: argparse.Namespace, extra: list[str]) -> int:
+    from kvscrub.commands.live_check.command import run_live_check
+
+    return run_live_check(options)
 
 
 def _run(options: argparse.Namespace, serve_line: list[str]) -> int:

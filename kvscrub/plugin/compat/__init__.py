@@ -15,7 +15,7 @@
 | `connector_patches`   | Finding the code that a connector's package has put into a worker      |
 | `connector_pools`     | The offloading connectors' pools in host memory                        |
 | `connector_files`     | Whether a connector's files are this engine's own                      |
-| `connector_lmcache`   | Emptying an LMCache that runs inside a worker                          |
+| `connector_lmcache`   | Deleting chunks from an LMCache that runs inside a worker              |
 | `load_streams`        | The connectors whose loads can wait for a clear on the GPU             |
 | `engine`              | Typed functions over the engine core and the scheduler's output        |
 | `engine_inputs`       | The messages that the engine core's input thread queues                |

@@ -1,43 +1,52 @@
-"""Empties an LMCache that runs inside a worker. Its connector has no `reset_cache`."""
+"""Deletes chunks from an LMCache that runs inside a worker. Its connector has no `reset_cache`."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat.protocols import KVConnector
 
+_LOCKS_AND_INDEXES = {
+    "LocalCPUBackend": ("cpu_lock", "hot_cache"),
+    "LocalDiskBackend": ("disk_lock", "dict"),
+}
 
-def empty_local_backends(connector: KVConnector) -> bool:
-    """Delete what LMCache has in host memory and on its local disk. Return whether that was all.
 
-    LMCache keeps what a transfer is using. A shared backend has other servers' blocks too.
-    """
+class LocalBackend:
+    """LMCache's host memory or its local disk. Any thread may use it."""
+
+    def __init__(self, name: str, backend: Any) -> None:  # noqa: ANN401
+        self._backend, self._is_disk = backend, name == "LocalDiskBackend"
+        self._lock, self._chunks = (require(backend, one) for one in _LOCKS_AND_INDEXES[name])
+
+    def keys(self) -> list[Hashable]:
+        with self._lock:
+            return list(self._chunks)
+
+    def delete(self, key: Hashable) -> None:
+        """A chunk that a transfer is using stays. The lock keeps a transfer from starting."""
+        with self._lock:
+            if (chunk := self._chunks.get(key)) is None or not require(chunk, "can_evict"):
+                return
+            # LMCache only returns the memory to its allocator.
+            if not self._is_disk:
+                require(chunk, "raw_data").zero_()
+            self._backend.remove(key, force=False)  # With `force`, it would take the lock itself.
+            self._backend.cache_policy.update_on_force_evict(key)
+
+    def empty(self) -> bool:
+        """Return whether nothing is left."""
+        is_writing = self._is_disk and bool(require(self._backend, "disk_worker.put_tasks"))
+        for key in self.keys():
+            self.delete(key)
+        return not (is_writing or self._chunks)
+
+
+def local_backends(connector: KVConnector) -> tuple[list[LocalBackend], bool]:
+    """Also return whether those are all. A shared backend has other servers' blocks too."""
     storage = require(connector, "_lmcache_engine.lmcache_engine.storage_manager")
     if storage is None:  # With MLA, only the first rank stores.
-        return True
-    emptiers = {"LocalCPUBackend": _empty_host_memory, "LocalDiskBackend": _empty_disk}
-    emptied = [
-        name in emptiers and emptiers[name](backend)
-        for name, backend in require(storage, "storage_backends").items()
-    ]
-    return all(emptied)
-
-
-def _empty_host_memory(backend: Any) -> bool:  # noqa: ANN401
-    with require(backend, "cpu_lock"):
-        chunks = list(require(backend, "hot_cache").values())
-    for chunk in chunks:
-        # `clear` removes just these, and only returns their memory to the allocator.
-        if require(chunk, "can_evict"):
-            require(chunk, "raw_data").zero_()
-    backend.clear()
-    return not backend.hot_cache
-
-
-def _empty_disk(backend: Any) -> bool:  # noqa: ANN401
-    """This backend has no `clear`."""
-    is_writing = bool(require(backend, "disk_worker.put_tasks"))
-    with require(backend, "disk_lock"):
-        keys = [key for key, file in require(backend, "dict").items() if require(file, "can_evict")]
-    for key in keys:
-        backend.remove(key)
-    return not (is_writing or backend.dict)
+        return [], True
+    backends = require(storage, "storage_backends")
+    local = [LocalBackend(name, backends[name]) for name in backends if name in _LOCKS_AND_INDEXES]
+    return local, len(local) == len(backends)

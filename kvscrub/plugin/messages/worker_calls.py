@@ -134,6 +134,11 @@ def empty_lmcache(member: int, /) -> bool:
 
 
 @WorkerCall
+def expire_lmcache(member: int, seconds: float, /) -> None:
+    """From now on, delete each of that LMCache's chunks this long after it was stored."""
+
+
+@WorkerCall
 def scan(free: IdArray, live_by_group: Mapping[int, IdArray], /) -> CacheScan:
     """Find data in the free blocks, and NaN or infinity in each group's sorted live blocks."""
 

@@ -8,6 +8,7 @@ from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.worker import (
     audit,
     cache,
+    lmcache,
     nan,
     offload,
     reads,
@@ -44,7 +45,8 @@ def patch_worker(module: ModuleType) -> None:
     worker_calls.forget.add_handler(wrapper_class, cache.forget)
     worker_calls.drop_tenant_data.add_handler(wrapper_class, tenant_data.drop_tenant_data)
     worker_calls.zero_host_slots.add_handler(wrapper_class, offload.zero_host_slots)
-    worker_calls.empty_lmcache.add_handler(wrapper_class, offload.empty_lmcache)
+    worker_calls.empty_lmcache.add_handler(wrapper_class, lmcache.empty_lmcache)
+    worker_calls.expire_lmcache.add_handler(wrapper_class, lmcache.expire_lmcache)
     worker_calls.scan.add_handler(wrapper_class, audit.scan)
     worker_calls.find_nans.add_handler(wrapper_class, nan.find_nans)
     worker_calls.prepare_reads.add_handler(wrapper_class, reads.prepare_reads)

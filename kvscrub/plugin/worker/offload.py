@@ -9,12 +9,10 @@ import numpy.typing as npt
 import torch
 
 from kvscrub.integration.attributes import MissingHookError
-from kvscrub.plugin.compat.connector_lmcache import empty_local_backends
 from kvscrub.plugin.compat.connector_pools import host_tensors
 from kvscrub.plugin.compat.connectors import with_members
 from kvscrub.plugin.compat.protocols import KVConnector, WorkerWrapperBase
 from kvscrub.plugin.compat.worker import worker_connector
-from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages.offload import ZeroingProgress
 from kvscrub.plugin.patching import Attachment
 
@@ -39,7 +37,7 @@ def zero_host_slots(
     zeroer, work = _ZEROER.get(wrapper), []
     for index, slots in slots_by_member.items():
         try:
-            work.append((list(map(_as_bytes, host_tensors(_member(index)))), np.array(slots)))
+            work.append((list(map(_as_bytes, host_tensors(member_at(index)))), np.array(slots)))
         except MissingHookError:
             zeroer.out_of_reach.add(index)
     if slots_by_member:
@@ -49,16 +47,7 @@ def zero_host_slots(
     return ZeroingProgress(len(zeroer.batches), zeroer.out_of_reach)
 
 
-def empty_lmcache(wrapper: WorkerWrapperBase, index: int) -> bool:
-    try:
-        return empty_local_backends(_member(index))
-    except (MissingHookError, OSError) as error:
-        cause = f"it has no {error.hook}" if isinstance(error, MissingHookError) else error
-        logger.warning("kvscrub could not empty LMCache: %s.", cause)
-        return False
-
-
-def _member(index: int) -> KVConnector:
+def member_at(index: int) -> KVConnector:
     connector = worker_connector()
     assert connector is not None
     return list(with_members(connector))[index]

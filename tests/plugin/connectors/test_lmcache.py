@@ -177,6 +177,49 @@ def test_a_reset_zeroes_its_memory_deletes_its_files_and_admits_to_a_pinned_chun
         host.run(reset_with_a_disk, host.model("dense"), options, disk)
 
 
+def expire_with_a_disk(model, options, folder):
+    from lmcache.v1 import gpu_connector
+
+    def wait_until(condition):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(gpu_connector, "CreateGPUConnector", lambda *_, **__: HostCopier())
+        with driving(model, options, watched=False) as driver:
+            driver.ask(PROMPT)
+            storage = worker_connector()._lmcache_engine.lmcache_engine.storage_manager
+            in_memory, _ = storage.storage_backends.values()
+            in_use, *others = chunks = list(in_memory.hot_cache.values())
+            in_use.pin()
+            pages = [chunk.raw_data for chunk in chunks]
+            wait_until(lambda: len(os.listdir(folder)) == len(chunks))
+            assert others
+            assert all(page.any() for page in pages)
+
+            wait_until(lambda: len(in_memory.hot_cache) == 1 and not os.listdir(folder))
+            assert [bool(page.any()) for page in pages] == [True, *[False] * len(others)]
+            in_use.unpin()
+            wait_until(lambda: not in_memory.hot_cache)
+            assert not pages[0].any()
+            return driver.ask(PROMPT)
+
+
+@pytest.mark.long
+def test_retention_zeroes_its_memory_and_deletes_its_files_but_waits_for_a_chunk_in_use(
+    environment, tmp_path
+):
+    (disk := tmp_path / "disk").mkdir()
+    settings = {"LMCACHE_LOCAL_DISK": f"file://{disk}", "LMCACHE_MAX_LOCAL_DISK_SIZE": "0.01"}
+    settings["KVSCRUB_RETENTION"] = "8s"
+    with Host.running(environment | settings, tmp_path, SMALL_ENGINE) as host:
+        options = options_with(connector_config("LMCacheConnectorV1"))
+        answer = host.run(expire_with_a_disk, host.model("dense"), options, disk)
+        assert answer == (*host.transformers_answers("dense", [PROMPT]), 0)
+
+
 def test_the_servers_connector_is_protected_and_its_reset_is_not_trusted(host, server_connector):
     options = options_with(server_connector)
     answers, not_reset, status = host.run(store_load_and_reset, host.model("dense"), options)

@@ -48,7 +48,7 @@ class Erased:
 
 
 class OffloadTiers:
-    """With no offloading connector, `pools` is empty and no method does anything."""
+    """With no offloading connector, `pools` is empty. An in-process LMCache has none either."""
 
     def __init__(
         self, engine: EngineCore, plan: ConnectorPlan, ledger: Ledger, retention: float | None
@@ -112,6 +112,9 @@ class OffloadTiers:
     def start_retention(self, seconds: float) -> None:
         for tier in self._file_tiers:
             tier.start_sweeps(seconds)
+        for index, member in enumerate(self._plan.members):
+            if self._plan.reset_of(member) is Reset.LEAVES_LOCAL_LMCACHE:
+                call_workers(self._engine, worker_calls.expire_lmcache, index, seconds)
 
     def note_use(self, request: Request) -> None:
         """A request restarts the clocks of its prefix's copies when it arrives and when it ends."""

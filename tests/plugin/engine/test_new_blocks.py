@@ -103,6 +103,8 @@ class TestEveryKindOfCache:
             "retention_seconds": None,
             "cached_blocks": ANY,
             "oldest_cached_seconds": ANY,
+            "unsalted_requests": len(PROMPTS),
+            "settings": ANY,
         }
         assert (log.count("kvscrub: "), log.count("kvscrub is")) == (1, 0)
         assert f"kvscrub: back end cuda, mode allocate, {size} bytes per block." in log

@@ -92,6 +92,7 @@ def forget_a_tenant(model, options):
         return len(chunks.keys() - before), kvscrub.forget(driver.llm, "a")["not_reached"]
 
 
+@pytest.mark.long
 def test_a_local_store_has_nothing_of_a_tenant_so_the_receipt_does_not_name_it(host):
     options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"))
     assert host.run(forget_a_tenant, host.model(OLD), options) == (0, [])

@@ -159,6 +159,9 @@ def slow_zeroing(driver):
             yield
         finally:
             may_go.set()
+        # Once `_waits` is back, a forget would take the zeroing for done.
+        scrubber = SCRUBBER.get(driver.core)
+        scrubber.steps.run_while(lambda: scrubber.offload.zeroing)
 
 
 def serve_while_slots_are_zeroed(model, options):

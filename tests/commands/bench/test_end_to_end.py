@@ -26,7 +26,7 @@ EVERY_FEATURE = EVERY_SETTING | {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_on_a_model_of_the_users(cpu_host, users_environment):
     model = cpu_host.model("eagle")
     command = [*BENCH, model, "--rounds=1", "--load-format", "dummy"]

@@ -87,7 +87,7 @@ def test_stopping_it_leaves_no_engine(users_environment, stop):
     assert [engine for engine in survivors if engine.status() != psutil.STATUS_ZOMBIE] == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_flag_that_vllm_does_not_know(users_environment, tmp_path):
     command = [*CHECK, str(tmp_path), "--api-key", "first-key", "--apikey", "second-key"]
     result = subprocess.run(command, env=users_environment, **PIPES)

@@ -97,7 +97,7 @@ def test_it_ends_a_session_of_streamed_input(cpu_host):
     assert result == (NAN_ERROR, False)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_openai_client_raises_streamed_or_not(cpu_host, cpu_environment, tmp_path):
     model = cpu_host.run(nans.with_bad_token, cpu_host.model("dense"))
     plugins = "kvscrub,kvscrub_routes,kvscrub_interpreter"

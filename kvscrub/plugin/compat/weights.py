@@ -40,6 +40,8 @@ _SETTINGS_THAT_CHANGE_KV = (
 )
 _WHERE_A_CONFIG_CAME_FROM = ("_name_or_path", "_commit_hash", "transformers_version")
 _WEIGHT_FILES = (".bin", ".gguf", ".pt", ".pth", ".safetensors", ".tensors")
+_RESET_TIMES_END = 1e9
+"""Reproducible images date every file to 1970 or 1980, and all fine-tunes have the same sizes."""
 
 
 def model_tensors(worker: Worker) -> NamedTensors:
@@ -82,7 +84,7 @@ def identity_of_checkpoint(config: VllmConfig) -> str:
             return str(commit)
         files = sorted(path.iterdir()) if path.is_dir() else [path]
         found = [(file.name, file.stat()) for file in files if file.suffix in _WEIGHT_FILES]
-        if found:
+        if found and all(stat.st_mtime > _RESET_TIMES_END for _, stat in found):
             return repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in found])
     return secrets.token_hex(16)
 
@@ -144,6 +146,14 @@ def settings_that_change_kv(config: VllmConfig) -> str:
     if "long_factor" in str(model):
         settings["max_model_len"] = require(config, "model_config.max_model_len")
     return json.dumps(settings, sort_keys=True, default=str)
+
+
+def settings_that_change_encoder_outputs(config: VllmConfig) -> str:
+    """An encoder and the server that reads its outputs differ in many of the others."""
+    paths = "model_config.dtype", "model_config.multimodal_config.mm_processor_kwargs"
+    return json.dumps(
+        [require(config, path) or None for path in paths], sort_keys=True, default=str
+    )
 
 
 def _without_origin(value: object) -> object:

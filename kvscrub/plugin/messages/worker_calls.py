@@ -1,7 +1,7 @@
 # mypy: disable-error-code="empty-body"
 """The calls that an engine core makes to its workers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.step_ids import StepIds
@@ -13,6 +13,7 @@ from kvscrub.plugin.messages.nan import NanScan, Outcome
 from kvscrub.plugin.messages.offload import ZeroingProgress
 from kvscrub.plugin.messages.rpc import WorkerCall
 from kvscrub.plugin.messages.status import WorkerStatus
+from kvscrub.plugin.messages.weights import OnWrite, WeightsDigest
 from kvscrub.plugin.settings import Settings
 
 
@@ -62,13 +63,13 @@ def accept_freed_entries(groups: list[int], /) -> list[int]:
 
 
 @WorkerCall
-def watch_weights(on_write: Callable[[int | None], None] | None, /) -> None:
-    """Prepare the next two calls. A worker in the engine's process is given `on_write`, and calls
-    it with the id of an adapter that it has loaded, or with None if the weights may be new."""
+def watch_weights(on_write: OnWrite | str, /) -> None:
+    """Prepare the next two calls. A worker in the engine's process is given a function to call
+    after a write, and any other the path of a `WriteFlag`."""
 
 
 @WorkerCall
-def digest_weights() -> str | None:
+def digest_weights() -> WeightsDigest | None:
     """Return a digest of this rank's weights, or None while they are asleep or partly updated."""
 
 

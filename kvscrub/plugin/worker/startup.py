@@ -1,6 +1,6 @@
 """A worker's start-up: `configure`, vLLM allocates the cache, then `enable` or `disable`."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
 
 from kvscrub.adapters.discovery import vendor_for
@@ -12,6 +12,7 @@ from kvscrub.plugin.compat.protocols import LoRARequest, WorkerWrapperBase
 from kvscrub.plugin.compat.runner import install_zeroer, limit_for_unknown_runner
 from kvscrub.plugin.compat.worker import worker_connector
 from kvscrub.plugin.messages.connector import ConnectorStatus
+from kvscrub.plugin.messages.weights import OnWrite, WeightsDigest, WriteFlag
 from kvscrub.plugin.settings import ON_NAN, OnNan, Settings
 from kvscrub.plugin.workarounds import graph_guard, pooled_chunks
 from kvscrub.plugin.worker import patches
@@ -100,17 +101,20 @@ def accept_freed_entries(wrapper: WorkerWrapperBase, groups: list[int]) -> list[
     return unmasked
 
 
-def watch_weights(
-    wrapper: WorkerWrapperBase, on_write: Callable[[int | None], None] | None
-) -> None:
+def watch_weights(wrapper: WorkerWrapperBase, on_write: OnWrite | str) -> None:
     state = STATE.get(wrapper)
     # An engine whose scheduler is replaced starts kvscrub again, and the patches stay in place.
     state.weights = state.weights or WeightWatcher(wrapper.worker)
-    state.weights.on_write = on_write
+    if isinstance(on_write, str):
+        # A worker on another host, or of another user, cannot open the file.
+        with suppress(FileNotFoundError, PermissionError):
+            state.weights.on_write = WriteFlag.open(on_write).note_write
+    else:
+        state.weights.on_write = on_write
     patches.install(wrapper)
 
 
-def digest_weights(wrapper: WorkerWrapperBase) -> str | None:
+def digest_weights(wrapper: WorkerWrapperBase) -> WeightsDigest | None:
     watcher = STATE.get(wrapper).weights
     return watcher.digest() if watcher else None
 

@@ -10,6 +10,7 @@ from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import weights
 from kvscrub.plugin.compat.protocols import LoRARequest, Worker
 from kvscrub.plugin.log import logger
+from kvscrub.plugin.messages.weights import OnWrite, WeightsDigest
 from kvscrub.plugin.worker.digest import digest_of
 
 _DEVICES_READ_IN_FULL = ("cpu", "cuda")
@@ -30,29 +31,25 @@ class _Read(NamedTuple):
 class WeightWatcher:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self.on_write: Callable[[int | None], None] | None = None
-        """Tells an engine in this process. Any other knows only of the calls that it makes."""
+        self.on_write: OnWrite | None = None
         self.lora_manager = weights.lora_manager(worker)
         self.are_asleep = False
         self._unused = {name for name, one in weights.model_tensors(worker) if not _has_memory(one)}
         """The tensors that the model runs without. Any other loses its memory only in an update."""
-        self._origin = weights.identity_of_checkpoint(worker.vllm_config)
-        """Stands for the weights that cannot be read. After a write, it is a random name."""
-        self._first_experts: str | None = None
+        self._name_of_unread = weights.identity_of_checkpoint(worker.vllm_config)
         self._loaded: dict[int, _Read] = {}
         """By adapter id, what vLLM last loaded."""
         self._on_disk: dict[int, _Read] = {}
         """By adapter id, what vLLM would load."""
 
-    def digest(self) -> str | None:
+    def digest(self) -> WeightsDigest | None:
         """Return None while the weights are asleep, or partly updated."""
+        unread, self._name_of_unread = self._name_of_unread, secrets.token_hex(16)
         if self.are_asleep or weights.is_update_open(self._worker):
             return None
         config, readable = self._worker.vllm_config, []
         if weights.has_no_readable_weight(config):
-            # Whatever has led to a second digest may have written to them unseen.
-            origin, self._origin = self._origin, secrets.token_hex(16)
-            return digest_of([]) + origin
+            return WeightsDigest(digest_of([]), unread)
         is_all = not weights.has_weights_outside_parameters(config)
         for name, tensor in weights.model_tensors(self._worker):
             # A kernel that repacks a weight into memory of its own leaves an empty one behind.
@@ -67,15 +64,9 @@ class WeightWatcher:
                 readable.append((name, _sample_of(tensor)))
                 is_all = False
         if weights.has_experts_in_other_engines(config):
-            return self._digest_with_own_experts(readable) + self._origin
-        return digest_of(readable) + ("" if is_all else self._origin)
-
-    def _digest_with_own_experts(self, tensors: list[tuple[str, torch.Tensor]]) -> str:
-        """Data-parallel engines each have other experts, and must still agree until one changes."""
-        experts = digest_of(one for one in tensors if _EXPERTS in one[0])
-        self._first_experts = self._first_experts or experts
-        common = digest_of(one for one in tensors if _EXPERTS not in one[0])
-        return common if experts == self._first_experts else common + experts
+            # Data-parallel engines each have other experts, and must still agree at start-up.
+            readable, is_all = [one for one in readable if _EXPERTS not in one[0]], False
+        return WeightsDigest(digest_of(readable), "" if is_all else unread)
 
     def adapter_digest(self, adapter: LoRARequest) -> str | None:
         """Return that of the weights which a request for this adapter will run with.
@@ -120,7 +111,6 @@ class WeightWatcher:
         try:
             return original(*args, **kwargs)
         finally:
-            self._origin = secrets.token_hex(16)
             self._tell_engine(None)
 
     def load_adapter(

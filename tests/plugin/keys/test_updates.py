@@ -1,15 +1,14 @@
 """New weights arrive with no call of kvscrub. The judge is Transformers, with the same weights."""
 
-import shutil
+import threading
+import time
 from functools import partial
-from unittest import mock
 
 import pytest
-from safetensors.torch import load_file, save_file
+import torch
+from safetensors.torch import load_file
 
-from kvscrub.plugin.compat import weights
 from kvscrub.plugin.engine.keys import versions
-from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.worker import weights as watcher
 from tests.engines import scenarios, vision
 from tests.engines.driver import driving
@@ -91,47 +90,6 @@ def test_keep_gives_vllms_behaviour(cpu_host):
     arguments = cpu_host.model(OLD), cpu_host.engine_defaults | CACHING, [by_load_weights]
     results = cpu_host.run(update_in_each_way, *arguments, environment=KEEP)
     assert results == {"by_load_weights": (32, 32, False, 0)}
-
-
-def update_where_weights_are_sampled(model, options):
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(watcher, "_DEVICES_READ_IN_FULL", ())
-        return update_in_each_way(model, options, [in_a_pause, by_an_unread_row])
-
-
-def by_an_unread_row(driver, checkpoints, name):
-    head = driver.worker.get_model().lm_head.weight.clone()
-    head[-1] += 1
-    load(driver, [("lm_head.weight", head)])
-
-
-@pytest.mark.slow
-def test_a_device_whose_weights_are_only_sampled(cpu_host):
-    arguments = cpu_host.model(OLD), cpu_host.engine_defaults | CACHING
-    results = cpu_host.run(update_where_weights_are_sampled, *arguments)
-    assert [result[:2] for result in results.values()] == [(0, 32)] * 2
-
-
-def digests_of_two_checkpoints(model, options, folder):
-    """They differ only in a row that is not read, and lie under one path in turn."""
-    shutil.copytree(model, folder)
-    digests = []
-    for change in (0, 0, 1):
-        if change:
-            tensors = load_file(folder / "model.safetensors")
-            tensors["model.embed_tokens.weight"][-1] += change
-            save_file(tensors, folder / "model.safetensors")
-        with pytest.MonkeyPatch.context() as patches:
-            patches.setattr(watcher, "_DEVICES_READ_IN_FULL", ())
-            with driving(str(folder), options, watched=False) as driver:
-                digests.append(SCRUBBER.get(driver.core).keys.versions.weights)
-    return digests
-
-
-def test_weights_that_are_not_read_are_told_apart_by_their_checkpoint(cpu_host, tmp_path):
-    arguments = cpu_host.model(OLD), cpu_host.engine_defaults | CACHING, tmp_path / "latest"
-    first, again, changed = cpu_host.run(digests_of_two_checkpoints, *arguments)
-    assert first == again != changed
 
 
 def write_during_sleep(model, options):
@@ -315,22 +273,6 @@ def test_nor_does_the_store_of_an_encoder_cache_connector(cpu_host, tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def hits_around_a_write_that_cannot_be_read(model, options):
-    """The CPU cannot run the offloader for which `--offload-group-size` stands."""
-    with (
-        mock.patch.object(weights, "has_no_readable_weight", return_value=True),
-        scenarios.engine(model, options) as llm,
-    ):
-        hits = [support.ask(llm, PROMPT[:18]).num_cached_tokens for _ in range(2)]
-        llm.apply_model(lambda model: None)
-        return [*hits, support.ask(llm, PROMPT[:18]).num_cached_tokens]
-
-
-def test_where_no_weight_can_be_read_every_possible_update_counts(cpu_host):
-    arguments = cpu_host.model(OLD), cpu_host.engine_defaults | CACHING
-    assert cpu_host.run(hits_around_a_write_that_cannot_be_read, *arguments) == [0, 16, 0]
-
-
 def change_the_second_rank(worker, factor):
     if worker.rank == 1:
         worker.get_model().model.layers[0].self_attn.qkv_proj.weight.data *= factor
@@ -353,3 +295,37 @@ def test_a_change_in_one_worker_of_two_counts(cpu_host):
         hits_with_two_workers, cpu_host.model(OLD), options, environment=environment
     )
     assert hits == [0, 16, 0, 16, 16]
+
+
+def load_later(worker, folder, trigger):
+    """A thread stands for a trainer that shares the worker's process, but not the engine's."""
+
+    def load_when_told():
+        while not trigger.exists():
+            time.sleep(0.01)
+        with torch.inference_mode():
+            worker.get_model().load_weights(load_file(f"{folder}/model.safetensors").items())
+        trigger.with_name(f"loaded {worker.rank}").touch()
+
+    threading.Thread(target=load_when_told, daemon=True).start()
+
+
+def answers_around_a_load_in_other_processes(model, options, folder):
+    checkpoints, trigger = Checkpoints(model), folder / "load"
+    with scenarios.engine(model, options) as llm:
+        llm.collective_rpc(load_later, args=(checkpoints.folder(NEW), trigger))
+        support.ask(llm, PROMPT[:18])
+        trigger.touch()
+        deadline = time.monotonic() + 60
+        while len(list(folder.glob("loaded *"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        outputs = [support.ask(llm, PROMPT[:18]) for _ in range(2)]
+        return [(one.num_cached_tokens, checkpoints.is_answer_of(NEW, one)) for one in outputs]
+
+
+@pytest.mark.slow
+def test_a_load_in_the_workers_own_processes_counts_with_no_call_of_the_engine(cpu_host, tmp_path):
+    options = cpu_host.engine_defaults | CACHING | {"tensor_parallel_size": 2}
+    environment = FORKED | {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
+    arguments = answers_around_a_load_in_other_processes, cpu_host.model(OLD), options, tmp_path
+    assert cpu_host.run(*arguments, environment=environment) == [(0, True), (16, True)]

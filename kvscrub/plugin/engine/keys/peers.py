@@ -1,61 +1,74 @@
 """Keeps a decode server from caching, as its own, KV that a prefill server's other weights made.
 
 The prefill server names its weights in the `kv_transfer_params`, which a router passes on. If they
-are not the decode server's, their name goes into the request's key. Only requests that have come
-from the same weights can then hit its blocks. The same holds where a prefill server reads a decode
-server's KV for the next turn.
+are not known to be the decode server's, their name goes into the request's key. Only requests that
+have come from the same weights can then hit its blocks. The same holds where a prefill server reads
+a decode server's KV for the next turn.
+
+A name is `layout/digest/checkpoint`. A digest depends on how the ranks split the weights, so two
+servers with different layouts compare the checkpoints from which they have started.
 """
 
 import secrets
 
 from kvscrub.integration.protocols import VllmConfig
 from kvscrub.plugin.compat.protocols import Request
+from kvscrub.plugin.compat.weights import identity_of_checkpoint
 from kvscrub.plugin.engine.keys.hashes import key_of
-from kvscrub.plugin.engine.keys.versions import Versions, key_from
+from kvscrub.plugin.engine.keys.versions import Versions, key_from, short_name
+from kvscrub.plugin.patching import Attachment
 
 PARAMETER = "kvscrub_weights"
-_MOST_REMEMBERED = 65_536
+_ADDRESS = ("remote_engine_id", "remote_host")
+
+_PEER: Attachment[list[object]] = Attachment("address_of_unnamed_peer")
+"""Kept on a request, because a connector rewrites the parameters when the load begins."""
 
 
 class PeerWeights:
     def __init__(self, config: VllmConfig, versions: Versions) -> None:
-        self._versions = versions
+        self._versions, self._checkpoint = versions, identity_of_checkpoint(config)
         parallel = config.parallel_config
         self._layout = f"{parallel.tensor_parallel_size}x{parallel.pipeline_parallel_size}"
-        self._first_seen: dict[int, int] = {}
-        """By the key of a peer's layout and an adapter's name, the key of the first weights."""
 
     def describe(self, request: Request) -> dict[str, str]:
         """Return what to add to the parameters with which a peer will read the request's KV."""
+        digest, checkpoint = self._own_names(request)
         if key_of(request) == self._versions.key_for(request.lora_request):
-            return {PARAMETER: f"{self._layout}/{self._own_name(request)}"}
+            return {PARAMETER: f"{self._layout}/{digest}/{checkpoint}"}
         # Some of its KV is from other weights. With no layout, no peer takes this for its own.
-        return {PARAMETER: _short_name(f"{self._own_name(request)} {key_of(request)}")}
+        return {PARAMETER: short_name(f"{digest} {key_of(request)}")}
 
-    def key_with_peer(self, request: Request, own_key: int) -> int:
-        transfer = request.kv_transfer_params
-        if not (isinstance(transfer, dict) and (theirs := transfer.get(PARAMETER))):
+    def key_with_peer(self, request: Request, own_key: int) -> int | None:
+        """Return None if the request must share no blocks."""
+        if not isinstance(transfer := request.kv_transfer_params, dict):
             return own_key
-        layout, _, name = str(theirs).partition("/")
+        if theirs := transfer.get(PARAMETER):
+            is_same = self._is_own(str(theirs), request)
+            return own_key if is_same else key_from(f"{own_key} {theirs!r}")
+        if not _PEER.is_set(request) and transfer.get("do_remote_prefill"):
+            _PEER.set(request, list(map(transfer.get, _ADDRESS)))
+        return self._key_with_unnamed_peer(request, own_key) if _PEER.is_set(request) else own_key
+
+    def _is_own(self, name: str, request: Request) -> bool:
+        layout, digest, checkpoint, *_ = *name.split("/"), "", ""
+        own_digest, own_checkpoint = self._own_names(request)
         if layout == self._layout:
-            is_same = name == self._own_name(request)
-        else:
-            is_same = bool(name) and self._have_both_kept_first_weights(request, layout, name)
-        return own_key if is_same else key_from(f"{own_key} {theirs!r}")
+            return digest == own_digest
+        return bool(checkpoint) and checkpoint == own_checkpoint
 
-    def _have_both_kept_first_weights(self, request: Request, layout: str, name: str) -> bool:
-        """A digest depends on how the ranks split the weights, so another layout's cannot be
-        compared. Assume that both sides started alike, and remember the first name that comes."""
-        adapter = request.lora_request
-        peer, weights = key_from(repr((layout, adapter and adapter.lora_name))), key_from(name)
-        if len(self._first_seen) < _MOST_REMEMBERED:
-            self._first_seen.setdefault(peer, weights)
-        return self._first_seen.get(peer) == weights and self._versions.is_unchanged(adapter)
+    def _key_with_unnamed_peer(self, request: Request, own_key: int) -> int | None:
+        """A peer that restarts gets a new engine id, but nothing shows an update of a running one.
 
-    def _own_name(self, request: Request) -> str:
-        digests = self._versions.digests_for(request.lora_request)
-        return _short_name(digests) if digests else secrets.token_hex(16)
+        Once this server has had an update, its peers get theirs too, and at other times.
+        """
+        address = _PEER.get(request)
+        if not (any(address) and self._versions.is_unchanged(request.lora_request)):
+            return None
+        return key_from(f"{own_key} {address!r}")
 
-
-def _short_name(text: str) -> str:
-    return f"{key_from(text):064x}"[:32]
+    def _own_names(self, request: Request) -> tuple[str, str]:
+        """Return the digest, and the checkpoint's name or an empty one after an update."""
+        digests = self._versions.digests_for(request.lora_request) or secrets.token_hex(16)
+        checkpoint = self._versions.name_after_checkpoint(self._checkpoint, request.lora_request)
+        return short_name(digests), short_name(checkpoint) if checkpoint else ""

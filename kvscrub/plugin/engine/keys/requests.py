@@ -41,7 +41,9 @@ class RequestKeys:
         self._peers = PeerWeights(engine.vllm_config, self.versions)
         self._hash_block_size = self._manager.block_pool.hash_block_size
         self._has_adapters = require(engine.vllm_config, "lora_config") is not None
-        self.looks_at_every_step = self._has_adapters or self.versions.has_other_ranks
+        self.looks_at_every_step = bool(
+            self._has_adapters or self.versions.has_other_ranks or self.versions.write_flag
+        )
         """If not, `before_step` has work only while the weights are stale."""
         self._has_arrivals = False
         """Whether the ranks under `external_launcher` must agree before the next step."""
@@ -50,6 +52,7 @@ class RequestKeys:
     def note_request(self, request: Request) -> None:
         """Call this before the scheduler has the request, and so before a connector sees it."""
         versions, adapter = self.versions, request.lora_request
+        versions.look_at_write_flag()
         if adapter:
             versions.look_at_files([adapter])
             if versions.key_for(adapter) is None:
@@ -68,6 +71,7 @@ class RequestKeys:
     def before_step(self) -> None:
         """Only a new request is a point at which all ranks of `external_launcher` can agree."""
         versions, requests = self.versions, self._scheduler.requests
+        versions.look_at_write_flag()
         # vLLM may evict an adapter to admit a request, and then read it again from newer files.
         has_waiting = len(requests) > len(self._scheduler.running)
         if self._has_adapters and has_waiting and versions.is_look_at_files_due():
@@ -124,7 +128,8 @@ class RequestKeys:
                 versions.are_weights_stale = is_needed
                 return
             else:
-                versions.weights, are_weights_new = None, True
+                versions.forget_weights()
+                are_weights_new = True
         in_use = _adapters_of([*requests, new] if new else requests)
         is_adapter_new = versions.read_adapters(in_use)
         if are_weights_new or is_adapter_new:
@@ -134,8 +139,18 @@ class RequestKeys:
         if are_weights_new and before is not None:
             logger.debug("kvscrub: the weights have changed, so new requests get another key.")
             self._evict_all_for_routers()
+        if are_weights_new and self._has_nothing_to_hit(requests):
+            versions.return_to_stock_hashes()
         for request in requests:
             self._update_key(request, are_weights_new or is_adapter_new)
+
+    def _has_nothing_to_hit(self, requests: list[Request]) -> bool:
+        """This holds after `reset_prefix_cache` or a sleep, unless a connector keeps a store."""
+        return not (
+            self._transfers.plan.with_own_cache
+            or any(map(self._has_begun, requests))
+            or len(require(self._manager.block_pool, "cached_block_hash_to_block"))
+        )
 
     def _update_key(self, request: Request, is_anything_new: bool) -> None:
         key, is_private = self._key_for(request), _is_private(request)

@@ -2,24 +2,32 @@
 
 A key comes from a digest of the contents, and not from a counter, so replicas with the same weights
 agree without talking to each other. A call that may have changed anything only marks the digest as
-stale. The workers take it again when a request needs it.
+stale. The workers take it again when a request needs it. If they cannot read all of their weights,
+every digest after the first is a new one.
 """
 
 import hashlib
 from collections.abc import Collection, Mapping
 from itertools import islice
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
 from kvscrub.plugin.compat.engine import has_workers_in_process
 from kvscrub.plugin.compat.protocols import EngineCore, LoRARequest
-from kvscrub.plugin.compat.weights import FileStamp, settings_that_change_kv, stamp_of
+from kvscrub.plugin.compat.weights import (
+    FileStamp,
+    settings_that_change_kv,
+    stamp_of,
+)
 from kvscrub.plugin.engine.keys.hashes import STOCK
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.ranks import ranks_in_step, union_over_ranks
 from kvscrub.plugin.messages.rpc import call_workers
+from kvscrub.plugin.messages.weights import WriteFlag
+
+T = TypeVar("T")
 
 _MOST_ADAPTERS = 65_536
 _REST_AFTER_READ = 100
@@ -30,6 +38,10 @@ _MOST_SECONDS_WITHOUT_KEY = 2
 
 def key_from(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode(errors="backslashreplace")).digest(), "big")
+
+
+def short_name(text: str) -> str:
+    return f"{key_from(text):064x}"[:32]
 
 
 class _Adapter(NamedTuple):
@@ -57,9 +69,16 @@ class Versions:
         self._num_retired = 0
         self._next_read_of_weights = self._next_look_at_files = 0.0
 
-        on_write = self.mark_stale if has_workers_in_process(self._executor) else None
-        call_workers(self._executor, worker_calls.watch_weights, on_write)
-        self.weights = self._first_weights = self._digest_weights()
+        self.write_flag: WriteFlag | None = None
+        if has_workers_in_process(self._executor):
+            call_workers(self._executor, worker_calls.watch_weights, self.mark_stale)
+        else:
+            with WriteFlag.create() as (self.write_flag, path):
+                call_workers(self._executor, worker_calls.watch_weights, path)
+        self.weights, self._readable = self._digest_weights()
+        self._first_weights, self._first_readable = self.weights, self._readable
+        self._stock_weights = self.weights
+        """The digest for which requests have vLLM's own hashes."""
 
     def key_for(self, adapter: LoRARequest | None) -> int | None:
         """Return the key as of the last read, or None if that left something unknown."""
@@ -83,10 +102,31 @@ class Versions:
         of_adapter = self._digest_of(adapter) if adapter else ""
         return None if self.weights is None or of_adapter is None else self.weights + of_adapter
 
+    def readable_digests_for(self, adapter: LoRARequest | None) -> str | None:
+        """As `digests_for`, but without what stands for the weights that cannot be read."""
+        of_adapter = self._digest_of(adapter) if adapter else ""
+        return None if self._readable is None or of_adapter is None else self._readable + of_adapter
+
+    def name_after_checkpoint(self, checkpoint: str, adapter: LoRARequest | None) -> str | None:
+        """Name the weights in a way that does not depend on how the ranks split them.
+
+        Return None if they may no longer be those of the checkpoint.
+        """
+        of_adapter = self._digest_of(adapter) if adapter else ""
+        if self.weights is None or self.weights != self._first_weights or of_adapter is None:
+            return None
+        # Every rank has read the whole adapter.
+        return " ".join([checkpoint, *sorted(set(of_adapter.split()))])
+
     def is_unchanged(self, adapter: LoRARequest | None) -> bool:
         if adapter and self._digest_of(adapter) != self._first_adapters.get(adapter.lora_name):
             return False
-        return self.weights == self._first_weights and not self._num_retired
+        return self.weights == self._stock_weights and not self._num_retired
+
+    def return_to_stock_hashes(self) -> None:
+        """Call this only if nothing can be hit, so that a write to unread weights cannot matter."""
+        if self.weights is not None and self._readable == self._first_readable:
+            self._stock_weights = self.weights
 
     def _digest_of(self, adapter: LoRARequest) -> str | None:
         known = self._adapters.get(adapter.lora_int_id)
@@ -98,6 +138,10 @@ class Versions:
             self.are_weights_stale = True
         elif adapter_id in self._adapters:
             self.stale_adapters.add(adapter_id)
+
+    def look_at_write_flag(self) -> None:
+        if self.write_flag and self.write_flag.has_changed():
+            self.are_weights_stale = True
 
     def look_at_files(self, adapters: Collection[LoRARequest]) -> None:
         """Mark the adapters that are not known, or whose files have changed since their read."""
@@ -126,7 +170,7 @@ class Versions:
     def read_weights(self) -> bool:
         """Return whether they differ from those of the last read."""
         start, before = monotonic(), self.weights
-        self.weights, self.are_weights_stale = self._digest_weights(), False
+        (self.weights, self._readable), self.are_weights_stale = self._digest_weights(), False
         self.stale_adapters.update(self._adapters)
         if has_changed := self.weights != before or before is None:
             now = monotonic()
@@ -142,7 +186,8 @@ class Versions:
             if adapter := in_use.get(adapter_id):
                 stamp = stamp_of(adapter)
                 answers = call_workers(self._executor, worker_calls.digest_adapter, adapter)
-                digest = self._combine(answers)
+                of_ranks = self._of_all_ranks(answers)
+                digest = " ".join(of_ranks) if of_ranks else None
                 self._adapters[adapter_id] = _Adapter(adapter.lora_path, stamp, digest)
                 # A name is never dropped from these, because its blocks may still be cached.
                 if digest and len(self._first_adapters) < _MOST_ADAPTERS:
@@ -155,16 +200,26 @@ class Versions:
             del self._adapters[oldest]
         return has_changed
 
+    def forget_weights(self) -> None:
+        """They count as unknown until the next read."""
+        self.weights = self._readable = None
+
     def retire_keys(self) -> None:
         """Use none of the keys so far again, because other weights have cached blocks under one."""
         self._num_retired += 1
 
-    def _digest_weights(self) -> str | None:
-        return self._combine(call_workers(self._executor, worker_calls.digest_weights))
+    def _digest_weights(self) -> tuple[str | None, str | None]:
+        """Return the digest of all the weights, and that of the readable ones."""
+        ranks = self._of_all_ranks(call_workers(self._executor, worker_calls.digest_weights))
+        if ranks is None:
+            return None, None
+        whole = " ".join(one.readable + one.unread for one in ranks)
+        return whole, " ".join(one.readable for one in ranks)
 
-    def _combine(self, of_workers: list[str | None]) -> str | None:
-        digests = of_workers
+    def _of_all_ranks(self, of_workers: list[T | None]) -> list[T] | None:
+        """Return None if any rank has no answer."""
+        answers = of_workers
         if self.has_other_ranks:
-            by_rank = union_over_ranks(self._config, {(dist.get_rank(), of_workers[0])})
-            digests = [digest for _, digest in sorted(by_rank)]
-        return None if None in digests else " ".join(map(str, digests))
+            by_rank = dict(union_over_ranks(self._config, {(dist.get_rank(), of_workers[0])}))
+            answers = [by_rank[rank] for rank in sorted(by_rank)]
+        return None if None in answers else [one for one in answers if one is not None]

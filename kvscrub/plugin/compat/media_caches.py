@@ -6,7 +6,7 @@ in shared memory (`shm`). The encoder cache is the scheduler's index of tensors 
 """
 
 import re
-from collections.abc import Collection, Iterable, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from uuid import uuid4
 
 from kvscrub.integration.attributes import require
@@ -58,10 +58,23 @@ def drop_from_processor_cache(cache: object, keys: Iterable[str]) -> None:
             by_id[entry_id] = unnamed
 
 
-def has_own_encoder_store(config: VllmConfig) -> bool:
-    """Whether the engine both fills and reads the store of an encoder-cache connector."""
+def encoder_role(config: VllmConfig) -> str | None:
+    """Return `ec_producer`, `ec_consumer` or `ec_both`, if there is an encoder-cache connector."""
     connector = config.ec_transfer_config
-    return connector is not None and require(connector, "ec_role") == "ec_both"
+    return None if connector is None else require(connector, "ec_role")
+
+
+def is_in_encoder_pair(config: VllmConfig) -> bool:
+    return encoder_role(config) in ("ec_producer", "ec_consumer")
+
+
+def has_only_shapes(renderer: object, modality: str, items: object) -> bool:
+    """Whether these items of a prompt stand for outputs that an encoder has made."""
+    if not isinstance(items, Mapping):
+        return False
+    parser = require(require(renderer, "get_mm_processor")(), "info.data_parser")
+    fields_of = probes.METADATA_FIELDS.read(parser)
+    return fields_of is not None and items.keys() <= fields_of(modality)
 
 
 def keeps_encoder_outputs(manager: object) -> bool:

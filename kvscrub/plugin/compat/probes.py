@@ -115,6 +115,10 @@ RENDER_ONLY_CACHE: Probe[object] = Probe(
 RENDER_ONLY_PROCESSOR: Probe[object] = Probe(
     "_readonly_mm_processor", Definition(_RENDERER, until="0.30")
 )
+METADATA_FIELDS: Probe[Callable[[str], set[str]]] = Probe(
+    "placeholder_metadata_fields",
+    Definition("vllm.multimodal.parse:MultiModalDataParser", since="0.28"),
+)
 SHARED_MEDIA_STORE: Probe[object] = Probe(
     "_shm_cache",
     Definition("vllm.multimodal.cache:ShmObjectStoreSenderCache", until="0.30"),

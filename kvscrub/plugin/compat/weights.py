@@ -1,5 +1,6 @@
 """Where vLLM keeps a model's weights and adapters, and which of its settings change KV."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -40,6 +41,7 @@ _SETTINGS_THAT_CHANGE_KV = (
 )
 _WHERE_A_CONFIG_CAME_FROM = ("_name_or_path", "_commit_hash", "transformers_version")
 _WEIGHT_FILES = (".bin", ".gguf", ".pt", ".pth", ".safetensors", ".tensors")
+_SAMPLED_VALUES = 4096
 _RESET_TIMES_END = 1e9
 """Reproducible images date every file to 1970 or 1980, and all fine-tunes have the same sizes."""
 
@@ -87,6 +89,26 @@ def identity_of_checkpoint(config: VllmConfig) -> str:
         if found and all(stat.st_mtime > _RESET_TIMES_END for _, stat in found):
             return repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in found])
     return secrets.token_hex(16)
+
+
+def sample_of_checkpoint(config: VllmConfig) -> str:
+    """Name the checkpoint so that every copy of it has the same name, by each tensor's first row.
+
+    That is enough for an encoder, because training changes every row of its matrices.
+    """
+    from safetensors import safe_open
+
+    if not (files := sorted(Path(require(config, "model_config.model")).glob("*.safetensors"))):
+        return identity_of_checkpoint(config)
+    digest = hashlib.sha256()
+    for file in files:
+        with safe_open(file, "pt", device="cpu") as tensors:
+            # A language model can have tens of thousands of these.
+            for name in [name for name in sorted(tensors.keys()) if ".experts." not in name]:
+                tensor = tensors.get_slice(name)
+                row = tensor[:1] if len(tensor.get_shape()) > 1 else tensors.get_tensor(name)
+                digest.update(row.flatten()[:_SAMPLED_VALUES].view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
 def methods_that_write_weights(worker: Worker) -> Iterator[tuple[object, str]]:

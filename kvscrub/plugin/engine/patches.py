@@ -19,6 +19,7 @@ from kvscrub.plugin.workarounds import (
     advanced_states,
     block_hashes,
     early_frees,
+    encoder_names,
     evicted_stores,
     finished_stores,
     overstated_hits,
@@ -54,6 +55,10 @@ def engine_patches(scrubber: Scrubber) -> Iterator[Patch]:
     for member in filter(is_offloading_before_0_35, plan.without_multi):
         limit_stores = partial(finished_stores.store_only_computed_tokens, member)
         yield Patch(require(member, "connector_scheduler"), "request_finished", limit_stores)
+    # A proxy drops an encoder's names for its outputs. This can go when 0.30 is the oldest release.
+    if encoder_names.is_needed(engine.vllm_config):
+        encoder = require(scheduler, "ec_connector")
+        yield Patch(encoder, "request_finished", encoder_names.report_no_shapes)
     # Forget, retention and reset must know which slots and files an offloading connector fills.
     yield from scrubber.offload.patches()
     if not scrubber.ledger.is_kept:

@@ -8,6 +8,9 @@ kvscrub replaces the id before vLLM reads it, by a digest of the salt, the id an
 request that sends only the id gets the item that its own salt last sent with it. Without a salt,
 an id stays as it is for the first contents that come with it, because routers predict block hashes
 from such ids. It does so only if this server can tell that they are the first.
+
+An encoder and the server that reads its outputs must agree on a key, and only one of them may know
+the salt. Their keys leave it out. `messages/media.py` has the rest.
 """
 
 import hashlib
@@ -25,6 +28,7 @@ from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.plugin.compat import entry_points, media_caches
 from kvscrub.plugin.compat.connector_table import is_known_to_keep_no_store
 from kvscrub.plugin.messages.forget import NO_TENANT, Tenant, tenant_of
+from kvscrub.plugin.messages.media import label_for, split_reference
 from kvscrub.plugin.messages.owners import Owners
 from kvscrub.plugin.patching import Attachment, when_imported, wrap_method
 
@@ -69,9 +73,7 @@ class Media:
         config = require(renderer, "config")
         self._caches = media_caches.processor_caches(renderer)
         has_encoder_store = config.ec_transfer_config is not None
-        self.shares_ids = has_encoder_store and not media_caches.has_own_encoder_store(config)
-        """An encoder and the server that reads its outputs name an item to each other by its id,
-        and only one of them may know the salt. So every id is treated as if it had no salt."""
+        self.is_in_pair = media_caches.is_in_encoder_pair(config)
         # Another API server, or one that has filled a store, could have seen other contents first.
         kv_connector = config.kv_transfer_config and require(
             config, "kv_transfer_config.kv_connector"
@@ -84,6 +86,8 @@ class Media:
         self._lock = Lock()
         self._ids: OrderedDict[tuple[Tenant, str], _Id] = OrderedDict()
         self._kept_ids = _KeptIds()
+        self._labels: OrderedDict[str, str] = OrderedDict()
+        """By an item's hash, what to add to its identifier."""
         self._owners = [Owners() for _ in self._caches]
         self._unsent: dict[int, tuple[Tenant, list[str]]] = {}
         """The inputs that still exist, and count on the engine to have the data of these keys."""
@@ -94,16 +98,16 @@ class Media:
 
     def key_for(self, tenant: Tenant, modality: str, client_id: str, item: object) -> str:
         """`item` is None if the request has only the id."""
-        tenant = NO_TENANT if self.shares_ids else tenant
         name = _digest(tenant=f"{tenant:x}", modality=modality, id=client_id)
-        key = None if item is None else _digest(name=name, item=item)
+        scope = _digest(modality=modality, id=client_id) if self.is_in_pair else name
+        key = None if item is None else _digest(name=scope, item=item)
         with self._lock:
             if known := self._ids.pop((tenant, name), None):
                 known = known._replace(last_key=key or known.last_key)
             elif key:
                 known = _Id(key if self._claim(tenant, client_id) else None, key)
             else:
-                return client_id if self.shares_ids else name
+                return name
             self._ids[tenant, name] = known
             if len(self._ids) > MOST_IDS:
                 self._ids.popitem(last=False)
@@ -114,18 +118,27 @@ class Media:
 
         vLLM's key has no modality, and can outlast this server's record of the id.
         """
-        if self.shares_ids:
-            return True
         if tenant or not self._sees_every_id or client_id.startswith(_KEY_PREFIX):
             return False
-        is_like_a_hash = media_caches.may_be_taken_for_a_hash(client_id)
-        return not is_like_a_hash and self._kept_ids.add_if_new(client_id)
+        _, label = split_reference(client_id)
+        is_misleading = label or media_caches.may_be_taken_for_a_hash(client_id)
+        return not is_misleading and self._kept_ids.add_if_new(client_id)
 
     def key_for_features(self, tenant: Tenant, client_hash: str) -> str:
         """For an item that was processed elsewhere, and whose hash is the client's word."""
         with self._lock:
             was_processed_here = any(owners.has(tenant, client_hash) for owners in self._owners)
         return client_hash if was_processed_here else _digest(tenant=f"{tenant:x}", id=client_hash)
+
+    def add_label(self, mm_hash: str, label: str) -> None:
+        with self._lock:
+            self._labels[mm_hash] = label
+            self._labels.move_to_end(mm_hash)
+            if len(self._labels) > MOST_IDS:
+                self._labels.popitem(last=False)
+
+    def label_of(self, mm_hash: str) -> str:
+        return self._labels.get(mm_hash, "")
 
     def note_processed(self, tenant: Tenant, inputs: Mapping[str, Any]) -> None:
         hashes, items = inputs["mm_hashes"], inputs["mm_kwargs"]
@@ -180,6 +193,7 @@ def keep_media_apart() -> None:
     # Before 0.29, an engine that is given a raw prompt does not pass it through the renderer.
     with suppress(MissingHookError):
         when_imported("vllm.inputs.preprocess", _patch_preprocessor)
+    when_imported("vllm.v1.engine.input_processor", _patch_input_processor)
     entry_points.patch_class(entry_points.TOKENS, _patch_tokens_route)
 
 
@@ -194,6 +208,10 @@ def _patch_renderer(module: ModuleType) -> None:
 def _patch_preprocessor(module: ModuleType) -> None:
     for method in ("_process_tokens", "_process_text"):
         wrap_method(require(module, "InputPreprocessor"), method, _attach_tenant)
+
+
+def _patch_input_processor(module: ModuleType) -> None:
+    wrap_method(require(module, "InputProcessor"), "_get_mm_identifier", _label_identifier)
 
 
 def _patch_tokens_route(route_class: type) -> None:
@@ -223,12 +241,29 @@ def _process_then_note(
     renderer: object,
     prompt: object,
     mm_data: _Items,
+    mm_uuids: _Items | None,
     *args: object,
     **kwargs: object,
 ) -> Mapping[str, Any]:
-    inputs = original(renderer, prompt, mm_data, *args, **kwargs)
-    media_of(renderer).note_processed(_tenant_of_items(mm_data), inputs)
+    inputs = original(renderer, prompt, mm_data, mm_uuids, *args, **kwargs)
+    media = media_of(renderer)
+    media.note_processed(_tenant_of_items(mm_data), inputs)
+    for modality, ids in (mm_uuids or {}).items():
+        is_reference = media_caches.has_only_shapes(renderer, modality, mm_data.get(modality))
+        if ids and (is_reference or media.is_in_pair):
+            hashes = inputs["mm_hashes"].get(modality, ())
+            for one, mm_hash in zip([ids] if isinstance(ids, str) else ids, hashes, strict=False):
+                if one is not None:
+                    media.add_label(mm_hash, label_for(one, is_reference))
     return inputs
+
+
+def _label_identifier(
+    original: Callable[..., str], processor: object, mm_hash: str, *args: object, **kwargs: object
+) -> str:
+    """The hash is also the key of the processor's cache, so only the identifier can change."""
+    label = media_of(require(processor, "renderer")).label_of(mm_hash)
+    return original(processor, mm_hash, *args, **kwargs) + label
 
 
 def _replace_ids(
@@ -244,8 +279,8 @@ def _replace_ids(
     media, tenant = media_of(renderer), _tenant_of_items(mm_data)
     for modality in parsed.keys() & given.keys():
         items = parsed[modality]
-        # A proxy sends only the shape of an item that another server has encoded under this id.
-        if media.shares_ids and items.get_passthrough_data():
+        # A reference keeps its id, under which an encoder without kvscrub has published the item.
+        if media.is_in_pair and media_caches.has_only_shapes(renderer, modality, mm_data[modality]):
             continue
         ids[modality] = [
             media.key_for(tenant, modality, one, _contents(items, index))
@@ -264,7 +299,8 @@ def _replace_hashes_of_features(
     original: Callable[..., object], route: object, request: object, *args: object, **kwargs: object
 ) -> object:
     features, salt = require(request, "features"), require(request, "cache_salt")
-    if features and salt and not (media := media_of(require(route, "renderer"))).shares_ids:
+    if features and salt:
+        media = media_of(require(route, "renderer"))
         features.mm_hashes = {
             modality: [media.key_for_features(tenant_of(salt), one) for one in hashes]
             for modality, hashes in features.mm_hashes.items()

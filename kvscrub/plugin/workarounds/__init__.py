@@ -16,6 +16,7 @@
 | `evicted_stores`   | engine  | An eviction during a CPU offload stops it       | Not yet         |
 | `freed_entries`    | both    | A block table names a block its window freed    | See the module  |
 | `block_hashes`     | engine  | A hash leaves out part of a block's input       | See the module  |
+| `encoder_names`    | engine  | A proxy drops the name of an encoder's output   | 0.30            |
 | `pooled_chunks`    | worker  | A resumed pooling request repeats its rows      | 0.34            |
 | `aborts`           | caller  | An aborted session or pooling request goes on   | Not yet         |
 """

@@ -137,22 +137,6 @@ def test_servers_that_share_an_encoder_store_keep_their_ids_apart(cpu_host, tmp_
         assert answers == same([right] * 2)
 
 
-def two_images_with_one_id(model, options):
-    with scenarios.engine(model, options) as llm:
-        right = [score(ask(llm, seed, f"cold {seed}")) for seed in range(2)]
-        answers = [score(ask(llm, seed, salt, "photo")) for seed, salt in enumerate("ab")]
-        return answers, right, identifiers(llm, 0, "c", "photo")
-
-
-@pytest.mark.long
-def test_an_encoders_peer_keeps_an_id_only_for_its_first_image(cpu_host, tmp_path):
-    model, connector = vision.model_in(cpu_host), vision.encoder_store(tmp_path, "ec_consumer")
-    options = vision.options_for(cpu_host, ec_transfer_config=connector)
-    answers, right, ids = cpu_host.run(two_images_with_one_id, model, options, environment=TORCH)
-    assert answers == same(right)
-    assert ids in (["photo"], ["uuid:photo"])
-
-
 async def score_of(llm, prompt, name="asked"):
     outputs = llm.generate(prompt, scenarios.greedy(1, logprobs=0), name)
     return score([output async for output in outputs][-1])

@@ -1,0 +1,150 @@
+"""An `ec_producer` and its `ec_consumer`, with a test in the place of vLLM's proxy."""
+
+import shutil
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+from PIL import Image
+
+from tests.engines import qwen_vl, scenarios, vision
+from tests.engines.releases import RELEASE
+from tests.engines.vision import score
+from tests.examples.support import STOCK
+
+pytestmark = pytest.mark.skipif(RELEASE < (0, 29), reason="encoders have no runner of their own")
+with_names = pytest.mark.skipif(RELEASE < (0, 30), reason="the proxy passes no names on")
+TORCH = {"KVSCRUB_BACKEND": "torch"}
+
+
+def picture(seed):
+    return Image.fromarray(qwen_vl.pixels(seed))
+
+
+def scale_the_encoder(llm, factor):
+    def scale(model):
+        model.visual.merger.mlp[-1].weight.data *= factor
+
+    llm.apply_model(scale)
+
+
+@contextmanager
+def with_the_encoders_runner():
+    """vLLM's CPU worker never chooses it."""
+    from vllm.v1.worker import cpu_worker
+    from vllm.v1.worker.cpu import model_runner
+    from vllm.v1.worker.mm_encoder_model_runner import MMEncoderModelRunner
+
+    class Runner(MMEncoderModelRunner, model_runner.CPUModelRunner):
+        input_tensor_semaphore = staticmethod(nullcontext)
+
+    with mock.patch.object(
+        cpu_worker if RELEASE >= (0, 34) else model_runner, "CPUModelRunner", Runner
+    ):
+        yield
+
+
+def encode(model, options, items):
+    """Return the `ec_transfer_params` for each image, id and factor for the encoder's weights."""
+    with with_the_encoders_runner(), scenarios.engine(model, options) as llm:
+        published = []
+        for seed, uuid, factor in items:
+            scale_the_encoder(llm, factor)
+            published.append(qwen_vl.ask(llm, "image", picture(seed), uuid=uuid).ec_transfer_params)
+        return published
+
+
+def answer_references(model, options, published, salts):
+    with scenarios.engine(model, options) as llm:
+        answers = []
+        for transfer, salt in zip(published, salts, strict=True):
+            (item,) = transfer.values()
+            shape = {name: torch.tensor([value]) for name, value in item["metadata"].items()}
+            output = qwen_vl.ask(llm, "image", shape, salt, "photo", ec_transfer_params=transfer)
+            answers.append((score(output), output.num_cached_tokens))
+        return answers
+
+
+def answer_alone(model, options, items):
+    with scenarios.engine(model, options) as llm:
+        scores = []
+        for seed, _, factor in items:
+            scale_the_encoder(llm, factor)
+            scores.append(score(qwen_vl.ask(llm, "image", picture(seed))))
+        return scores
+
+
+class Servers:
+    def __init__(self, host, store):
+        self.model = host.run(qwen_vl.folder_of, host.models)
+        self._host, self._store = host, store
+
+    def run(self, function, role, *args, environment=TORCH):
+        options = vision.options_for(self._host, enable_mm_embeds=True)
+        if role:
+            options["ec_transfer_config"] = vision.encoder_store(self._store, role)
+            options["enable_prefix_caching"] = role == "ec_consumer"
+        arguments = function, self.model, options, *args
+        return self._host.run(*arguments, environment=environment)
+
+
+@pytest.fixture
+def servers(cpu_host, tmp_path):
+    return Servers(cpu_host, tmp_path / "store")
+
+
+@with_names
+def test_a_reference_means_the_contents_and_the_weights_that_its_encoder_had(servers):
+    # Two tenants give their images one id, and then the encoder alone gets new weights.
+    items = [(0, "photo", 1), (1, "photo", 1), (1, "photo", 1), (1, "photo", -2)]
+    right = servers.run(answer_alone, None, items)
+    assert min(abs(right[1] - right[0]), abs(right[3] - right[1])) > 1e-3
+    published = servers.run(encode, "ec_producer", items)
+    answers = servers.run(answer_references, "ec_consumer", published, ["a", "b", "b", "b"])
+    scores, hits = zip(*answers, strict=True)
+    assert (scores, hits) == (pytest.approx(right, abs=1e-4), (0, 0, 16, 0))
+
+
+@with_names
+@pytest.mark.long
+def test_a_reference_to_the_output_of_an_encoder_without_kvscrub_is_found(servers):
+    items = [(0, "photo", 1)]
+    published = servers.run(encode, "ec_producer", items, environment=STOCK)
+    ((answer, _),) = servers.run(answer_references, "ec_consumer", published, ["a"])
+    assert [answer] == pytest.approx(servers.run(answer_alone, None, items), abs=1e-4)
+
+
+@pytest.mark.skipif(RELEASE >= (0, 30), reason="the proxy passes the names on")
+def test_an_encoder_gives_an_older_proxy_no_shape_with_which_to_make_a_reference(servers):
+    (published,) = servers.run(encode, "ec_producer", [(0, "photo", 1)])
+    assert [list(item) for item in published["ec_items"]] == [["mm_hash"]]
+
+
+def answer_with_contents(model, options, items):
+    """Return each score, and whether this server had to encode the image itself."""
+    with scenarios.engine(model, options) as llm:
+        calls, answers = [], []
+        tower = llm.llm_engine.model_executor.driver_worker.get_model().visual
+        tower.merger.register_forward_hook(lambda *_: calls.append(1))
+        for seed, uuid, factor in items:
+            scale_the_encoder(llm, factor)
+            calls.clear()
+            output = qwen_vl.ask(llm, "image", picture(seed), f"salt {seed}", uuid)
+            answers.append((score(output), bool(calls)))
+        return answers
+
+
+def test_with_no_names_passed_on_a_copy_of_the_checkpoint_loads_until_it_is_updated(
+    servers, tmp_path
+):
+    items = [(0, "photo", 1), (1, "photo", 1), (2, None, 1), (2, None, -2)]
+    right = servers.run(answer_alone, None, items)
+    servers.run(encode, "ec_producer", items[:3])
+    # vLLM's hash of an image covers the model's path, so the copy takes the original's place.
+    moved = shutil.move(servers.model, tmp_path / "original")
+    shutil.copytree(moved, servers.model, copy_function=shutil.copy)
+    answers = servers.run(answer_with_contents, "ec_consumer", items[1::-1] + items[2:])
+    scores, has_encoded = zip(*answers, strict=True)
+    assert scores == pytest.approx(right[1::-1] + right[2:], abs=1e-4)
+    assert has_encoded == (False, False, False, True)

@@ -6,5 +6,5 @@
 | `requests` | Gives each request its key, and deals with those that an update has overtaken   |
 | `hashes`   | Puts a key into a request's block hashes                                        |
 | `peers`    | Tells a decode server which weights its prefill server had                      |
-| `encoder`  | Keeps new requests from the encoder outputs of the old weights                  |
+| `encoder`  | Keeps new requests from the encoder outputs of other weights, here or in a peer |
 """

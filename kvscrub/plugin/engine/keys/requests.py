@@ -2,7 +2,7 @@
 
 A request that has begun when the weights change holds KV of both versions. It keeps its blocks, and
 gets a random key, so nothing that it caches from then on can be hit, not even after a roll-back. So
-does a request that arrives while the weights are not known.
+does a request that arrives while the weights are not known, here or on its prefill server.
 """
 
 import secrets

@@ -64,14 +64,14 @@ def folder_of(parent):
     return str(folder)
 
 
-def pixels(seed, *frames):
-    return np.random.default_rng(seed).integers(0, 256, (*frames, SIDE, SIDE, 3), np.uint8)
+def pixels(seed, *frames, shape=(SIDE, SIDE)):
+    return np.random.default_rng(seed).integers(0, 256, (*frames, *shape, 3), np.uint8)
 
 
 def ask(llm, modality, item, salt=None, uuid=None, **extra_args):
     placeholder = VIDEO if modality == "video" else IMAGE
     prompt = scenarios.salted([START, placeholder, END, *scenarios.random_prompt(3, 18)], salt)
     prompt["multi_modal_data"] = {modality: item if isinstance(item, dict) else [item]}
-    prompt |= {"multi_modal_uuids": {modality: [uuid]}} if uuid else {}
+    prompt |= {"multi_modal_uuids": {modality: [uuid]}} if uuid is not None else {}
     sampling = scenarios.greedy(1, logprobs=0, extra_args=extra_args)
     return llm.generate(prompt, sampling, use_tqdm=False)[0]

@@ -77,6 +77,21 @@ def has_only_shapes(renderer: object, modality: str, items: object) -> bool:
     return fields_of is not None and items.keys() <= fields_of(modality)
 
 
+def may_cache_shapes() -> bool:
+    """Whether the engine can give a reference the shape of an earlier one with the same hash."""
+    return is_before(0, 33)
+
+
+def names_from_encoder(request: object) -> list[str]:
+    """Return those that the request's `ec_transfer_params` have. A client can send anything."""
+    sampling = require(request, "sampling_params")
+    extra = require(sampling, "extra_args") if sampling else None
+    if not isinstance(transfer := (extra or {}).get("ec_transfer_params"), dict):
+        return []
+    # A connector may use a name as that of a folder.
+    return [name for name in transfer if isinstance(name, str) and "/" not in name]
+
+
 def keeps_encoder_outputs(manager: object) -> bool:
     """An encoder-decoder model's outputs serve only the request that they were computed for."""
     from vllm.v1.core.encoder_cache_manager import EncoderDecoderCacheManager

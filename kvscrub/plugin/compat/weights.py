@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,10 +26,14 @@ FileStamp: TypeAlias = tuple[tuple[str, int, int, int], ...]
 CALLS_THAT_ONLY_READ = (
     "compute_weight_checksums",
     "flush_aux_output",
+    "get_model_inspection",
     "has_incomplete_weight_update",
     "notify_kv_cache_ready",
+    "release_late_interaction_query_cache",
+    "set_metrics_level",
+    "synchronize_device",
 )
-"""vLLM makes these through the engine's `collective_rpc`, some of them for every health check."""
+"""vLLM and vllm-ascend make these through `collective_rpc`, some for every health check."""
 
 _SETTINGS_THAT_CHANGE_KV = (
     "attention_config.backend",
@@ -36,11 +41,10 @@ _SETTINGS_THAT_CHANGE_KV = (
     "cache_config.mamba_cache_dtype",
     "cache_config.mamba_ssm_cache_dtype",
     "model_config.disable_sliding_window",
-    "model_config.dtype",
-    "model_config.quantization",
 )
 _WHERE_A_CONFIG_CAME_FROM = ("_name_or_path", "_commit_hash", "transformers_version")
 _WEIGHT_FILES = (".bin", ".gguf", ".pt", ".pth", ".safetensors", ".tensors")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _SAMPLED_VALUES = 4096
 _RESET_TIMES_END = 1e9
 """Reproducible images date every file to 1970 or 1980, and all fine-tunes have the same sizes."""
@@ -79,11 +83,11 @@ def has_no_readable_weight(config: VllmConfig) -> bool:
 
 def identity_of_checkpoint(config: VllmConfig) -> str:
     """Name the checkpoint without reading it. One that cannot be identified gets a random name."""
-    path = Path(require(config, "model_config.model"))
-    with suppress(OSError):
-        commit = vars(require(config, "model_config.hf_config")).get("_commit_hash")
-        if commit and not path.exists():
-            return str(commit)
+    with suppress(OSError, ValueError):
+        path = _path_of_checkpoint(config)
+        # The Hugging Face Hub's cache names a folder after its commit.
+        if path.parent.name == "snapshots" and _COMMIT.fullmatch(path.name):
+            return path.name
         files = sorted(path.iterdir()) if path.is_dir() else [path]
         found = [(file.name, file.stat()) for file in files if file.suffix in _WEIGHT_FILES]
         if found and all(stat.st_mtime > _RESET_TIMES_END for _, stat in found):
@@ -94,12 +98,20 @@ def identity_of_checkpoint(config: VllmConfig) -> str:
 def sample_of_checkpoint(config: VllmConfig) -> str:
     """Name the checkpoint so that every copy of it has the same name, by each tensor's first row.
 
-    That is enough for an encoder, because training changes every row of its matrices.
+    That is enough for an encoder, because training changes every row of its matrices. If there are
+    no safetensors files, or one cannot be read, return `identity_of_checkpoint`.
     """
+    from safetensors import SafetensorError
+
+    with suppress(OSError, RuntimeError, SafetensorError, ValueError):
+        if files := sorted(_path_of_checkpoint(config).glob("[!.]*.safetensors")):
+            return _digest_of_first_rows(files)
+    return identity_of_checkpoint(config)
+
+
+def _digest_of_first_rows(files: list[Path]) -> str:
     from safetensors import safe_open
 
-    if not (files := sorted(Path(require(config, "model_config.model")).glob("*.safetensors"))):
-        return identity_of_checkpoint(config)
     digest = hashlib.sha256()
     for file in files:
         with safe_open(file, "pt", device="cpu") as tensors:
@@ -109,6 +121,17 @@ def sample_of_checkpoint(config: VllmConfig) -> str:
                 row = tensor[:1] if len(tensor.get_shape()) > 1 else tensors.get_tensor(name)
                 digest.update(row.flatten()[:_SAMPLED_VALUES].view(torch.uint8).numpy())
     return digest.hexdigest()
+
+
+def _path_of_checkpoint(config: VllmConfig) -> Path:
+    """A model on the Hugging Face Hub has its folder in the local cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    model, revision = (require(config, f"model_config.{name}") for name in ("model", "revision"))
+    if os.path.exists(model):
+        return Path(model)
+    cached = try_to_load_from_cache(model, "config.json", revision=revision)
+    return Path(cached).parent if isinstance(cached, str) else Path(model)
 
 
 def methods_that_write_weights(worker: Worker) -> Iterator[tuple[object, str]]:
@@ -156,26 +179,32 @@ def stamp_of(adapter: LoRARequest) -> FileStamp:
 
 def settings_that_change_kv(config: VllmConfig) -> str:
     """Describe them in a way that does not depend on the host, or on the path of the model."""
-    model = _without_origin(require(config, "model_config.hf_config.to_dict")())
-    settings = {path: require(config, path) for path in _SETTINGS_THAT_CHANGE_KV}
-    settings["model"] = model
+    settings = _settings_of_model(config)
+    settings |= {path: require(config, path) for path in _SETTINGS_THAT_CHANGE_KV}
     # Releases have changed the order of a block's bytes.
     settings["vllm"] = leading_numbers(metadata.version("vllm"))[:2]
     settings["layout"] = probes.CACHE_LAYOUT.read(require(config, "cache_config"))
-    if multimodal := require(config, "model_config.multimodal_config"):
-        settings["processor"] = require(multimodal, "mm_processor_kwargs")
     # LongRoPE chooses its factors by the engine's longest sequence.
-    if "long_factor" in str(model):
+    if "long_factor" in str(settings["model"]):
         settings["max_model_len"] = require(config, "model_config.max_model_len")
     return json.dumps(settings, sort_keys=True, default=str)
 
 
 def settings_that_change_encoder_outputs(config: VllmConfig) -> str:
-    """An encoder and the server that reads its outputs differ in many of the others."""
-    paths = "model_config.dtype", "model_config.multimodal_config.mm_processor_kwargs"
-    return json.dumps(
-        [require(config, path) or None for path in paths], sort_keys=True, default=str
-    )
+    """An encoder and the server that reads its outputs differ in the others that change KV."""
+    return json.dumps(_settings_of_model(config), sort_keys=True, default=str)
+
+
+def _settings_of_model(config: VllmConfig) -> dict[str, object]:
+    paths = "model_config.dtype", "model_config.quantization"
+    settings = {path: require(config, path) for path in paths}
+    settings["model"] = _without_origin(require(config, "model_config.hf_config.to_dict")())
+    if multimodal := require(config, "model_config.multimodal_config"):
+        settings["processor"] = require(multimodal, "mm_processor_kwargs")
+        settings["images"] = _without_origin(
+            require(config, "model_config.hf_image_processor_config")
+        )
+    return settings
 
 
 def _without_origin(value: object) -> object:

@@ -9,14 +9,12 @@ from math import inf
 from kvscrub.plugin.compat.engine import (
     has_busy_loop,
 )
-from kvscrub.plugin.compat.media_caches import encoder_role
 from kvscrub.plugin.compat.protocols import (
     LoRARequest,
     Request,
 )
 from kvscrub.plugin.compat.weights import CALLS_THAT_ONLY_READ
 from kvscrub.plugin.engine.audit import audit
-from kvscrub.plugin.engine.keys.encoder import take_names_from_encoder
 from kvscrub.plugin.engine.ledger import tenant_of_request
 from kvscrub.plugin.engine.scrubber import Scrubber
 from kvscrub.plugin.messages import worker_calls
@@ -43,7 +41,6 @@ class BetweenSteps:
         self._restarter, self._padding = scrubber.restarter, scrubber.padding
         self._keys, self._tenant_data = scrubber.keys, scrubber.tenant_data
         self._name_clashes = scrubber.name_clashes
-        self._is_encoder = encoder_role(self._engine.vllm_config) in ("ec_producer", "ec_both")
 
     def audit(self, tenant: Tenant | None) -> Audit | str:
         answer = audit(self._engine, self._ledger, self._verifier, tenant)
@@ -51,9 +48,6 @@ class BetweenSteps:
         return answer
 
     def add_request(self, original: Callable[[Request], None], request: Request) -> None:
-        # The API server counts on this, also while kvscrub is disabled.
-        if request.mm_features and not self._is_encoder:
-            take_names_from_encoder(request)
         if self._ledger.is_kept:
             # A caller that owns the workers can put them to sleep while the engine is idle.
             can_sleep = self._engine.vllm_config.model_config.enable_sleep_mode

@@ -10,7 +10,7 @@ an id stays as it is for the first contents that come with it, because routers p
 from such ids. It does so only if this server can tell that they are the first.
 
 An encoder and the server that reads its outputs must agree on a key, and only one of them may know
-the salt. Their keys leave it out. `messages/media.py` has the rest.
+the salt. Their keys leave it out. `encoder_names.py` has the rest.
 """
 
 import hashlib
@@ -27,8 +27,8 @@ import numpy as np
 from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.plugin.compat import entry_points, media_caches
 from kvscrub.plugin.compat.connector_table import is_known_to_keep_no_store
+from kvscrub.plugin.frontend import encoder_names
 from kvscrub.plugin.messages.forget import NO_TENANT, Tenant, tenant_of
-from kvscrub.plugin.messages.media import label_for, split_reference
 from kvscrub.plugin.messages.owners import Owners
 from kvscrub.plugin.patching import Attachment, when_imported, wrap_method
 
@@ -86,8 +86,6 @@ class Media:
         self._lock = Lock()
         self._ids: OrderedDict[tuple[Tenant, str], _Id] = OrderedDict()
         self._kept_ids = _KeptIds()
-        self._labels: OrderedDict[str, str] = OrderedDict()
-        """By an item's hash, what to add to its identifier."""
         self._owners = [Owners() for _ in self._caches]
         self._unsent: dict[int, tuple[Tenant, list[str]]] = {}
         """The inputs that still exist, and count on the engine to have the data of these keys."""
@@ -120,25 +118,14 @@ class Media:
         """
         if tenant or not self._sees_every_id or client_id.startswith(_KEY_PREFIX):
             return False
-        _, label = split_reference(client_id)
-        is_misleading = label or media_caches.may_be_taken_for_a_hash(client_id)
-        return not is_misleading and self._kept_ids.add_if_new(client_id)
+        is_like_a_hash = media_caches.may_be_taken_for_a_hash(client_id)
+        return not is_like_a_hash and self._kept_ids.add_if_new(client_id)
 
     def key_for_features(self, tenant: Tenant, client_hash: str) -> str:
         """For an item that was processed elsewhere, and whose hash is the client's word."""
         with self._lock:
             was_processed_here = any(owners.has(tenant, client_hash) for owners in self._owners)
         return client_hash if was_processed_here else _digest(tenant=f"{tenant:x}", id=client_hash)
-
-    def add_label(self, mm_hash: str, label: str) -> None:
-        with self._lock:
-            self._labels[mm_hash] = label
-            self._labels.move_to_end(mm_hash)
-            if len(self._labels) > MOST_IDS:
-                self._labels.popitem(last=False)
-
-    def label_of(self, mm_hash: str) -> str:
-        return self._labels.get(mm_hash, "")
 
     def note_processed(self, tenant: Tenant, inputs: Mapping[str, Any]) -> None:
         hashes, items = inputs["mm_hashes"], inputs["mm_kwargs"]
@@ -193,7 +180,7 @@ def keep_media_apart() -> None:
     # Before 0.29, an engine that is given a raw prompt does not pass it through the renderer.
     with suppress(MissingHookError):
         when_imported("vllm.inputs.preprocess", _patch_preprocessor)
-    when_imported("vllm.v1.engine.input_processor", _patch_input_processor)
+    when_imported("vllm.v1.engine.input_processor", encoder_names.patch_input_processor)
     entry_points.patch_class(entry_points.TOKENS, _patch_tokens_route)
 
 
@@ -208,10 +195,6 @@ def _patch_renderer(module: ModuleType) -> None:
 def _patch_preprocessor(module: ModuleType) -> None:
     for method in ("_process_tokens", "_process_text"):
         wrap_method(require(module, "InputPreprocessor"), method, _attach_tenant)
-
-
-def _patch_input_processor(module: ModuleType) -> None:
-    wrap_method(require(module, "InputProcessor"), "_get_mm_identifier", _label_identifier)
 
 
 def _patch_tokens_route(route_class: type) -> None:
@@ -246,24 +229,15 @@ def _process_then_note(
     **kwargs: object,
 ) -> Mapping[str, Any]:
     inputs = original(renderer, prompt, mm_data, mm_uuids, *args, **kwargs)
-    media = media_of(renderer)
-    media.note_processed(_tenant_of_items(mm_data), inputs)
-    for modality, ids in (mm_uuids or {}).items():
-        is_reference = media_caches.has_only_shapes(renderer, modality, mm_data.get(modality))
-        if ids and (is_reference or media.is_in_pair):
-            hashes = inputs["mm_hashes"].get(modality, ())
-            for one, mm_hash in zip([ids] if isinstance(ids, str) else ids, hashes, strict=False):
-                if one is not None:
-                    media.add_label(mm_hash, label_for(one, is_reference))
+    media_of(renderer).note_processed(_tenant_of_items(mm_data), inputs)
+    for modality, given in (mm_uuids or {}).items():
+        ids, hashes = (
+            [given] if isinstance(given, str) else given,
+            inputs["mm_hashes"].get(modality),
+        )
+        if ids and hashes:
+            encoder_names.note_ids(renderer, modality, mm_data.get(modality), ids, hashes)
     return inputs
-
-
-def _label_identifier(
-    original: Callable[..., str], processor: object, mm_hash: str, *args: object, **kwargs: object
-) -> str:
-    """The hash is also the key of the processor's cache, so only the identifier can change."""
-    label = media_of(require(processor, "renderer")).label_of(mm_hash)
-    return original(processor, mm_hash, *args, **kwargs) + label
 
 
 def _replace_ids(
@@ -280,7 +254,8 @@ def _replace_ids(
     for modality in parsed.keys() & given.keys():
         items = parsed[modality]
         # A reference keeps its id, under which an encoder without kvscrub has published the item.
-        if media.is_in_pair and media_caches.has_only_shapes(renderer, modality, mm_data[modality]):
+        is_reference = media_caches.has_only_shapes(renderer, modality, mm_data.get(modality))
+        if is_reference and media.is_in_pair and not media_caches.may_cache_shapes():
             continue
         ids[modality] = [
             media.key_for(tenant, modality, one, _contents(items, index))

@@ -105,10 +105,11 @@ def watch_weights(wrapper: WorkerWrapperBase, on_write: OnWrite | str) -> None:
     state = STATE.get(wrapper)
     # An engine whose scheduler is replaced starts kvscrub again, and the patches stay in place.
     state.weights = state.weights or WeightWatcher(wrapper.worker)
+    state.weights.assume_checkpoint()
     if isinstance(on_write, str):
         # A worker on another host, or of another user, cannot open the file.
         with suppress(FileNotFoundError, PermissionError):
-            state.weights.on_write = WriteFlag.open(on_write).note_write
+            state.weights.on_write = WriteFlag(on_write).note_write
     else:
         state.weights.on_write = on_write
     patches.install(wrapper)

@@ -36,11 +36,15 @@ class WeightWatcher:
         self.are_asleep = False
         self._unused = {name for name, one in weights.model_tensors(worker) if not _has_memory(one)}
         """The tensors that the model runs without. Any other loses its memory only in an update."""
-        self._name_of_unread = weights.identity_of_checkpoint(worker.vllm_config)
+        self._name_of_unread = ""
         self._loaded: dict[int, _Read] = {}
         """By adapter id, what vLLM last loaded."""
         self._on_disk: dict[int, _Read] = {}
         """By adapter id, what vLLM would load."""
+
+    def assume_checkpoint(self) -> None:
+        """Call this at start-up, so that the next digest names unread weights by their files."""
+        self._name_of_unread = weights.identity_of_checkpoint(self._worker.vllm_config)
 
     def digest(self) -> WeightsDigest | None:
         """Return None while the weights are asleep, or partly updated."""

@@ -9,8 +9,10 @@ import torch
 from PIL import Image
 
 from tests.engines import qwen_vl, scenarios, vision
+from tests.engines.host import Host
 from tests.engines.releases import RELEASE
 from tests.engines.vision import score
+from tests.engines.weights import KEEP
 from tests.examples.support import STOCK
 
 pytestmark = pytest.mark.skipif(RELEASE < (0, 29), reason="encoders have no runner of their own")
@@ -19,7 +21,9 @@ TORCH = {"KVSCRUB_BACKEND": "torch"}
 
 
 def picture(seed):
-    return Image.fromarray(qwen_vl.pixels(seed))
+    """The second has as many tokens as the others, in another shape."""
+    shape = (qwen_vl.SIDE // 2, qwen_vl.SIDE * 2) if seed == 1 else (qwen_vl.SIDE,) * 2
+    return Image.fromarray(qwen_vl.pixels(seed, shape=shape))
 
 
 def scale_the_encoder(llm, factor):
@@ -56,11 +60,15 @@ def encode(model, options, items):
 
 
 def answer_references(model, options, published, salts):
+    from vllm.exceptions import VLLMValidationError
+
     with scenarios.engine(model, options) as llm:
         answers = []
         for transfer, salt in zip(published, salts, strict=True):
             (item,) = transfer.values()
             shape = {name: torch.tensor([value]) for name, value in item["metadata"].items()}
+            with pytest.raises(VLLMValidationError, match="Send the encoder's ec_transfer_params"):
+                qwen_vl.ask(llm, "image", shape, salt, "photo", ec_transfer_params={1: {}, "a": {}})
             output = qwen_vl.ask(llm, "image", shape, salt, "photo", ec_transfer_params=transfer)
             answers.append((score(output), output.num_cached_tokens))
         return answers
@@ -80,13 +88,13 @@ class Servers:
         self.model = host.run(qwen_vl.folder_of, host.models)
         self._host, self._store = host, store
 
-    def run(self, function, role, *args, environment=TORCH):
+    def run(self, function, role, *args):
         options = vision.options_for(self._host, enable_mm_embeds=True)
         if role:
             options["ec_transfer_config"] = vision.encoder_store(self._store, role)
             options["enable_prefix_caching"] = role == "ec_consumer"
         arguments = function, self.model, options, *args
-        return self._host.run(*arguments, environment=environment)
+        return self._host.run(*arguments, environment=TORCH)
 
 
 @pytest.fixture
@@ -106,11 +114,16 @@ def test_a_reference_means_the_contents_and_the_weights_that_its_encoder_had(ser
     assert (scores, hits) == (pytest.approx(right, abs=1e-4), (0, 0, 16, 0))
 
 
-@with_names
+@pytest.mark.skipif(RELEASE < (0, 33), reason="a reference cannot keep its id")
 @pytest.mark.long
-def test_a_reference_to_the_output_of_an_encoder_without_kvscrub_is_found(servers):
+@pytest.mark.parametrize("setting", [STOCK, KEEP])
+def test_a_reference_is_found_if_the_encoder_leaves_out_its_weights(
+    servers, cpu_host, cpu_environment, tmp_path, setting
+):
     items = [(0, "photo", 1)]
-    published = servers.run(encode, "ec_producer", items, environment=STOCK)
+    # A process that has loaded kvscrub once keeps its patches of the renderer.
+    with Host.running(cpu_environment | setting, tmp_path, cpu_host.engine_defaults) as host:
+        published = Servers(host, tmp_path / "store").run(encode, "ec_producer", items)
     ((answer, _),) = servers.run(answer_references, "ec_consumer", published, ["a"])
     assert [answer] == pytest.approx(servers.run(answer_alone, None, items), abs=1e-4)
 
@@ -119,6 +132,26 @@ def test_a_reference_to_the_output_of_an_encoder_without_kvscrub_is_found(server
 def test_an_encoder_gives_an_older_proxy_no_shape_with_which_to_make_a_reference(servers):
     (published,) = servers.run(encode, "ec_producer", [(0, "photo", 1)])
     assert [list(item) for item in published["ec_items"]] == [["mm_hash"]]
+
+
+def answers_after_a_claim_to_anothers_name(model, options):
+    with scenarios.engine(model, options) as llm:
+        prompt = {"prompt_token_ids": [qwen_vl.IMAGE], "multi_modal_data": {"image": [picture(0)]}}
+        (rendered,) = llm.renderer.render_cmpl([prompt], skip_mm_cache=True)
+        claim = {name: {} for name in rendered["mm_hashes"]["image"]}
+        scores = [
+            score(qwen_vl.ask(llm, "image", picture(2), uuid=uuid, ec_transfer_params=claim))
+            for uuid in ("", "kvscrub")
+        ]
+        return [*scores, score(qwen_vl.ask(llm, "image", picture(0), "other"))]
+
+
+@pytest.mark.parametrize("role", [None, "ec_consumer"])
+def test_an_item_cannot_take_the_name_of_other_contents(servers, role):
+    right = servers.run(answer_alone, None, [(seed, None, 1) for seed in (2, 2, 0)])
+    assert servers.run(answers_after_a_claim_to_anothers_name, role) == pytest.approx(
+        right, abs=1e-4
+    )
 
 
 def answer_with_contents(model, options, items):

@@ -4,53 +4,23 @@ That includes the store of an encoder-cache connector, where an item's name cove
 """
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import media_caches, weights
 from kvscrub.plugin.compat.protocols import EngineCore, LoRARequest, Request
 from kvscrub.plugin.engine.keys.versions import Versions, short_name
-from kvscrub.plugin.messages.media import split_reference
 from kvscrub.plugin.patching import Attachment
 
 _SUFFIX: Attachment[str] = Attachment("suffix_of_items")
 """Kept on a request. It stands for the weights in the names that the store has for its items."""
-_FINAL_NAMES: Attachment[set[str]] = Attachment("names_from_encoder")
-"""Kept on a request. Another server has chosen these, so this one's weights do not change them."""
-
-
-def take_names_from_encoder(request: Request) -> None:
-    """Give the request's items the names under which an `ec_producer` has published them.
-
-    Those cover the contents and the encoder's weights, so the block hashes must have them too.
-    Call this before the request has a key.
-    """
-    extra = require(request, "sampling_params.extra_args") if request.sampling_params else None
-    transfer = (extra or {}).get("ec_transfer_params")
-    # A connector may use a name as that of a folder.
-    published = [name for name in transfer if "/" not in name] if isinstance(transfer, dict) else []
-    found = {item.identifier: _find(item.identifier, published) for item in request.mm_features}
-    if final_names := set(filter(None, found.values())):
-        _FINAL_NAMES.set(request, final_names)
-        _rename(request, lambda name: found[name] or name)
-        require(request, "block_hashes").clear()
-        require(request, "update_block_hashes")()
-
-
-def _find(identifier: str, published: Iterable[str]) -> str | None:
-    """An item that has contents must not take another's name, because it could be encoded here."""
-    plain, label = split_reference(identifier)
-    if label is None:
-        return next((name for name in published if plain in (name, name.rpartition("-")[0])), None)
-    # An encoder without kvscrub uses vLLM's own name.
-    return next((name for name in published if label in name), plain)
 
 
 class EncoderOutputs:
     def __init__(self, engine: EngineCore, versions: Versions) -> None:
         self._engine, self._versions, config = engine, versions, engine.vllm_config
-        self._has_store = media_caches.encoder_role(config) is not None
+        self._role = media_caches.encoder_role(config)
         self._is_in_pair = media_caches.is_in_encoder_pair(config)
         if self._is_in_pair:
             self._checkpoint = weights.sample_of_checkpoint(config)
@@ -79,14 +49,16 @@ class EncoderOutputs:
 
     def rename_items(self, request: Request) -> None:
         """Call this before the request has run."""
-        if request.mm_features and self._has_store:
+        if request.mm_features and self._role:
             self._name_after_weights(request)
         elif request.mm_features and self._outdated:
             self._avoid_outdated_names(request)
 
     def _name_after_weights(self, request: Request) -> None:
         """A store is never emptied, and other servers with the same weights share it."""
-        earlier, final = _SUFFIX.get_or(request, ""), _FINAL_NAMES.get_or(request, set())
+        earlier = _SUFFIX.get_or(request, "")
+        # These already cover the weights of the encoder that has published them.
+        final = media_caches.names_from_encoder(request) if self._role == "ec_consumer" else []
         _SUFFIX.set(request, suffix := f"-{self._name_of_weights(request.lora_request)}")
         _rename(
             request, lambda name: name if name in final else name.removesuffix(earlier) + suffix
@@ -98,7 +70,7 @@ class EncoderOutputs:
         if not self._is_in_pair:
             return f"{self._versions.key_between_engines(adapter):032x}"[:32]
         # An encoder loads only a part of the model, so the two sides' digests always differ.
-        checkpoint = self._versions.name_after_checkpoint(self._checkpoint, adapter)
+        checkpoint = self._versions.name_if_not_updated(self._checkpoint, adapter)
         return short_name(f"{self._settings} {checkpoint or digests}")
 
     def _avoid_outdated_names(self, request: Request) -> None:

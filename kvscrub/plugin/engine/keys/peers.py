@@ -58,9 +58,10 @@ class PeerWeights:
         return bool(checkpoint) and checkpoint == own_checkpoint
 
     def _key_with_unnamed_peer(self, request: Request, own_key: int) -> int | None:
-        """A peer that restarts gets a new engine id, but nothing shows an update of a running one.
+        """Share blocks among one peer's requests, until this server has had an update.
 
-        Once this server has had an update, its peers get theirs too, and at other times.
+        A peer that restarts gets a new engine id, but nothing shows an update of a running one. An
+        update here means that the peer gets one too, and there is no telling when.
         """
         address = _PEER.get(request)
         if not (any(address) and self._versions.is_unchanged(request.lora_request)):
@@ -70,5 +71,5 @@ class PeerWeights:
     def _own_names(self, request: Request) -> tuple[str, str]:
         """Return the digest, and the checkpoint's name or an empty one after an update."""
         digests = self._versions.digests_for(request.lora_request) or secrets.token_hex(16)
-        checkpoint = self._versions.name_after_checkpoint(self._checkpoint, request.lora_request)
+        checkpoint = self._versions.name_if_not_updated(self._checkpoint, request.lora_request)
         return short_name(digests), short_name(checkpoint) if checkpoint else ""

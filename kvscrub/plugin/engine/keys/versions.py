@@ -107,10 +107,10 @@ class Versions:
         of_adapter = self._digest_of(adapter) if adapter else ""
         return None if self._readable is None or of_adapter is None else self._readable + of_adapter
 
-    def name_after_checkpoint(self, checkpoint: str, adapter: LoRARequest | None) -> str | None:
-        """Name the weights in a way that does not depend on how the ranks split them.
+    def name_if_not_updated(self, checkpoint: str, adapter: LoRARequest | None) -> str | None:
+        """Add the adapter to the checkpoint's name, which holds however the ranks split it.
 
-        Return None if they may no longer be those of the checkpoint.
+        Return None if the weights may no longer be those of the checkpoint.
         """
         of_adapter = self._digest_of(adapter) if adapter else ""
         if self.weights is None or self.weights != self._first_weights or of_adapter is None:
@@ -124,7 +124,10 @@ class Versions:
         return self.weights == self._stock_weights and not self._num_retired
 
     def return_to_stock_hashes(self) -> None:
-        """Call this only if nothing can be hit, so that a write to unread weights cannot matter."""
+        """Use vLLM's own hashes again, if the readable weights are those of start-up.
+
+        Call this only if nothing can be hit, so that a write to the others cannot matter.
+        """
         if self.weights is not None and self._readable == self._first_readable:
             self._stock_weights = self.weights
 

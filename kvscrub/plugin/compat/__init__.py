@@ -16,6 +16,7 @@
 | `connector_pools`     | The offloading connectors' pools in host memory                        |
 | `connector_files`     | Whether a connector's files are this engine's own                      |
 | `connector_lmcache`   | Deleting chunks from an LMCache that runs inside a worker              |
+| `lmcache_server`      | Deleting objects from LMCache's server                                 |
 | `load_streams`        | The connectors whose loads can wait for a clear on the GPU             |
 | `engine`              | Typed functions over the engine core and the scheduler's output        |
 | `engine_inputs`       | The messages that the engine core's input thread queues                |

@@ -11,7 +11,7 @@ from kvscrub.plugin.compat.engine import abort_requests, has_busy_loop
 from kvscrub.plugin.compat.protocols import EngineCore, Request
 from kvscrub.plugin.compat.salts import stores_auxiliary_outputs
 from kvscrub.plugin.engine.ledger import DISABLED, Ledger, Obstacle, tenant_of_request
-from kvscrub.plugin.engine.offload.tiers import Erased, OffloadTiers
+from kvscrub.plugin.engine.offload.tiers import HOW_TO_REACH_LMCACHE, Erased, OffloadTiers
 from kvscrub.plugin.engine.steps import Steps
 from kvscrub.plugin.engine.support import check_workers_can_clear, distinct_limits
 from kvscrub.plugin.engine.transfers.rules import TransferRules
@@ -112,7 +112,7 @@ class Forgetter:
     def _erase(self, call: _Call) -> _Progress:
         """The cache goes first, because a connector could store its blocks again."""
         answer = yield from self._wait_then_clear(call)
-        if isinstance(answer, str) or not self._offload.pools:
+        if isinstance(answer, str) or not (self._offload.pools or self._offload.servers):
             return answer
         return (yield from self._erase_offloaded(call, answer))
 
@@ -211,7 +211,10 @@ class Forgetter:
             if self._offload.reaches(member) or member in plan.without_salted_data:
                 continue
             place = "store" if member in plan.with_own_cache else "peers and buffers"
-            places.append(f"the {place} of the KV connector {type(member).__name__}")
+            advice = (
+                f" (to reach it, {HOW_TO_REACH_LMCACHE})" if member in plan.like_lmcache else ""
+            )
+            places.append(f"the {place} of the KV connector {type(member).__name__}{advice}")
         if config.ec_transfer_config is not None:
             places.append("the store of the encoder-cache connector")
         if stores_auxiliary_outputs(config):

@@ -164,9 +164,12 @@ class Scrubber:
         if self.ledger.new_blocks:
             self._list_new_blocks(scheduler_output)
         self._preempter.announce(scheduler_output)
-        return self.transfers.build_metadata(
+        metadata = self.transfers.build_metadata(
             original, scheduler_output, self.steps.next.flushed, self._with_groups
         )
+        if self.offload.servers:
+            self.offload.note_step(metadata)
+        return metadata
 
     def update_from_output(
         self,

@@ -140,6 +140,11 @@ def expire_lmcache(member: int, seconds: float, /) -> None:
 
 
 @WorkerCall
+def id_in_lmcache(member: int, /) -> int:
+    """Return the id with which this worker has registered with LMCache's server."""
+
+
+@WorkerCall
 def scan(free: IdArray, live_by_group: Mapping[int, IdArray], /) -> CacheScan:
     """Find data in the free blocks, and NaN or infinity in each group's sorted live blocks."""
 

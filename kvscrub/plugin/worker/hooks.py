@@ -47,6 +47,7 @@ def patch_worker(module: ModuleType) -> None:
     worker_calls.zero_host_slots.add_handler(wrapper_class, offload.zero_host_slots)
     worker_calls.empty_lmcache.add_handler(wrapper_class, lmcache.empty_lmcache)
     worker_calls.expire_lmcache.add_handler(wrapper_class, lmcache.expire_lmcache)
+    worker_calls.id_in_lmcache.add_handler(wrapper_class, lmcache.id_in_lmcache)
     worker_calls.scan.add_handler(wrapper_class, audit.scan)
     worker_calls.find_nans.add_handler(wrapper_class, nan.find_nans)
     worker_calls.prepare_reads.add_handler(wrapper_class, reads.prepare_reads)

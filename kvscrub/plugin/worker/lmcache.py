@@ -1,6 +1,7 @@
 """Takes a reset and retention to the LMCache inside a worker.
 
-A forget has nothing to do here, because such an LMCache is shown no request with a salt.
+A forget has nothing to do here, because such an LMCache is shown no request with a salt. The
+engine itself calls LMCache's server, and only asks a worker which server is its own.
 """
 
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Hashable
 
 import torch
 
-from kvscrub.integration.attributes import MissingHookError
+from kvscrub.integration.attributes import MissingHookError, require
 from kvscrub.plugin.compat.connector_lmcache import LocalBackend, local_backends
 from kvscrub.plugin.compat.protocols import WorkerWrapperBase
 from kvscrub.plugin.log import logger
@@ -18,6 +19,10 @@ from kvscrub.plugin.worker.offload import member_at
 
 _SWEEPS_PER_RETENTION = 10
 _LEAST_SECONDS_BETWEEN_SWEEPS = 0.25
+
+
+def id_in_lmcache(wrapper: WorkerWrapperBase, index: int) -> int:
+    return int(require(member_at(index), "worker_adapter.instance_id"))
 
 
 def empty_lmcache(wrapper: WorkerWrapperBase, index: int) -> bool:

@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -60,33 +61,46 @@ def host(environment, tmp_path_factory):
         yield host
 
 
-@pytest.fixture(scope="module")
-def server_connector(environment, tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+@contextmanager
+def running_server(environment, folder, *more_flags):
+    """Yields its `pid`, the `url` of its HTTP API, and the `settings` for its connector."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as free,
+        socket.create_server(("127.0.0.1", 0)) as also_free,
+    ):
+        port, http_port = free.getsockname()[1], also_free.getsockname()[1]
     # With metrics on, it would listen for Prometheus too.
     flags = (
-        f"--host 127.0.0.1 --port {port} --chunk-size {CHUNK} --l1-size-gb 0.05 --no-l1-use-lazy "
+        f"--host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {http_port} "
+        f"--chunk-size {CHUNK} --l1-size-gb 0.05 --no-l1-use-lazy "
         "--eviction-policy LRU --disable-observability --disable-metrics "
         "--supported-transfer-mode engine_driven"
     )
-    command = [sys.executable, "-m", "lmcache.v1.multiprocess.server", *flags.split()]
-    log = tmp_path_factory.mktemp("server") / "log"
+    module, log = "lmcache.v1.multiprocess.http_server", folder / "log"
+    command = [sys.executable, "-m", module, *flags.split(), *more_flags]
     with (
         log.open("wb") as output,
         process_group(command, env=environment, stdout=output, stderr=output) as server,
     ):
         deadline = time.monotonic() + SERVER_SECONDS
-        while "server is running..." not in log.read_text():
+        while "Uvicorn running on" not in log.read_text():
             assert server.poll() is None, log.read_text()
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
         address = {"host": "tcp://127.0.0.1", "port": port, "mq_timeout": 20}
-        extra = {f"lmcache.mp.{name}": value for name, value in address.items()}
-        yield connector_config("LMCacheMPConnector", **extra)
+        settings = {f"lmcache.mp.{name}": value for name, value in address.items()}
+        yield SimpleNamespace(
+            pid=server.pid, url=f"http://127.0.0.1:{http_port}", settings=settings
+        )
         # So that it removes its shared memory.
         server.terminate()
         server.wait(SERVER_SECONDS)
+
+
+@pytest.fixture(scope="module")
+def server_connector(environment, tmp_path_factory):
+    with running_server(environment, tmp_path_factory.mktemp("server")) as server:
+        yield connector_config("LMCacheMPConnector", **server.settings)
 
 
 class HostCopier:

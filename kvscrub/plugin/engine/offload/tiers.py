@@ -8,8 +8,11 @@ A copy in host memory is erased in three moves:
 3. When all have done so, the slot goes back to the pool. No store could receive it meanwhile.
 
 An engine in its caller's process has no loop that could come back for the third move, so it waits.
+
+LMCache's server owns its memory, so it is asked to delete its objects, and nothing zeroes them.
 """
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -21,9 +24,12 @@ from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.attributes import MissingHookError
 from kvscrub.integration.connectors import Reset
 from kvscrub.plugin.compat.connector_pools import keys_of
+from kvscrub.plugin.compat.connectors import metadata_by_member
 from kvscrub.plugin.compat.engine import has_busy_loop
+from kvscrub.plugin.compat.lmcache_server import URLS, Deletion, Servers, configured_urls
 from kvscrub.plugin.compat.protocols import EngineCore, KVConnector, Request
 from kvscrub.plugin.engine.ledger import Ledger
+from kvscrub.plugin.engine.offload.lmcache import ServerLedger
 from kvscrub.plugin.engine.offload.pools import LAST_USE, OffloadingLedger, PoolLedger, SimpleLedger
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.log import logger
@@ -36,6 +42,10 @@ MOST_SLOTS_BETWEEN_STEPS = 1024
 """Each takes the engine a few microseconds."""
 _SECONDS_BETWEEN_POLLS = 0.05
 """A call to the workers waits for the step in flight, and so ends one step's overlap."""
+SECONDS_FOR_LOCKS = 10
+_SECONDS_FOR_LOCKS_IN_RESET = 1
+"""A waiting request's lookup can hold a lock in LMCache's server for as long as the pause lasts."""
+HOW_TO_REACH_LMCACHE = f"set {URLS} in kv_connector_extra_config to the server's HTTP address"
 
 
 @dataclass
@@ -68,13 +78,27 @@ class OffloadTiers:
         self.zeroing: deque[dict[PoolLedger, list[int]]] = deque()
         """The batches of slots that the workers have yet to finish, the oldest first."""
         self._num_batches, self._next_poll = 0, -inf
+        self.servers: dict[KVConnector, ServerLedger] = {}
+        """For each `LMCacheMPConnector` whose servers' addresses the user has given."""
+        for member in plan.like_lmcache:
+            if urls := configured_urls(member):
+                ids = call_workers(engine, worker_calls.id_in_lmcache, plan.members.index(member))
+                servers = Servers(member, urls, ids)
+                self.servers[member] = ServerLedger(servers, engine.scheduler.requests)
+                weakref.finalize(engine, self.servers[member].close)
 
     def patches(self) -> Iterator[Patch]:
         for pool in self.pools:
             yield from pool.patches()
 
     def reaches(self, member: KVConnector) -> bool:
-        return any(pool.connector is member for pool in self.pools)
+        return member in self.servers or any(pool.connector is member for pool in self.pools)
+
+    def note_step(self, metadata: object) -> None:
+        """Call this with the connector's metadata of each step, if there are `servers`."""
+        by_member = metadata_by_member(self._plan.outermost[0], metadata)
+        for member, server in self.servers.items():
+            server.note_step(by_member[member])
 
     # Forget.
 
@@ -91,17 +115,25 @@ class OffloadTiers:
             yield 0 if taken else num_left
         # A store to a file holds its slot, so none is running now.
         deletions = {tier: tier.forget(tenant) for tier in self._file_tiers}
+        in_servers = {
+            member: server.erase(tenant, SECONDS_FOR_LOCKS)
+            for member, server in self.servers.items()
+        }
         # Retention may have taken some of the tenant's slots in an earlier batch.
         last_batch = self._num_batches
         while not self._waits and (
             self._num_batches - len(self.zeroing) < last_batch
             or not all(one.done() for one in deletions.values())
+            or not all(one.done() for one in in_servers.values())
         ):
             yield 0
         for pool in self.pools:
             results = [deletions[tier].result() for tier in pool.file_tiers]
             erased.files += sum(one.num_files for one in results)
             erased.not_reached += _not_reached(pool, all(one.is_complete for one in results))
+        for member, deletion in in_servers.items():
+            erased.slots += deletion.result().num_objects
+            erased.not_reached += _not_reached_in_server(member, deletion.result())
 
     def _count_left(self, pool: PoolLedger, tenant: Tenant) -> int:
         with pool.pool.locked():
@@ -115,6 +147,13 @@ class OffloadTiers:
         for index, member in enumerate(self._plan.members):
             if self._plan.reset_of(member) is Reset.LEAVES_LOCAL_LMCACHE:
                 call_workers(self._engine, worker_calls.expire_lmcache, index, seconds)
+            elif member in self.servers:
+                self.servers[member].start_sweeps(seconds)
+            elif member in self._plan.like_lmcache:
+                logger.warning(
+                    "kvscrub cannot apply the retention to LMCache's server unless you %s.",
+                    HOW_TO_REACH_LMCACHE,
+                )
 
     def note_use(self, request: Request) -> None:
         """A request restarts the clocks of its prefix's copies when it arrives and when it ends."""
@@ -151,6 +190,10 @@ class OffloadTiers:
         reset, index = self._plan.reset_of(member), self._plan.members.index(member)
         if reset is Reset.LEAVES_LOCAL_LMCACHE:
             return all(call_workers(self._engine, worker_calls.empty_lmcache, index))
+        if member in self.servers:
+            # Its `reset_cache` leaves the second tier. Other engines' objects stay there even now.
+            self.servers[member].erase(None, _SECONDS_FOR_LOCKS_IN_RESET).result()
+            return False
         if not has_confirmed:
             return False
         tiers = [tier for one in self.pools if one.connector is member for tier in one.file_tiers]
@@ -227,3 +270,15 @@ def _not_reached(pool: PoolLedger, are_files_gone: bool) -> Iterator[str]:
         yield f"the files of {connector} that kvscrub has no record of, or could not delete"
     for tier in pool.other_tiers:
         yield f"the {tier} tier of {connector}"
+
+
+def _not_reached_in_server(member: KVConnector, deletion: Deletion) -> Iterator[str]:
+    server = f"the server of the KV connector {type(member).__name__}"
+    if deletion.left:
+        cause = "did not answer" if deletion.error else "has locked them, or failed to delete them"
+        yield f"up to {len(deletion.left)} chunks in {server}, which {cause}; forget again"
+    yield f"the objects in {server} that this engine has no record of"
+    yield f"the freed bytes in the memory of {server}, which can no longer be loaded"
+    # A tier that cannot delete, or has failed to, answers as one that has deleted.
+    for tier in sorted(deletion.tiers):
+        yield f"the {tier} tier of {server}, which does not confirm a deletion"

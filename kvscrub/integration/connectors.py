@@ -78,6 +78,12 @@ class OwnKey:
     label: Label
     is_awaited: bool = False
     """Whether a peer waits for each request's KV, so that none may be kept from the connector."""
+    goes_by_digests: bool = False
+    """Whether its label is the weights' digests in place of the request's key.
+
+    Two engines with the same weights agree on those, whatever each has started from. They leave out
+    the settings and what cannot be read, so they do not suit a store that outlives the engine.
+    """
 
 
 Lease: TypeAlias = Callable[[object, str], float]

@@ -15,7 +15,7 @@
 | `connector_patches`   | Finding the code that a connector's package has put into a worker      |
 | `connector_pools`     | The offloading connectors' pools in host memory                        |
 | `connector_files`     | Whether a connector's files are this engine's own                      |
-| `connector_lmcache`   | Deleting chunks from an LMCache that runs inside a worker              |
+| `connector_lmcache`   | The chunks and lookups of an LMCache that runs inside vLLM             |
 | `lmcache_server`      | Deleting objects from LMCache's server                                 |
 | `load_streams`        | The connectors whose loads can wait for a clear on the GPU             |
 | `engine`              | Typed functions over the engine core and the scheduler's output        |

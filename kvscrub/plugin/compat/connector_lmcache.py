@@ -1,4 +1,4 @@
-"""Deletes chunks from an LMCache that runs inside a worker. Its connector has no `reset_cache`."""
+"""The parts of an LMCache inside vLLM's processes that its connector has no call for."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -50,3 +50,9 @@ def local_backends(connector: KVConnector) -> tuple[list[LocalBackend], bool]:
     backends = require(storage, "storage_backends")
     local = [LocalBackend(name, backends[name]) for name in backends if name in _LOCKS_AND_INDEXES]
     return local, len(local) == len(backends)
+
+
+def drop_lookup(connector: KVConnector, request_id: str) -> None:
+    """LMCache keeps a waiting request's hit, and would load it under a tag that has no chunks."""
+    if (client := require(connector, "_lmcache_engine.lookup_client")) is not None:
+        client.clear_lookup_status(request_id)

@@ -99,7 +99,10 @@ def _lmcache(connector: object) -> Transfers:
     reset = Reset.KEEPS if is_shared else Reset.LEAVES_LOCAL_LMCACHE
     row = replace(_LMCACHE, reset=reset, outlives_engine=is_lasting)
     if settings.get("enable_pd"):
-        row = replace(row, own_key=OwnKey(Omits.EMBEDDINGS, Label.LMCACHE_TAG, is_awaited=True))
+        key = OwnKey(
+            Omits.EMBEDDINGS, Label.LMCACHE_TAG, is_awaited=True, goes_by_digests=not is_lasting
+        )
+        row = replace(row, own_key=key)
     if is_compressed or settings.get("enable_blending"):
         return replace(row, changes_bytes=True)
     return replace(row, returns_exact_bytes=not is_shared)

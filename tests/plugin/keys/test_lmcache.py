@@ -1,17 +1,21 @@
 """Real LMCache, whose keys are made from tokens, in the engine's process and in its own."""
 
+import shutil
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
 import kvscrub
 from kvscrub.plugin.compat.worker import worker_connector
+from kvscrub.plugin.engine.keys.hashes import STOCK, key_of
 from kvscrub.plugin.engine.transfers.keys import LMCACHE_TAG
+from kvscrub.plugin.worker import weights as watcher
 from tests.engines import scenarios
 from tests.engines.adapters import LORA, save_adapter
 from tests.engines.driver import driving
 from tests.engines.offloading import connector_config
-from tests.engines.weights import OLD, ask
+from tests.engines.weights import NEW, OLD, Checkpoints, ask, load, step_until
 from tests.plugin.connectors.test_lmcache import (
     HostCopier,
     environment,
@@ -78,9 +82,13 @@ def test_a_salt_or_an_adapter_shares_nothing_with_a_plain_request(host, connecto
     assert host.run(hits_of_each_kind, host.model(OLD), options, tmp_path) == [0, 16, 0, 0, 0, 0]
 
 
-def stored_chunks():
+def local_store():
     storage = worker_connector()._lmcache_engine.lmcache_engine.storage_manager
-    return storage.storage_backends["LocalCPUBackend"].hot_cache
+    return storage.storage_backends["LocalCPUBackend"]
+
+
+def stored_chunks():
+    return local_store().hot_cache
 
 
 def forget_a_tenant(model, options):
@@ -98,13 +106,23 @@ def test_a_local_store_has_nothing_of_a_tenant_so_the_receipt_does_not_name_it(h
     assert host.run(forget_a_tenant, host.model(OLD), options) == (0, [])
 
 
-def hits_with_the_row_for_prefill_and_decode(model, options, folder):
+@contextmanager
+def serving_with_the_row_for_prefill_and_decode(model, options):
     """LMCache's transfer needs a GPU, so its local store receives the chunks in its place."""
     from lmcache.v1.config import LMCacheEngineConfig
+
+    settings, with_pd = LMCacheEngineConfig.to_dict, {"enable_pd": True}
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(LMCacheEngineConfig, "to_dict", lambda one: settings(one) | with_pd)
+        with serving(model, options) as driver:
+            yield driver
+
+
+def hits_with_the_row_for_prefill_and_decode(model, options, folder):
     from vllm.lora.request import LoRARequest
 
     adapter = LoRARequest("policy", 1, save_adapter(folder, seed=0))
-    prompt, settings = test_stores.PROMPT[:18], LMCacheEngineConfig.to_dict
+    prompt = test_stores.PROMPT[:18]
 
     def twice(salt=None, extra=None, **arguments):
         hits = []
@@ -114,19 +132,113 @@ def hits_with_the_row_for_prefill_and_decode(model, options, folder):
             assert driver.llm.reset_prefix_cache()
         return hits
 
-    with pytest.MonkeyPatch.context() as patches:
-        with_pd = {"enable_pd": True}
-        patches.setattr(LMCacheEngineConfig, "to_dict", lambda one: settings(one) | with_pd)
-        with serving(model, options) as driver:
-            hits = [twice(), twice("a"), twice("b"), twice(lora_request=adapter)]
-            tag_of_adapter = list(stored_chunks())[-1].tags[0][1]
-            hits.append(twice(extra={"kv_transfer_params": {LMCACHE_TAG: tag_of_adapter}}))
-            driver.llm.apply_model(lambda model: model.model.norm.weight.data.mul_(2))
-            return [*hits, twice(), twice("a")]
+    with serving_with_the_row_for_prefill_and_decode(model, options) as driver:
+        hits = [twice("a"), twice("b"), twice(lora_request=adapter)]
+        tag_of_adapter = list(stored_chunks())[-1].tags[0][1]
+        # This request is stored as a plain one, whatever tag its client has chosen.
+        hits.append(twice(extra={"kv_transfer_params": {LMCACHE_TAG: tag_of_adapter}}))
+        driver.llm.apply_model(lambda model: model.model.norm.weight.data.mul_(2))
+        return [*hits, twice(), twice("a")]
 
 
 @pytest.mark.long
 def test_with_prefill_and_decode_every_request_is_stored_under_a_key_of_its_own(host, tmp_path):
     options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"), **LORA)
     arguments = host.model(OLD), options, tmp_path
-    assert host.run(hits_with_the_row_for_prefill_and_decode, *arguments) == [[0, 16]] * 7
+    assert host.run(hits_with_the_row_for_prefill_and_decode, *arguments) == [[0, 16]] * 6
+
+
+def receive(sent):
+    for key, (tensor, layout) in sent.items():
+        chunk = local_store().allocate(tensor.shape, tensor.dtype, layout)
+        chunk.tensor.copy_(tensor)
+        local_store().submit_put_task(key, chunk)
+        chunk.ref_count_down()
+
+
+def start_from_each_checkpoint(model, options, folder):
+    """Each engine receives the earlier ones' chunks.
+
+    LMCache's key has the model's path, so every checkpoint is copied to the same one.
+    """
+    checkpoints, prompt = Checkpoints(model), scenarios.random_prompt(10, 34)
+    sent, results = {}, []
+    for name in (OLD, NEW, OLD):
+        source = checkpoints.folder(name)
+        shutil.copytree(source, folder, copy_function=shutil.copy, dirs_exist_ok=True)
+        with serving_with_the_row_for_prefill_and_decode(str(folder), options) as driver:
+            receive(sent)
+            output = ask(driver, prompt)
+            sent = {key: (one.tensor.clone(), one.meta.fmt) for key, one in stored_chunks().items()}
+            driver.add("keyed", prompt)
+            assert [key_of(one) for one in driver.scheduler.requests.values()] == [STOCK]
+        results.append((output.num_cached_tokens, checkpoints.is_answer_of(name, output)))
+    return results
+
+
+def test_a_decode_server_loads_only_what_the_same_checkpoint_has_computed(host, tmp_path):
+    options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"))
+    arguments = host.model(OLD), options, tmp_path
+    results = host.run(start_from_each_checkpoint, *arguments, environment=test_stores.SEEDED)
+    assert results == [(0, True), (0, True), (32, True)]
+
+
+def pause_with_unread_weights(model, options):
+    prompt = scenarios.random_prompt(13, 34)
+    with (
+        mock.patch.object(watcher, "_DEVICES_READ_IN_FULL", ()),
+        serving_with_the_row_for_prefill_and_decode(model, options) as driver,
+    ):
+        ask(driver, prompt)
+        driver.llm.apply_model(lambda model: None)
+        driver.add("after", prompt)
+        assert [key_of(one) for one in driver.scheduler.requests.values()] != [STOCK]
+        driver.finish()
+        return driver.outputs["after"].num_cached_tokens
+
+
+def test_a_pair_that_cannot_read_all_its_weights_still_matches_with_a_random_key(host):
+    options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"))
+    assert host.run(pause_with_unread_weights, host.model(OLD), options) == 32
+
+
+def update_during_a_prefill(model, options):
+    checkpoints, prompt = Checkpoints(model), scenarios.random_prompt(11, 34)
+    with serving_with_the_row_for_prefill_and_decode(model, options) as driver:
+        driver.add("spanning", prompt)
+        step_until(driver, lambda: any(r.num_computed_tokens for r in driver.scheduler.running))
+        load(driver, checkpoints.tensors(NEW))
+        driver.finish()
+        hits = []
+        for name in (NEW, OLD):
+            load(driver, checkpoints.tensors(name))
+            assert driver.llm.reset_prefix_cache()
+            hits.append(ask(driver, prompt).num_cached_tokens)
+        return hits
+
+
+def test_what_a_prefill_sends_after_an_update_is_never_loaded(host):
+    options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"), **IN_CHUNKS)
+    assert host.run(update_during_a_prefill, host.model(OLD), options) == [0, 16]
+
+
+def update_after_a_lookup(model, options):
+    checkpoints, prompt = Checkpoints(model), scenarios.random_prompt(12, 34)
+    with serving_with_the_row_for_prefill_and_decode(model, options) as driver:
+        ask_the_store(driver, prompt)
+        driver.add("waiting", prompt, 2, logprobs=0)
+        # LMCache looks the request up, and then vLLM has no block for it.
+        all_blocks = driver.pool.get_new_blocks(driver.pool.get_num_free_blocks())
+        driver.step()
+        driver.pool.free_blocks(all_blocks)
+        load(driver, checkpoints.tensors(NEW))
+        driver.finish()
+        output = driver.outputs["waiting"]
+        assert output.outputs[0].finish_reason == "length"
+        return output.num_cached_tokens, checkpoints.is_answer_of(NEW, output)
+
+
+@pytest.mark.long
+def test_a_request_that_waits_through_an_update_is_looked_up_again(host):
+    options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"))
+    assert host.run(update_after_a_lookup, host.model(OLD), options) == (0, True)

@@ -186,7 +186,9 @@ class RequestKeys:
         if key is None or _is_private(request):
             _IS_PRIVATE.set(request, key is None)
         set_key(request, secrets.randbits(KEY_BITS) if key is None else key, self._hash_block_size)
-        self._transfers.store_keys.note_request(request, key_of(request))
+        is_own = key is not None and key == self.versions.key_for(request.lora_request)
+        digests = self.versions.readable_digests_for(request.lora_request) if is_own else None
+        self._transfers.store_keys.note_request(request, key_of(request), digests)
 
     def _evict_all_for_routers(self) -> None:
         """Routers index blocks by their tokens, so they would take the old ones for hits."""

@@ -3,7 +3,8 @@
 Such a key is made from the tokens, and leaves out things that a block depends on. The connector is
 not shown a request that has one of those, so it neither loads nor stores it. Every request depends
 on the weights, so their key is put into the connector's. Where a peer waits for every request, as
-with LMCache's prefill and decode, the salt and the adapter are put there too.
+with LMCache's prefill and decode, the salt and the adapter are put there too. That peer
+may have started from another checkpoint, so the weights are there even while they are unchanged.
 """
 
 import copy
@@ -15,6 +16,7 @@ from typing import Any, cast
 
 from kvscrub.integration.attributes import require
 from kvscrub.integration.connectors import Label, Omits, OwnKey
+from kvscrub.plugin.compat.connector_lmcache import drop_lookup
 from kvscrub.plugin.compat.protocols import KVConnector, Request, Scheduler, SchedulerOutput
 from kvscrub.plugin.engine.transfers.plan import ConnectorPlan
 from kvscrub.plugin.patching import Attachment
@@ -25,6 +27,7 @@ _MARKED_TOKENS, _BITS_PER_TOKEN = 4, 30
 
 _WEIGHTS: Attachment[int] = Attachment("key_of_weights")
 """Kept on a request. It is 0 while the request has vLLM's own hashes."""
+_DIGESTS: Attachment[str | None] = Attachment("digests_of_weights")
 _IS_KEPT_OUT: Attachment[bool] = Attachment("is_kept_from_stores")
 
 
@@ -32,10 +35,20 @@ class StoreKeys:
     def __init__(self, scheduler: Scheduler, plan: ConnectorPlan) -> None:
         self._scheduler, self._plan = scheduler, plan
 
-    def note_request(self, request: Request, key: int) -> None:
-        """Call this whenever the request's key is set."""
-        if self._plan.with_own_keys:
-            _WEIGHTS.set(request, key)
+    def note_request(self, request: Request, key: int, digests: str | None) -> None:
+        """Call this whenever the request's key is set.
+
+        `digests` is None unless those weights alone compute the request's KV.
+        """
+        if not (own_keys := self._plan.with_own_keys):
+            return
+        awaited = [one for one in own_keys if own_keys[one].is_awaited and _WEIGHTS.is_set(request)]
+        labels = {member: _label_of(own_keys[member], request) for member in awaited}
+        _WEIGHTS.set(request, key)
+        _DIGESTS.set(request, digests)
+        for member, label in labels.items():
+            if label != _label_of(own_keys[member], request):
+                drop_lookup(member, request.request_id)
 
     def keep_out(self, request: Request) -> None:
         _IS_KEPT_OUT.set(request, True)
@@ -98,7 +111,14 @@ class StoreKeys:
             for name, column in vars(running).items():
                 if isinstance(column, list):
                     vars(step.scheduled_cached_reqs)[name] = list(compress(column, is_shown))
-        return original(step)
+        metadata = original(step)
+        if own_key.is_awaited:
+            # LMCache keeps a request's first tag, which must not name KV from after an update.
+            for transfer in require(metadata, "requests"):
+                if _IS_KEPT_OUT.is_set(request := requests[transfer.req_id]):
+                    tag = _tag_for(_label_of(own_key, request))
+                    transfer.request_configs = (require(transfer, "request_configs") or {}) | tag
+        return metadata
 
 
 def _is_shown(own_key: OwnKey, request: Request) -> bool:
@@ -120,10 +140,16 @@ def _label_of(own_key: OwnKey, request: Request) -> int:
     key, adapter = _WEIGHTS.get_or(request, 0), request.lora_request
     # A client's own value for the tag must be replaced, or it could name another's chunks.
     has_tag = isinstance(transfer := request.kv_transfer_params, dict) and LMCACHE_TAG in transfer
-    if own_key.label is not Label.LMCACHE_TAG or not (request.cache_salt or adapter or has_tag):
+    digests = _DIGESTS.get_or(request, None) if own_key.goes_by_digests else None
+    has_more = digests or request.cache_salt or adapter or has_tag
+    if own_key.label is not Label.LMCACHE_TAG or not has_more:
         return key
-    parts = key, request.cache_salt, adapter and adapter.lora_name
+    parts = digests or key, request.cache_salt, adapter and adapter.lora_name
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest(), "big")
+
+
+def _tag_for(label: int) -> dict[str, str]:
+    return {LMCACHE_TAG: f"{label:064x}"[:32]}
 
 
 def _changes_for(own_key: OwnKey, request: Request) -> dict[str, object] | None:
@@ -142,7 +168,7 @@ def _changes_for(own_key: OwnKey, request: Request) -> dict[str, object] | None:
     params = copy.copy(request.sampling_params)
     extra = require(params, "extra_args") or {}
     transfer = extra.get("kv_transfer_params")
-    transfer = (transfer if isinstance(transfer, dict) else {}) | {LMCACHE_TAG: f"{key:064x}"[:32]}
+    transfer = (transfer if isinstance(transfer, dict) else {}) | _tag_for(key)
     setattr(params, "extra_args", extra | {"kv_transfer_params": transfer})  # noqa: B010
     return {"sampling_params": params}
 

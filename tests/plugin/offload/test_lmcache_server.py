@@ -1,8 +1,8 @@
 """Forget, retention and reset, with a real LMCache server that has files as its second tier."""
 
+import asyncio
 import json
 import os
-import signal
 import socket
 import time
 from contextlib import contextmanager
@@ -19,7 +19,8 @@ from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.host import HostError
 from tests.engines.offloading import connector_config, multi
-from tests.engines.weights import step_until
+from tests.engines.processes import SPAWNED, frozen
+from tests.engines.weights import KEEP, step_until
 from tests.plugin.connectors.test_lmcache import (
     CHUNK,
     environment,
@@ -156,10 +157,14 @@ def test_an_address_that_does_not_answer_stops_start_up(host, server):
 
 
 @pytest.mark.long
-def test_the_address_of_another_server_stops_start_up(host, server, environment, tmp_path):
-    with running_server(environment, tmp_path) as other:
+@pytest.mark.parametrize(
+    ("hashing", "error"),
+    [("blake3", "uses another server"), ("builtin", "--hash-algorithm blake3")],
+)
+def test_another_server_or_hash_stops_start_up(host, server, environment, tmp_path, hashing, error):
+    with running_server(environment, tmp_path, "--hash-algorithm", hashing) as other:
         options = options_with(connector_of(server, **{URLS: other.url}))
-        with pytest.raises(HostError, match="a worker of this engine uses another server"):
+        with pytest.raises(HostError, match=error):
             host.run(start, host.model("dense"), options)
 
 
@@ -188,19 +193,10 @@ def test_locked_objects_are_named_and_the_next_forget_deletes_them(host, server)
     assert (first[1:], second, loaded) == (NEVER_SHOWN_GONE, NEVER_SHOWN_GONE, 0)
 
 
-@contextmanager
-def stopped(server):
-    os.kill(server.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(server.pid, signal.SIGCONT)
-
-
 def forget_while_stopped(model, options, server):
     with driving(model, options, watched=False) as driver:
         store(driver, server, prompt(4), "unanswered")
-        with stopped(server), mock.patch.object(lmcache_server, "SECONDS_FOR_ANSWER", 0.2):
+        with frozen(server.pid), mock.patch.object(lmcache_server, "SECONDS_FOR_ANSWER", 0.2):
             first = kvscrub.forget(driver.llm, "unanswered")["not_reached"]
         second = kvscrub.forget(driver.llm, "unanswered")["not_reached"]
         return first, second, hits(driver, prompt(4), "unanswered")
@@ -261,3 +257,78 @@ def overflow(model, options, server):
 def test_the_chunks_that_a_full_record_drops_are_deleted(host, server):
     arguments = host.model("dense"), options_with(connector_of(server)), server
     assert host.run(overflow, *arguments) == STORED
+
+
+def forget_in_a_server(model, options, server):
+    """Another engine's lookup holds the forget up, until another tenant has had its answer."""
+    import zmq
+    from lmcache.integration.vllm import vllm_multi_process_adapter as adapters
+
+    async def ask(llm, salt):
+        request, name = scenarios.salted(prompt(8), salt), str(time.monotonic())
+        outputs = [one async for one in llm.generate(request, scenarios.greedy(1), name)]
+        return outputs[-1].num_cached_tokens
+
+    async def run(llm):
+        for salt in ("busy-gone", "busy-kept"):
+            await ask(llm, salt)
+        wait_until(lambda: len(files_of(server, "busy-gone") + files_of(server, "busy-kept")) == 8)
+        address = f"tcp://127.0.0.1:{server.settings['lmcache.mp.port']}"
+        ranks = adapters.ParallelStrategy(False, 2, 0, 2, 1, 1)
+        reader = adapters.LMCacheMPSchedulerAdapter([address], zmq.Context(), model, CHUNK, ranks)
+        reader.maybe_submit_lookup_request("reader", prompt(8), "busy-gone")
+        wait_until(lambda: reader.check_lookup_result("reader") == STORED)
+
+        forget = asyncio.create_task(kvscrub.forget_async(llm, "busy-gone"))
+        await asyncio.to_thread(wait_until, lambda: not files_of(server, "busy-gone"))
+        assert (await ask(llm, "busy-kept"), forget.done()) == (STORED, False)
+        reader.free_lookup_locks(prompt(8), 0, STORED, "reader", "busy-gone")
+        receipt = await forget
+        reader.shutdown()
+        return receipt["offloaded_blocks"], receipt["not_reached"], await ask(llm, "busy-gone")
+
+    async def start_and_run():
+        with scenarios.async_engine(model, options) as llm:
+            return await run(llm)
+
+    return asyncio.run(start_and_run())
+
+
+@pytest.mark.long
+def test_other_tenants_go_on_while_a_forget_waits_and_both_ranks_objects_go(host, server):
+    options = options_with(connector_of(server)) | {"tensor_parallel_size": 2}
+    arguments = forget_in_a_server, host.model("dense"), options, server
+    # With `keep`, the test's lookup has the same tokens as the engine's.
+    assert host.run(*arguments, environment=SPAWNED | KEEP) == (4, NEVER_SHOWN_GONE, 0)
+
+
+def forget_with_groups(model, options, server):
+    """LMCache is given a copy of the cache, because on the CPU it reshapes those tensors."""
+    from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
+
+    register = LMCacheMPConnector.register_kv_caches
+
+    def register_copy(connector, caches):
+        register(connector, {name: cache.clone() for name, cache in caches.items()})
+
+    with (
+        mock.patch.object(LMCacheMPConnector, "register_kv_caches", register_copy),
+        driving(model, options, watched=False) as driver,
+    ):
+        hits(driver, prompt(9), "groups")
+        # The group is the third field of a file's name.
+        wait_until(lambda: len({one.name.split("@")[2] for one in files_of(server, "groups")}) == 2)
+        kvscrub.forget(driver.llm, "groups")
+    # LMCache would leave these behind.
+    for segment in Path("/dev/shm").glob(f"lmcache_kv_{os.getpid()}_*"):
+        segment.unlink(missing_ok=True)
+    return files_of(server, "groups")
+
+
+@pytest.mark.long
+def test_each_group_of_layers_is_deleted(host, environment, tmp_path):
+    flags = "--supported-transfer-mode", "lmcache_driven", "--separate-object-groups"
+    with server_with_files(environment, tmp_path, *flags) as server:
+        connector = connector_of(server, **{"lmcache.mp.mp_transfer_mode": "lmcache_driven"})
+        arguments = host.model("sliding_window"), options_with(connector), server
+        assert host.run(forget_with_groups, *arguments) == []

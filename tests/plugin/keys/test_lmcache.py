@@ -176,6 +176,7 @@ def start_from_each_checkpoint(model, options, folder):
     return results
 
 
+@pytest.mark.long
 def test_a_decode_server_loads_only_what_the_same_checkpoint_has_computed(host, tmp_path):
     options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"))
     arguments = host.model(OLD), options, tmp_path
@@ -197,6 +198,7 @@ def pause_with_unread_weights(model, options):
         return driver.outputs["after"].num_cached_tokens
 
 
+@pytest.mark.long
 def test_a_pair_that_cannot_read_all_its_weights_still_matches_with_a_random_key(host):
     options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"))
     assert host.run(pause_with_unread_weights, host.model(OLD), options) == 32
@@ -217,6 +219,7 @@ def update_during_a_prefill(model, options):
         return hits
 
 
+@pytest.mark.long
 def test_what_a_prefill_sends_after_an_update_is_never_loaded(host):
     options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"), **IN_CHUNKS)
     assert host.run(update_during_a_prefill, host.model(OLD), options) == [0, 16]

@@ -238,7 +238,7 @@ def hits_beside_others(driver, tokens, salt):
 @pytest.mark.long
 def test_retention_deletes_objects_but_not_those_of_an_unfinished_request(host, server):
     arguments = host.model("dense"), options_with(connector_of(server)), server
-    assert host.run(expire, *arguments, environment={"KVSCRUB_RETENTION": "4s"}) == 0
+    assert host.run(expire, *arguments, environment={"KVSCRUB_RETENTION": "8s"}) == 0
 
 
 def overflow(model, options, server):

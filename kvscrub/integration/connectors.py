@@ -84,6 +84,8 @@ class OwnKey:
     Two engines with the same weights agree on those, whatever each has started from. They leave out
     the settings and what cannot be read, so they do not suit a store that outlives the engine.
     """
+    is_sender: bool = False
+    """Whether it is the prefill side of a pair, and so loads only what it has stored itself."""
 
 
 Lease: TypeAlias = Callable[[object, str], float]

@@ -100,7 +100,11 @@ def _lmcache(connector: object) -> Transfers:
     row = replace(_LMCACHE, reset=reset, outlives_engine=is_lasting)
     if settings.get("enable_pd"):
         key = OwnKey(
-            Omits.EMBEDDINGS, Label.LMCACHE_TAG, is_awaited=True, goes_by_digests=not is_lasting
+            Omits.EMBEDDINGS,
+            Label.LMCACHE_TAG,
+            is_awaited=True,
+            goes_by_digests=not is_lasting,
+            is_sender=settings.get("pd_role") == "sender",
         )
         row = replace(row, own_key=key)
     if is_compressed or settings.get("enable_blending"):

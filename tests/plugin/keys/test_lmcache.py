@@ -107,11 +107,11 @@ def test_a_local_store_has_nothing_of_a_tenant_so_the_receipt_does_not_name_it(h
 
 
 @contextmanager
-def serving_with_the_row_for_prefill_and_decode(model, options):
+def serving_with_the_row_for_prefill_and_decode(model, options, role="receiver"):
     """LMCache's transfer needs a GPU, so its local store receives the chunks in its place."""
     from lmcache.v1.config import LMCacheEngineConfig
 
-    settings, with_pd = LMCacheEngineConfig.to_dict, {"enable_pd": True}
+    settings, with_pd = LMCacheEngineConfig.to_dict, {"enable_pd": True, "pd_role": role}
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(LMCacheEngineConfig, "to_dict", lambda one: settings(one) | with_pd)
         with serving(model, options) as driver:
@@ -184,24 +184,28 @@ def test_a_decode_server_loads_only_what_the_same_checkpoint_has_computed(host, 
     assert results == [(0, True), (0, True), (32, True)]
 
 
-def pause_with_unread_weights(model, options):
+def pause_with_unread_weights(model, options, role):
     prompt = scenarios.random_prompt(13, 34)
     with (
         mock.patch.object(watcher, "_DEVICES_READ_IN_FULL", ()),
-        serving_with_the_row_for_prefill_and_decode(model, options) as driver,
+        serving_with_the_row_for_prefill_and_decode(model, options, role) as driver,
     ):
         ask(driver, prompt)
+        sent = set(stored_chunks())
         driver.llm.apply_model(lambda model: None)
         driver.add("after", prompt)
         assert [key_of(one) for one in driver.scheduler.requests.values()] != [STOCK]
         driver.finish()
-        return driver.outputs["after"].num_cached_tokens
+        return driver.outputs["after"].num_cached_tokens, set(stored_chunks()) == sent
 
 
 @pytest.mark.long
-def test_a_pair_that_cannot_read_all_its_weights_still_matches_with_a_random_key(host):
+@pytest.mark.parametrize(("role", "hit"), [("receiver", 32), ("sender", 0)])
+def test_with_unread_weights_a_pair_still_matches_but_the_prefill_server_loads_nothing(
+    host, role, hit
+):
     options = test_stores.options_with(host, connector_config("LMCacheConnectorV1"))
-    assert host.run(pause_with_unread_weights, host.model(OLD), options) == 32
+    assert host.run(pause_with_unread_weights, host.model(OLD), options, role) == (hit, True)
 
 
 def update_during_a_prefill(model, options):

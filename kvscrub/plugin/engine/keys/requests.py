@@ -136,6 +136,8 @@ class RequestKeys:
             self._encoder.note_update()
             if has_stepped:
                 versions.retire_keys()
+        if are_weights_new and versions.has_unread_weights():
+            self._transfers.store_keys.may_have_missed_update = True
         if are_weights_new and before is not None:
             logger.debug("kvscrub: the weights have changed, so new requests get another key.")
             self._evict_all_for_routers()

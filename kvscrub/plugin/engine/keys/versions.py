@@ -107,6 +107,9 @@ class Versions:
         of_adapter = self._digest_of(adapter) if adapter else ""
         return None if self._readable is None or of_adapter is None else self._readable + of_adapter
 
+    def has_unread_weights(self) -> bool:
+        return self._first_weights != self._first_readable
+
     def name_if_not_updated(self, checkpoint: str, adapter: LoRARequest | None) -> str | None:
         """Add the adapter to the checkpoint's name, which holds however the ranks split it.
 

@@ -34,6 +34,8 @@ _IS_KEPT_OUT: Attachment[bool] = Attachment("is_kept_from_stores")
 class StoreKeys:
     def __init__(self, scheduler: Scheduler, plan: ConnectorPlan) -> None:
         self._scheduler, self._plan = scheduler, plan
+        self.may_have_missed_update = False
+        """Whether weights that cannot be read may have changed, which no digest would show."""
 
     def note_request(self, request: Request, key: int, digests: str | None) -> None:
         """Call this whenever the request's key is set.
@@ -55,7 +57,8 @@ class StoreKeys:
 
     def may_load(self, member: KVConnector, request: Request) -> bool:
         if own_key := self._plan.with_own_keys.get(member):
-            return _is_shown(own_key, request)
+            is_stale = self.may_have_missed_update and own_key.goes_by_digests and own_key.is_sender
+            return not is_stale and _is_shown(own_key, request)
         return not (_IS_KEPT_OUT.is_set(request) and member in self._plan.with_own_cache)
 
     def as_seen_by(self, member: KVConnector, request: Request) -> Request | None:

@@ -31,13 +31,13 @@ def offload_to_real_pools(patches):
     memory.saved = _Pools()
 
     def get_handlers(spec, caches):
-        real = spec.create_handlers(_as_if_on_a_gpu(caches)).gpu_to_cpu_handler
+        real = spec.create_handlers(as_if_on_a_gpu(caches)).gpu_to_cpu_handler
         copier = _Copier(memory, caches).take_over(real)
         yield GPULoadStoreSpec, CPULoadStoreSpec, copier
         yield CPULoadStoreSpec, GPULoadStoreSpec, copier
 
     def get_worker(spec, caches):
-        return _Copier(memory, caches).take_over(spec.create_worker(_as_if_on_a_gpu(caches)))
+        return _Copier(memory, caches).take_over(spec.create_worker(as_if_on_a_gpu(caches)))
 
     if RELEASE < (0, 25):
         patches.setattr(CPUOffloadingSpec, "get_handlers", get_handlers)
@@ -87,7 +87,7 @@ class _OnGpu(torch.Tensor):
     is_cuda = True
 
 
-def _as_if_on_a_gpu(caches):
+def as_if_on_a_gpu(caches):
     """Before 0.35, the worker's constructor asserts that."""
     tensors = [dataclasses.replace(t, tensor=t.tensor.as_subclass(_OnGpu)) for t in caches.tensors]
     return dataclasses.replace(caches, tensors=tensors)

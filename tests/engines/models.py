@@ -50,6 +50,12 @@ CONFIGS = {
     "sliding_window": lambda: transformers.Olmo3Config(
         **COMMON, sliding_window=16, layer_types=["sliding_attention", "full_attention"]
     ),
+    # Its cache groups have two layers, one layer and two layers.
+    "uneven_windows": lambda: transformers.Olmo3Config(
+        **COMMON | {"num_hidden_layers": 5, "num_key_value_heads": 2},
+        sliding_window=16,
+        layer_types=["sliding_attention"] * 3 + ["full_attention"] * 2,
+    ),
     # Llama's class takes a window for some layers, and unlike Olmo's a drafter.
     "windowed": lambda: transformers.LlamaConfig(
         **COMMON, sliding_window=20, layer_types=["sliding_attention", "full_attention"]

@@ -207,11 +207,17 @@ def host_tensors(connector: KVConnector) -> Iterator[torch.Tensor]:
     if (endpoint := connector_probes.HOST_ENDPOINT.read(copier)) is not None:
         yield from require(endpoint, "_cpu_tensors")
         return
+    storer = store_handler(copier)
+    yield from connector_probes.COPY_TARGETS.read(storer) or require(storer, "cpu_tensors")
+
+
+def store_handler(copier: object) -> object:
+    """Return the part of an `OffloadingConnector`'s copier that writes to the pool."""
     by_direction = connector_probes.COPIERS_BY_DIRECTION.read(copier)
     storer = by_direction.get(("GPU", "CPU")) if by_direction else require(copier, "_store_handler")
     if not _is_vllms(storer):
         raise MissingHookError("SingleDirectionOffloadingHandler")
-    yield from connector_probes.COPY_TARGETS.read(storer) or require(storer, "cpu_tensors")
+    return storer
 
 
 def _of_vllm(connector: KVConnector, path: str) -> object:

@@ -132,3 +132,15 @@ COPY_TARGETS: Probe[Sequence[torch.Tensor]] = Probe(
 HOST_ENDPOINT: Probe[object] = Probe(
     "_endpoint", Definition("vllm.v1.kv_offload.cpu.worker:CPUOffloadingWorker", since="0.36")
 )
+BLOCKS_PER_CHUNK: Probe[int] = Probe(
+    "blocks_per_chunk", Definition("vllm.v1.kv_offload.base:OffloadingSpec", since="0.26")
+)
+GROUP_BLOCK_COUNTS: Probe[Sequence[int]] = Probe(
+    "group_block_counts", Definition("vllm.v1.kv_offload.base:DevicePointers", since="0.34")
+)
+_COPY_PLANNERS = (
+    Definition(f"{_CPU_WORKER}:SingleDirectionOffloadingHandler", "0.28", "0.35"),
+    Definition("vllm.v1.kv_offload.cpu.worker:CopyPlanner", since="0.36"),
+)
+LAYERS_BY_GROUP: Probe[Sequence[Sequence[object]]] = Probe("layer_refs_per_group", *_COPY_PLANNERS)
+CANONICAL_COPY_PLANS: Probe[object] = Probe("_canonical_copy_plans", *_COPY_PLANNERS)

@@ -111,6 +111,7 @@ def _start_with_cache(engine: EngineCore, settings: Settings) -> Scrubber:
 
     call_workers(engine, worker_calls.enable, num_blocks, plan.status(engine))
     support.require_self_test_passes(engine)
+    _start_zeroing_gaps(scrubber)
     about_nans = _settle_nan_handling(scrubber, limits)
     checker = _settle_checksums(scrubber, limits)
     workers = call_workers(engine, worker_calls.status)
@@ -154,6 +155,16 @@ def _settle_checksums(scrubber: Scrubber, limits: list[str]) -> Checker | None:
     if not (scope.groups or scope.searched_groups):
         return None
     return Checker(engine, scope, workers, scrubber.ledger, scrubber.steps, plan)
+
+
+def _start_zeroing_gaps(scrubber: Scrubber) -> None:
+    """`SimpleCPUOffloadConnector` needs none of this, because it always writes a whole slot."""
+    engine, plan = scrubber.engine, scrubber.transfers.plan
+    for pool in scrubber.offload.pools:
+        if pool.connector in plan.like_offloading:
+            member = plan.members.index(pool.connector)
+            by_worker = call_workers(engine, worker_calls.start_zeroing_gaps, member)
+            pool.may_keep_bytes_in_gaps = not all(by_worker)
 
 
 def _freed_entries(engine: EngineCore) -> FreedEntries | None:

@@ -130,6 +130,11 @@ def zero_host_slots(slots_by_member: Mapping[int, list[int]], wait: bool, /) -> 
 
 
 @WorkerCall
+def start_zeroing_gaps(member: int, /) -> bool:
+    """Have this `OffloadingConnector`'s stores zero the rest of their slots. Say if they can."""
+
+
+@WorkerCall
 def empty_lmcache(member: int, /) -> bool:
     """Empty the LMCache inside this worker, and return whether it has nothing left."""
 

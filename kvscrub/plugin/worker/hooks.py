@@ -33,6 +33,7 @@ def patch_worker(module: ModuleType) -> None:
     worker_calls.disable.add_handler(wrapper_class, startup.disable)
     worker_calls.needs_groups.add_handler(wrapper_class, startup.needs_groups)
     worker_calls.accept_freed_entries.add_handler(wrapper_class, startup.accept_freed_entries)
+    worker_calls.start_zeroing_gaps.add_handler(wrapper_class, startup.start_zeroing_gaps)
     worker_calls.watch_weights.add_handler(wrapper_class, startup.watch_weights)
     worker_calls.digest_weights.add_handler(wrapper_class, startup.digest_weights)
     worker_calls.digest_adapter.add_handler(wrapper_class, startup.digest_adapter)

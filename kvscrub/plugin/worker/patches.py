@@ -56,6 +56,10 @@ def _table(wrapper: WorkerWrapperBase) -> Iterator[Patch]:
     if transfers and transfers.waits_on_host:
         # This connector's loads run on no stream that could wait for the clear.
         yield Patch(transfers.connector, "start_load_kv", transfers.start_load_kv)
+    for gaps in state.gap_zeroers.values():
+        # A store that is smaller than its slot would leave an earlier copy's bytes in the rest.
+        yield Patch(gaps.layout.copier, gaps.layout.submit_method, gaps.submit)
+        yield Patch(gaps.layout.copier, "get_finished", gaps.get_finished)
 
     if (
         # Reports the requests that have a NaN.

@@ -10,6 +10,7 @@ from kvscrub.plugin.compat.bindings import Bindings
 from kvscrub.plugin.compat.block_tables import groups_with_masked_tables, require_row_lengths
 from kvscrub.plugin.compat.protocols import LoRARequest, WorkerWrapperBase
 from kvscrub.plugin.compat.runner import install_zeroer, limit_for_unknown_runner
+from kvscrub.plugin.compat.slot_layout import SlotLayout
 from kvscrub.plugin.compat.worker import worker_connector
 from kvscrub.plugin.messages.connector import ConnectorStatus
 from kvscrub.plugin.messages.weights import OnWrite, WeightsDigest, WriteFlag
@@ -18,6 +19,8 @@ from kvscrub.plugin.workarounds import graph_guard, pooled_chunks
 from kvscrub.plugin.worker import patches
 from kvscrub.plugin.worker.cache import clear_null_block
 from kvscrub.plugin.worker.connector import TransferOrder
+from kvscrub.plugin.worker.offload import member_at
+from kvscrub.plugin.worker.slot_gaps import GapZeroer
 from kvscrub.plugin.worker.state import STATE, WorkerState
 from kvscrub.plugin.worker.weights import WeightWatcher
 from kvscrub.plugin.worker.zeroer import build_zeroer
@@ -99,6 +102,18 @@ def accept_freed_entries(wrapper: WorkerWrapperBase, groups: list[int]) -> list[
     STATE.get(wrapper).rewrites_block_tables = bool(unmasked)
     patches.install(wrapper)
     return unmasked
+
+
+def start_zeroing_gaps(wrapper: WorkerWrapperBase, member: int) -> bool:
+    try:
+        layout = SlotLayout(member_at(member))
+    except MissingHookError:
+        return False
+    zeroers = STATE.get(wrapper).gap_zeroers
+    if layout.can_have_gaps and member not in zeroers:
+        zeroers[member] = GapZeroer(layout)
+        patches.install(wrapper)
+    return True
 
 
 def watch_weights(wrapper: WorkerWrapperBase, on_write: OnWrite | str) -> None:

@@ -16,6 +16,7 @@ from kvscrub.plugin.workarounds.graph_guard import GraphGuard
 from kvscrub.plugin.worker.cache_reader import CacheReader
 from kvscrub.plugin.worker.connector import TransferOrder
 from kvscrub.plugin.worker.logits import LogitsCheck
+from kvscrub.plugin.worker.slot_gaps import GapZeroer
 from kvscrub.plugin.worker.weights import WeightWatcher
 
 
@@ -70,6 +71,8 @@ class WorkerState:
     graph_guard: GraphGuard | None = None
     rewrites_block_tables: bool = False
     drops_pooled_chunks: bool = False
+    gap_zeroers: dict[int, GapZeroer] = field(default_factory=dict)
+    """By their connectors' places in `with_members`."""
 
     patches: ExitStack = field(default_factory=ExitStack)
     patched: set[tuple[int, str]] = field(default_factory=set)
@@ -107,6 +110,8 @@ class WorkerState:
         self.close_zeroer()
         self.bindings = self.transfer_order = self.logits_check = self.other_zeroer = None
         self.rewinder = self.graph_guard = self.weights = None
+        while self.gap_zeroers:
+            self.gap_zeroers.popitem()[1].close()
 
 
 STATE: Attachment[WorkerState] = Attachment("state")

@@ -330,6 +330,7 @@ def test_what_is_out_of_reach_is_named(cpu_host, tmp_path, strict):
     connector = f"the KV connector {OFFLOADING}"
     assert not_reached == [
         f"the bytes in the pool of {connector}, which can no longer be loaded",
+        f"the unfilled parts of other tenants' copies in {connector}",
         f"the example tier of {connector}",
     ]
     if strict == "on":

@@ -43,6 +43,8 @@ class PoolLedger:
         """The types of the connector's tiers that kvscrub cannot delete from."""
         self.has_missed_an_owner = False
         self.can_be_zeroed = True
+        self.may_keep_bytes_in_gaps = False
+        """Whether a store can leave an earlier copy's bytes in the part that it does not fill."""
         self._taken: set[int] = set()
         """The slots that are out of the pool until the workers have zeroed them."""
         self._tenants = np.zeros(pool.num_slots, np.uint64)

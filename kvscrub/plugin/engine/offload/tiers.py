@@ -266,6 +266,8 @@ def _not_reached(pool: PoolLedger, are_files_gone: bool) -> Iterator[str]:
         yield f"the copies that {connector} has made for an unknown request"
     if not pool.can_be_zeroed:
         yield f"the bytes in the pool of {connector}, which can no longer be loaded"
+    if pool.may_keep_bytes_in_gaps:
+        yield f"the unfilled parts of other tenants' copies in {connector}"
     if not are_files_gone:
         yield f"the files of {connector} that kvscrub has no record of, or could not delete"
     for tier in pool.other_tiers:

@@ -62,7 +62,9 @@ class OffloadingPool:
         """Those of `manager` that give slots to a store, or to a copy from another tier."""
         if not connector_probes.PREPARE_ANY_STORE.exists_on(self.manager):
             self.allocating_methods = ["prepare_store", *["prepare_write"] * is_tiered(connector)]
-        for name in (self._num_allocated, "_free_list", "events", *self.allocating_methods):
+        self.freeing_method = f"_free_{unit}"
+        methods = *self.allocating_methods, self.freeing_method
+        for name in (self._num_allocated, "_free_list", "events", *methods):
             require(self.manager, name)
 
     def locked(self) -> AbstractContextManager[None]:
@@ -75,6 +77,11 @@ class OffloadingPool:
         for key, slot in zip(keys, slots, strict=True):
             self._keys[slot] = key
         return keys, slots
+
+    def unwritten_slot(self, arguments: Sequence[Any]) -> int | None:
+        """Take the arguments of `freeing_method`, and return the slot if its write has failed."""
+        entry = arguments[-1]
+        return getattr(entry, self._slot_id) if entry.ref_cnt < 0 else None
 
     def slots_with(self, keys: Iterable[bytes]) -> list[int]:
         entries = map(self._entry_of, keys)

@@ -1,5 +1,6 @@
 """A slot that has changed hands keeps nothing of its first tenant, even if a copy is smaller."""
 
+import os
 import threading
 import time
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ import pytest
 
 import kvscrub
 from kvscrub.plugin.worker import slot_gaps
+from kvscrub.plugin.worker.state import STATE
 from tests.engines import scenarios
 from tests.engines.driver import driving
 from tests.engines.host_copies import unreported_transfers, vllms_own_copier
@@ -15,7 +17,8 @@ from tests.engines.host_pools import block_files, slots_with_data
 from tests.engines.nan_engine import options_for
 from tests.engines.offloading import OFFLOADING, connector_config, with_files
 from tests.engines.releases import RELEASE
-from tests.plugin.offload.test_erasure import LEAVES, STAYS, TORCH, settle
+from tests.plugin.offload import test_erasure
+from tests.plugin.offload.test_erasure import LEAVES, STAYS, TORCH, ask, settle
 
 PROMPT = scenarios.random_prompt(2, 70)
 GAPS = {
@@ -37,7 +40,7 @@ def fill_the_pool(driver):
 
 
 def copies_of_the_second_tenant(driver, folder, reuses_slots):
-    """Returns the bytes that are left in the pool and in files once the first has been forgotten."""
+    """Returns what is left in the pool and in files once the first tenant has been forgotten."""
     kvscrub.reset(driver.llm)
     if reuses_slots:
         fill_the_pool(driver)
@@ -122,3 +125,39 @@ def test_a_store_that_vllms_reset_has_dropped_zeroes_no_later_copy(cpu_host):
     connector = connector_config(OFFLOADING, cpu_bytes_to_use=1 << 20)
     arguments = engine_for(cpu_host, "uneven_windows", connector)
     cpu_host.run(reuse_the_slots_of_running_stores, *arguments, environment=TORCH)
+
+
+def fail_to_read_files(model, options, folder):
+    with vllms_own_copier(), driving(model, options, watched=False) as driver:
+        # This model's copies fill their slots, so its stores cost nothing more.
+        assert not STATE.get(driver.core.model_executor.driver_worker).gap_zeroers
+        answer, _ = ask(driver, STAYS)
+        settle(driver)
+        files = block_files(folder)
+        fill_the_pool(driver)
+        first_tenants = set(slots_with_data().values())
+        # Another replica deletes the files after the request has found them, and it is aborted.
+        (tier,) = driver.scheduler.connector.connector_scheduler.manager.secondary_tiers
+        submit_load, is_loading = tier.submit_load, threading.Event()
+
+        def delete_then_load(job):
+            for path in files & block_files(folder):
+                os.remove(path)
+            submit_load(job)
+            is_loading.set()
+
+        tier.submit_load = delete_then_load
+        driver.pool.evict_blocks(driver.cached)
+        driver.add("loads", test_erasure.PROMPT, salt=STAYS)
+        driver.step_until(lambda: is_loading.wait(0.01))
+        driver.abort("loads")
+        settle(driver)
+        assert kvscrub.forget(driver.llm, LEAVES)["not_reached"] == []
+        assert not first_tenants.intersection(slots_with_data().values()), "a forget left a copy"
+        assert ask(driver, STAYS) == (answer, 0)
+
+
+def test_a_forget_reaches_a_slot_whose_next_write_has_failed(cpu_host, tmp_path):
+    connector = with_files(tmp_path, cpu_bytes_to_use=64 << 10)
+    arguments = *engine_for(cpu_host, "dense", connector), tmp_path
+    cpu_host.run(fail_to_read_files, *arguments, environment=TORCH)

@@ -10,6 +10,7 @@ from math import inf
 from time import monotonic
 
 import numpy as np
+import numpy.typing as npt
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.attributes import require
@@ -31,6 +32,8 @@ from kvscrub.plugin.workarounds import file_tier
 
 LAST_USE: Attachment[float] = Attachment("last_use")
 """Kept on a request that has ended. An idle engine can start its last stores much later."""
+_ANY_TENANT = np.uint64(2**64 - 1)
+"""For a slot whose write has failed, which can have the bytes of several. Every forget takes it."""
 
 
 class PoolLedger:
@@ -61,10 +64,10 @@ class PoolLedger:
         raise NotImplementedError
 
     def slots_of(self, tenant: Tenant) -> IdArray:
-        return np.flatnonzero(self._tenants == np.uint64(tenant))
+        return _slots_of(tenant, self._tenants)
 
     def count_being_overwritten(self, tenant: Tenant) -> int:
-        slots = np.flatnonzero(self._earlier_tenants == np.uint64(tenant))
+        slots = _slots_of(tenant, self._earlier_tenants)
         return len(self.pool.being_written(slots.tolist()))
 
     def used_before(self, time: float) -> IdArray:
@@ -126,6 +129,7 @@ class OffloadingLedger(PoolLedger):
         manager = self._pool.manager
         for method in self._pool.allocating_methods:
             yield Patch(manager, method, self._allocate)
+        yield Patch(manager, self._pool.freeing_method, self._free)
         yield Patch(manager, "reset_cache", self._reset_around_taken_slots)
         for tier, files in zip(self._vllms_file_tiers, self.file_tiers, strict=True):
             yield Patch(tier, "submit_store", partial(self._write_files, files))
@@ -157,6 +161,15 @@ class OffloadingLedger(PoolLedger):
             for tier in self.file_tiers if self._has_retention else ():
                 tier.start_ages(new_keys, used_at)
         return answer
+
+    def _free(self, original: Callable[..., None], *arguments: object) -> None:
+        """A store or a file's read that has failed leaves the earlier copy's bytes in its slot."""
+        if (slot := self._pool.unwritten_slot(arguments)) is not None:
+            if self._earlier_tenants[slot] not in (NO_TENANT, self._tenants[slot]):
+                self._tenants[slot] = _ANY_TENANT
+            # Those bytes are older than the write, and no request can load them.
+            self._used_at[slot] = -inf
+        original(*arguments)
 
     def _write_files(self, files: FileTier, submit: Callable[[object], None], job: object) -> None:
         """A job has the keys of one request, and each of them is in the pool."""
@@ -193,6 +206,10 @@ class SimpleLedger(PoolLedger):
             now = monotonic()
             self._note_stores(slots, tenants, [min(time, now) for time in released_at])
         return metadata
+
+
+def _slots_of(tenant: Tenant, tenants: npt.NDArray[np.uint64]) -> IdArray:
+    return np.flatnonzero((tenants == np.uint64(tenant)) | (tenants == _ANY_TENANT))
 
 
 def _close_then_shut_down(files: FileTier, shut_down: Callable[[], None]) -> None:

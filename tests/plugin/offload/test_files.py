@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kvscrub.plugin.engine.offload import files
+from kvscrub.plugin.engine.offload import file_ages
 from kvscrub.plugin.engine.offload.files import Deletion, FileTier
 from kvscrub.plugin.messages.forget import tenant_of
 
@@ -141,21 +141,21 @@ def test_a_list_cannot_name_a_file_outside_the_tier(folder):
 def test_a_file_expires_after_its_last_use_and_its_transfer(folder):
     run = folder.start_run()
     paths = [folder.write(number) for number in range(4)]
-    run.start_ages(map(key_of, range(4)), used_at=0)
-    run.note_used([key_of(1)], now=10)
+    run.ages.start(map(key_of, range(4)), used_at=0)
+    run.ages.note_used([key_of(1)], now=10)
     while run.expire(before=5, most=1, is_in_transfer=key_of(0).__eq__):
         pass
     run.wait_for_deletions()
     assert [path.exists() for path in paths] == [True, True, False, False]
-    assert run.oldest_use() == 0
+    assert run.ages.oldest_use() == 0
 
 
 def test_a_sweep_deletes_the_old_files_whose_use_this_run_does_not_follow(folder, monkeypatch):
-    monkeypatch.setattr(files, "MOST_FILES_WITH_AGES", 1)
+    monkeypatch.setattr(file_ages, "MOST_FILES_WITH_AGES", 1)
     earlier, run = folder.start_run(), folder.start_run()
     paths = [folder.write(1, earlier, FIRST, HOUR), folder.write(2, earlier, SECOND)]
     paths += [folder.write(number, age=HOUR) for number in (3, 4)]
-    run.start_ages([key_of(3), key_of(4)], used_at=0)
+    run.ages.start([key_of(3), key_of(4)], used_at=0)
     for one in folder.lists:
         os.utime(one, (time.time() - HOUR,) * 2)
     run.close()  # It then stops after the first sweep.

@@ -12,7 +12,6 @@ on NFS. The file system can be slow, so all but start-up and a reset use it from
 """
 
 import glob
-import heapq
 import os
 import re
 import threading
@@ -25,11 +24,10 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
+from kvscrub.plugin.engine.offload.file_ages import FileAges
 from kvscrub.plugin.log import logger
 from kvscrub.plugin.messages.forget import Tenant
 
-MOST_FILES_WITH_AGES = 500_000
-"""Each takes about 200 bytes. The next sweep finds any others by the time of their writing."""
 _LEAST_SECONDS_BETWEEN_SWEEPS = 60
 _SECONDS_FOR_A_WRITE = 600
 """A replica lists a file before it writes it, so a list that is younger than this must stay."""
@@ -55,9 +53,7 @@ class FileTier:
         self._recorder = ThreadPoolExecutor(1, thread_name_prefix="kvscrub_list_files")
         self._deleter = ThreadPoolExecutor(1, thread_name_prefix="kvscrub_delete_files")
         self._is_closed = threading.Event()
-        self._used_at: dict[bytes, float] = {}
-        self._by_age: list[tuple[float, bytes]] = []
-        """A heap. A file that has been used since its time here is put back with the later one."""
+        self.ages = FileAges()
         with suppress(OSError):
             if not self._marker.exists() and not any(files for _, files in self._walk(_raise)):
                 self._mark_complete()
@@ -121,42 +117,11 @@ class FileTier:
                 if _BLOCK_FILE.fullmatch(ending := line.rstrip("\n")):
                     yield self._base_path + ending
 
-    # Ages.
-
-    def start_ages(self, keys: Iterable[bytes], used_at: float) -> None:
-        for key in keys:
-            if key not in self._used_at:
-                if len(self._used_at) >= MOST_FILES_WITH_AGES:
-                    continue
-                heapq.heappush(self._by_age, (used_at, key))
-            self._used_at[key] = used_at
-
-    def note_used(self, keys: Iterable[bytes], now: float) -> None:
-        for key in filter(self._used_at.__contains__, keys):
-            self._used_at[key] = now
-
-    def oldest_use(self) -> float:
-        """This can be too early."""
-        return self._by_age[0][0] if self._by_age else inf
+    # Retention.
 
     def expire(self, before: float, most: int, is_in_transfer: Callable[[bytes], bool]) -> bool:
         """Start to delete some files that were last used by then. Return whether more are left."""
-        expired, postponed = [], []
-        while most and self.oldest_use() <= before:
-            _, key = heapq.heappop(self._by_age)
-            # A file that is still to be written would appear after its deletion.
-            if self._used_at[key] <= before and is_in_transfer(key):
-                postponed.append(key)
-                continue
-            most -= 1
-            if self._used_at[key] > before:
-                postponed.append(key)
-            else:
-                expired.append(key)
-                del self._used_at[key]
-        has_more = self.oldest_use() <= before
-        for key in postponed:
-            heapq.heappush(self._by_age, (self._used_at[key], key))
+        expired, has_more = self.ages.take_expired(before, most, is_in_transfer)
         if expired:
             self._deleter.submit(self._delete_expired, expired)
         return has_more
@@ -190,7 +155,7 @@ class FileTier:
     def _sweep(self, seconds: float) -> None:
         def has_expired(path: Path) -> bool:
             name = _BLOCK_FILE.search(str(path))
-            is_timed = name and _key_of(name) in self._used_at
+            is_timed = name and _key_of(name) in self.ages
             return not is_timed and _seconds_since_write(path) > seconds
 
         errors = self._delete_files(has_expired, _SECONDS_FOR_A_WRITE)
@@ -207,8 +172,7 @@ class FileTier:
     def delete_all(self) -> bool:
         """Return whether every file has gone, whoever wrote it. No store may be running here."""
         self._recorder.submit(lambda: None).result()
-        self._used_at.clear()
-        self._by_age.clear()
+        self.ages.clear()
         errors: list[OSError] = []
         try:
             # The lists go first, so that a file which a replica writes meanwhile keeps its line.

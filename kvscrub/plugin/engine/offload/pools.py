@@ -74,7 +74,8 @@ class PoolLedger:
         return np.flatnonzero(self._used_at <= time)
 
     def oldest_use(self) -> float:
-        return min([self._used_at.min(initial=inf), *(one.oldest_use() for one in self.file_tiers)])
+        of_files = (tier.ages.oldest_use() for tier in self.file_tiers)
+        return min([self._used_at.min(initial=inf), *of_files])
 
     def take(self, slots: IdArray, most: int) -> list[int]:
         """Take about `most` of the slots that no transfer uses. The caller has them zeroed."""
@@ -95,7 +96,7 @@ class PoolLedger:
     def note_used(self, keys: Sequence[bytes], now: float) -> None:
         self._used_at[self.pool.slots_with(keys)] = now
         for tier in self.file_tiers:
-            tier.note_used(keys, now)
+            tier.ages.note_used(keys, now)
 
     def _note_stores(
         self, slots: list[int], tenants: Tenant | Sequence[int], used_at: float | Sequence[float]
@@ -159,7 +160,7 @@ class OffloadingLedger(PoolLedger):
                 self.has_missed_an_owner = True
             self._note_stores(slots, tenant, used_at)
             for tier in self.file_tiers if self._has_retention else ():
-                tier.start_ages(new_keys, used_at)
+                tier.ages.start(new_keys, used_at)
         return answer
 
     def _free(self, original: Callable[..., None], *arguments: object) -> None:

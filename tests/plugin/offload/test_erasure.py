@@ -61,12 +61,12 @@ def settle(driver, waits_for_files=True):
         scrubber.steps.run_while(lambda count=count: len(ended) == count)
 
 
-def ask(driver, salt, keeps_cached=False):
+def ask(driver, salt, keeps_cached=False, prompt=PROMPT):
     """The answer, and the tokens that were hit. By default, only the connector can have them."""
     if not keeps_cached:
         driver.pool.evict_blocks(driver.cached - driver.held)
     name = f"asked {len(driver.outputs)}"
-    driver.add(name, PROMPT, salt=salt)
+    driver.add(name, prompt, salt=salt)
     for _ in range(MOST_STEPS):
         driver.step()
         if name in driver.outputs and driver.outputs[name].finished:

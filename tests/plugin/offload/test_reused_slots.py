@@ -35,7 +35,7 @@ def engine_for(host, name, connector, **changes):
 
 def fill_the_pool(driver):
     for seed in range(3, 6):
-        driver.ask(scenarios.random_prompt(seed, len(PROMPT)), 1, salt=LEAVES)
+        ask(driver, LEAVES, prompt=scenarios.random_prompt(seed, len(PROMPT)))
         settle(driver)
 
 
@@ -46,7 +46,7 @@ def copies_of_the_second_tenant(driver, folder, reuses_slots):
         fill_the_pool(driver)
     # After a hit, a sliding window lacks the first blocks of its chunk.
     for prompt in (PROMPT[:40], PROMPT):
-        driver.ask(prompt, 1, salt=STAYS)
+        ask(driver, STAYS, keeps_cached=True, prompt=prompt)
         settle(driver)
     assert kvscrub.forget(driver.llm, LEAVES)["not_reached"] == []
     files = sorted(path.read_bytes() for path in block_files(folder))
@@ -149,7 +149,7 @@ def fail_to_read_files(model, options, folder):
         tier.submit_load = delete_then_load
         driver.pool.evict_blocks(driver.cached)
         driver.add("loads", test_erasure.PROMPT, salt=STAYS)
-        driver.step_until(lambda: is_loading.wait(0.01))
+        driver.step_until(lambda: is_loading.wait(0.1))
         driver.abort("loads")
         settle(driver)
         assert kvscrub.forget(driver.llm, LEAVES)["not_reached"] == []

@@ -10,6 +10,7 @@ from math import inf
 from time import monotonic
 
 import numpy as np
+import numpy.typing as npt
 
 from kvscrub.adapters.block_ids import IdArray
 from kvscrub.integration.attributes import require
@@ -31,6 +32,8 @@ from kvscrub.plugin.workarounds import file_tier
 
 LAST_USE: Attachment[float] = Attachment("last_use")
 """Kept on a request that has ended. An idle engine can start its last stores much later."""
+_ANY_TENANT = np.uint64(2**64 - 1)
+"""For a slot whose write has failed, which can have the bytes of several. Every forget takes it."""
 
 
 class PoolLedger:
@@ -43,6 +46,8 @@ class PoolLedger:
         """The types of the connector's tiers that kvscrub cannot delete from."""
         self.has_missed_an_owner = False
         self.can_be_zeroed = True
+        self.may_keep_bytes_in_gaps = False
+        """Whether a store can leave an earlier copy's bytes in the part that it does not fill."""
         self._taken: set[int] = set()
         """The slots that are out of the pool until the workers have zeroed them."""
         self._tenants = np.zeros(pool.num_slots, np.uint64)
@@ -59,17 +64,18 @@ class PoolLedger:
         raise NotImplementedError
 
     def slots_of(self, tenant: Tenant) -> IdArray:
-        return np.flatnonzero(self._tenants == np.uint64(tenant))
+        return _slots_of(tenant, self._tenants)
 
     def count_being_overwritten(self, tenant: Tenant) -> int:
-        slots = np.flatnonzero(self._earlier_tenants == np.uint64(tenant))
+        slots = _slots_of(tenant, self._earlier_tenants)
         return len(self.pool.being_written(slots.tolist()))
 
     def used_before(self, time: float) -> IdArray:
         return np.flatnonzero(self._used_at <= time)
 
     def oldest_use(self) -> float:
-        return min([self._used_at.min(initial=inf), *(one.oldest_use() for one in self.file_tiers)])
+        of_files = (tier.ages.oldest_use() for tier in self.file_tiers)
+        return min([self._used_at.min(initial=inf), *of_files])
 
     def take(self, slots: IdArray, most: int) -> list[int]:
         """Take about `most` of the slots that no transfer uses. The caller has them zeroed."""
@@ -90,7 +96,7 @@ class PoolLedger:
     def note_used(self, keys: Sequence[bytes], now: float) -> None:
         self._used_at[self.pool.slots_with(keys)] = now
         for tier in self.file_tiers:
-            tier.note_used(keys, now)
+            tier.ages.note_used(keys, now)
 
     def _note_stores(
         self, slots: list[int], tenants: Tenant | Sequence[int], used_at: float | Sequence[float]
@@ -124,6 +130,7 @@ class OffloadingLedger(PoolLedger):
         manager = self._pool.manager
         for method in self._pool.allocating_methods:
             yield Patch(manager, method, self._allocate)
+        yield Patch(manager, self._pool.freeing_method, self._free)
         yield Patch(manager, "reset_cache", self._reset_around_taken_slots)
         for tier, files in zip(self._vllms_file_tiers, self.file_tiers, strict=True):
             yield Patch(tier, "submit_store", partial(self._write_files, files))
@@ -153,8 +160,17 @@ class OffloadingLedger(PoolLedger):
                 self.has_missed_an_owner = True
             self._note_stores(slots, tenant, used_at)
             for tier in self.file_tiers if self._has_retention else ():
-                tier.start_ages(new_keys, used_at)
+                tier.ages.start(new_keys, used_at)
         return answer
+
+    def _free(self, original: Callable[..., None], *arguments: object) -> None:
+        """A store or a file's read that has failed leaves the earlier copy's bytes in its slot."""
+        if (slot := self._pool.unwritten_slot(arguments)) is not None:
+            if self._earlier_tenants[slot] not in (NO_TENANT, self._tenants[slot]):
+                self._tenants[slot] = _ANY_TENANT
+            # Those bytes are older than the write, and no request can load them.
+            self._used_at[slot] = -inf
+        original(*arguments)
 
     def _write_files(self, files: FileTier, submit: Callable[[object], None], job: object) -> None:
         """A job has the keys of one request, and each of them is in the pool."""
@@ -191,6 +207,10 @@ class SimpleLedger(PoolLedger):
             now = monotonic()
             self._note_stores(slots, tenants, [min(time, now) for time in released_at])
         return metadata
+
+
+def _slots_of(tenant: Tenant, tenants: npt.NDArray[np.uint64]) -> IdArray:
+    return np.flatnonzero((tenants == np.uint64(tenant)) | (tenants == _ANY_TENANT))
 
 
 def _close_then_shut_down(files: FileTier, shut_down: Callable[[], None]) -> None:

@@ -132,6 +132,10 @@ COPY_TARGETS: Probe[Sequence[torch.Tensor]] = Probe(
 HOST_ENDPOINT: Probe[object] = Probe(
     "_endpoint", Definition("vllm.v1.kv_offload.cpu.worker:CPUOffloadingWorker", since="0.36")
 )
+DEFER_RELEASE: Probe[object] = Probe(
+    "defer_write_release",
+    Definition("vllm.v1.kv_offload.tiering.manager:CPUPrimaryTierOffloadingManager", since="0.34"),
+)
 BLOCKS_PER_CHUNK: Probe[int] = Probe(
     "blocks_per_chunk", Definition("vllm.v1.kv_offload.base:OffloadingSpec", since="0.26")
 )

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -127,7 +128,16 @@ def test_a_store_that_vllms_reset_has_dropped_zeroes_no_later_copy(cpu_host):
     cpu_host.run(reuse_the_slots_of_running_stores, *arguments, environment=TORCH)
 
 
-def fail_to_read_files(model, options, folder):
+def defer_the_release_of_failed_reads(tier):
+    """vLLM's tier for peers does this after a timeout."""
+    get_finished, has_ended = tier.get_finished_jobs, threading.Event()
+    has_ended.set()
+    tier.get_finished_jobs = lambda: [
+        job if job.success else replace(job, deferred_release=has_ended) for job in get_finished()
+    ]
+
+
+def fail_to_read_files(model, options, folder, is_deferred):
     with vllms_own_copier(), driving(model, options, watched=False) as driver:
         # This model's copies fill their slots, so its stores cost nothing more.
         assert not STATE.get(driver.core.model_executor.driver_worker).gap_zeroers
@@ -147,6 +157,8 @@ def fail_to_read_files(model, options, folder):
             is_loading.set()
 
         tier.submit_load = delete_then_load
+        if is_deferred:
+            defer_the_release_of_failed_reads(tier)
         driver.pool.evict_blocks(driver.cached)
         driver.add("loads", test_erasure.PROMPT, salt=STAYS)
         driver.step_until(lambda: is_loading.wait(0.1))
@@ -157,7 +169,8 @@ def fail_to_read_files(model, options, folder):
         assert ask(driver, STAYS) == (answer, 0)
 
 
-def test_a_forget_reaches_a_slot_whose_next_write_has_failed(cpu_host, tmp_path):
+@pytest.mark.parametrize("is_deferred", [False, *[True] * (RELEASE >= (0, 34))])
+def test_a_forget_reaches_a_slot_whose_next_write_has_failed(cpu_host, tmp_path, is_deferred):
     connector = with_files(tmp_path, cpu_bytes_to_use=64 << 10)
-    arguments = *engine_for(cpu_host, "dense", connector), tmp_path
+    arguments = *engine_for(cpu_host, "dense", connector), tmp_path, is_deferred
     cpu_host.run(fail_to_read_files, *arguments, environment=TORCH)

@@ -131,6 +131,8 @@ class OffloadingLedger(PoolLedger):
         for method in self._pool.allocating_methods:
             yield Patch(manager, method, self._allocate)
         yield Patch(manager, self._pool.freeing_method, self._free)
+        if connector_probes.DEFER_RELEASE.exists_on(manager):
+            yield Patch(manager, connector_probes.DEFER_RELEASE.name, self._free_later)
         yield Patch(manager, "reset_cache", self._reset_around_taken_slots)
         for tier, files in zip(self._vllms_file_tiers, self.file_tiers, strict=True):
             yield Patch(tier, "submit_store", partial(self._write_files, files))
@@ -166,11 +168,20 @@ class OffloadingLedger(PoolLedger):
     def _free(self, original: Callable[..., None], *arguments: object) -> None:
         """A store or a file's read that has failed leaves the earlier copy's bytes in its slot."""
         if (slot := self._pool.unwritten_slot(arguments)) is not None:
-            if self._earlier_tenants[slot] not in (NO_TENANT, self._tenants[slot]):
-                self._tenants[slot] = _ANY_TENANT
-            # Those bytes are older than the write, and no request can load them.
-            self._used_at[slot] = -inf
+            self._note_failed_write(slot)
         original(*arguments)
+
+    def _free_later(self, original: Callable[[object], list[int]], keys: object) -> list[int]:
+        """A peer's write that has timed out can still land, so vLLM keeps its slots for a while."""
+        for slot in (slots := original(keys)):
+            self._note_failed_write(slot)
+        return slots
+
+    def _note_failed_write(self, slot: int) -> None:
+        if self._earlier_tenants[slot] not in (NO_TENANT, self._tenants[slot]):
+            self._tenants[slot] = _ANY_TENANT
+        # The earlier bytes are older than the write, and no request can load them.
+        self._used_at[slot] = -inf
 
     def _write_files(self, files: FileTier, submit: Callable[[object], None], job: object) -> None:
         """A job has the keys of one request, and each of them is in the pool."""

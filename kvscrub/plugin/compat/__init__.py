@@ -14,6 +14,7 @@
 | `connector_internals` | Typed functions over those attributes                                  |
 | `connector_patches`   | Finding the code that a connector's package has put into a worker      |
 | `connector_pools`     | The offloading connectors' pools in host memory                        |
+| `slot_layout`         | The bytes of a pool's slot that a store leaves unwritten               |
 | `connector_files`     | Whether a connector's files are this engine's own                      |
 | `connector_lmcache`   | The chunks and lookups of an LMCache that runs inside vLLM             |
 | `lmcache_server`      | Deleting objects from LMCache's server                                 |

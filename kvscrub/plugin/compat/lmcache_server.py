@@ -111,8 +111,9 @@ class Servers:
                 deletion.tiers |= tiers
                 for start in range(0, len(chunks), size):
                     self._delete_batch(url, tiers, chunks[start : start + size], deletion)
-            except ServerError as error:
-                deletion.error = error
+            except (KeyError, ServerError, TypeError) as error:
+                unexpected = ServerError(f"{url} gave an answer of another form than expected")
+                deletion.error = error if isinstance(error, ServerError) else unexpected
                 deletion.left.update(chunks[start:])
         return deletion
 

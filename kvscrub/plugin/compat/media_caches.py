@@ -77,9 +77,9 @@ def has_only_shapes(renderer: object, modality: str, items: object) -> bool:
     return fields_of is not None and items.keys() <= fields_of(modality)
 
 
-def may_cache_shapes() -> bool:
-    """Whether the engine can give a reference the shape of an earlier one with the same hash."""
-    return is_before(0, 33)
+def keeps_references_apart() -> bool:
+    """If not, a reference can get another's shape, or replace a cached item that has its hash."""
+    return not is_before(0, 35)
 
 
 def names_from_encoder(request: object) -> list[str]:

@@ -88,6 +88,7 @@ class SlotLayout:
         ):
             if not size:
                 continue
+            # The blocks of the first and of the last chunk that are not part of this store.
             before, after = first_block % per_chunk, -(first_block + size) % per_chunk
             start, end = end, end + (before + size + after) // per_chunk
             slots = store.slots[start:end]

@@ -11,46 +11,34 @@ The engine adds the last part, in `engine/keys/encoder.py`.
 
 import hashlib
 import re
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from threading import Lock
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvscrub.integration.attributes import require
 from kvscrub.plugin.compat import media_caches
-from kvscrub.plugin.patching import Attachment, wrap_method
+from kvscrub.plugin.patching import wrap_method
 
-_MOST_ITEMS = 65_536
 _WEIGHTS = re.compile(r"-[0-9a-f]{32}\Z")
 
 
-class _Id(NamedTuple):
+class _LabelledHash(str):
+    """An item's hash, which is all that vLLM passes on of its id."""
+
     label: str
+    """It is empty for an item with no id."""
     is_reference: bool
 
 
-_IDS: Attachment[OrderedDict[str, _Id]] = Attachment("ids_of_items")
-"""Kept on a renderer, by the items' hashes. vLLM passes no id on to its input processor."""
-_LOCK = Lock()
-
-
-def note_ids(
-    renderer: object, modality: str, items: object, ids: Sequence[str | None], hashes: Sequence[str]
-) -> None:
-    """Call this with the client's ids for a prompt's items, once vLLM has hashed those."""
-    is_reference = media_caches.has_only_shapes(renderer, modality, items)
-    if not (is_reference or media_caches.is_in_encoder_pair(require(renderer, "config"))):
-        return
-    with _LOCK:
-        _IDS.set(renderer, known := _IDS.get_or(renderer, OrderedDict()))
-        for client_id, mm_hash in zip(ids, hashes, strict=False):
-            if client_id is not None:
-                digest = hashlib.sha256(client_id.encode(errors="backslashreplace")).hexdigest()
-                known[mm_hash] = _Id(f"~{digest[:32]}", is_reference)
-                known.move_to_end(mm_hash)
-        while len(known) > _MOST_ITEMS:
-            known.popitem(last=False)
+def label_hashes(hashes: list[str], ids: Sequence[str | None], is_reference: bool) -> list[str]:
+    """Return a prompt's hashes for one modality, with what the client has said of each item."""
+    labelled: list[str] = []
+    for mm_hash, client_id in zip_longest(hashes, ids[: len(hashes)]):
+        labelled.append(one := _LabelledHash(mm_hash))
+        digest = hashlib.sha256(str(client_id).encode(errors="backslashreplace")).hexdigest()
+        one.label, one.is_reference = "" if client_id is None else f"~{digest[:32]}", is_reference
+    return labelled
 
 
 def patch_input_processor(module: ModuleType) -> None:
@@ -69,28 +57,29 @@ def _process_then_rename(
     # A decode server's blocks come from the encoder's outputs too.
     is_downstream = role == "ec_consumer" or (role is None and config.kv_transfer_config)
     published = media_caches.names_from_encoder(request) if is_downstream else []
-    ids: Mapping[str, _Id] = _IDS.get_or(require(processor, "renderer"), OrderedDict())
     for item in request.mm_features:
-        its_id = ids.get(item.mm_hash)
-        name = _published_name(item.identifier, its_id, published)
-        if name is None and its_id and its_id.is_reference and role == "ec_consumer":
+        label, is_reference = "", False
+        if isinstance(item.mm_hash, _LabelledHash):
+            label, is_reference = item.mm_hash.label, item.mm_hash.is_reference
+            # vLLM can send the engine only a plain string.
+            item.mm_hash, item.identifier = str(item.mm_hash), str(item.identifier)
+        # A proxy adds the encoder's names after any that the client has sent.
+        names = [one for one in published if _may_take(one, item.identifier, label, is_reference)]
+        if is_reference and role == "ec_consumer" and not names:
             raise _unknown_reference()
-        item.identifier = name or item.identifier + (its_id.label if its_id else "")
+        item.identifier = names[-1] if names else item.identifier + label
     return request
 
 
-def _published_name(identifier: str, its_id: _Id | None, published: list[str]) -> str | None:
-    """A reference takes any name with its label. An item with contents may be encoded here, so it
-    takes only a name for those contents. An encoder without kvscrub publishes the identifier."""
-    label = its_id.label if its_id else ""
-    # A proxy adds the encoder's names after any that the client has sent.
-    for name in reversed(published):
-        without_weights = _WEIGHTS.sub("", name)
-        if name == identifier or without_weights == identifier + label:
-            return name
-        if its_id and its_id.is_reference and without_weights.endswith(label):
-            return name
-    return None
+def _may_take(name: str, identifier: str, label: str, is_reference: bool) -> bool:
+    """Whether an item may take a name that an encoder has published."""
+    if name == identifier:  # The encoder has no kvscrub.
+        return True
+    without_weights = _WEIGHTS.sub("", name)
+    if is_reference:
+        return bool(label) and without_weights.endswith(label)
+    # This item may be encoded here, so the name must be one for the same contents.
+    return without_weights == identifier + label
 
 
 def _unknown_reference() -> Exception:

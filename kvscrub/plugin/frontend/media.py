@@ -72,7 +72,7 @@ class Media:
     def __init__(self, renderer: object) -> None:
         config = require(renderer, "config")
         self._caches = media_caches.processor_caches(renderer)
-        has_encoder_store = config.ec_transfer_config is not None
+        self.has_encoder_store = config.ec_transfer_config is not None
         self.is_in_pair = media_caches.is_in_encoder_pair(config)
         # Another API server, or one that has filled a store, could have seen other contents first.
         kv_connector = config.kv_transfer_config and require(
@@ -80,7 +80,7 @@ class Media:
         )
         self._sees_every_id = (
             require(config, "parallel_config._api_process_count") == 1
-            and not has_encoder_store
+            and not self.has_encoder_store
             and (not kv_connector or is_known_to_keep_no_store(kv_connector))
         )
         self._lock = Lock()
@@ -120,6 +120,11 @@ class Media:
             return False
         is_like_a_hash = media_caches.may_be_taken_for_a_hash(client_id)
         return not is_like_a_hash and self._kept_ids.add_if_new(client_id)
+
+    def may_keep_id_of_reference(self, client_id: str) -> bool:
+        """An encoder without kvscrub publishes an item under its id."""
+        is_safe = media_caches.keeps_references_apart() and not client_id.startswith(_KEY_PREFIX)
+        return self.is_in_pair and is_safe
 
     def key_for_features(self, tenant: Tenant, client_hash: str) -> str:
         """For an item that was processed elsewhere, and whose hash is the client's word."""
@@ -229,14 +234,14 @@ def _process_then_note(
     **kwargs: object,
 ) -> Mapping[str, Any]:
     inputs = original(renderer, prompt, mm_data, mm_uuids, *args, **kwargs)
-    media_of(renderer).note_processed(_tenant_of_items(mm_data), inputs)
-    for modality, given in (mm_uuids or {}).items():
-        ids, hashes = (
-            [given] if isinstance(given, str) else given,
-            inputs["mm_hashes"].get(modality),
-        )
-        if ids and hashes:
-            encoder_names.note_ids(renderer, modality, mm_data.get(modality), ids, hashes)
+    media = media_of(renderer)
+    media.note_processed(_tenant_of_items(mm_data), inputs)
+    for modality, hashes in inputs["mm_hashes"].items():
+        is_reference = media_caches.has_only_shapes(renderer, modality, mm_data.get(modality))
+        if is_reference or media.is_in_pair:
+            given = (mm_uuids or {}).get(modality) or ()
+            ids = [given] if isinstance(given, str) else given
+            inputs["mm_hashes"][modality] = encoder_names.label_hashes(hashes, ids, is_reference)
     return inputs
 
 
@@ -248,18 +253,20 @@ def _replace_ids(
     given: Mapping[str, Sequence[str | None]],
     *args: object,
 ) -> Mapping[str, Sequence[str | None]]:
-    """vLLM first checks the ids. If nothing is cached, it also makes up unique ones."""
+    """vLLM first checks the ids. If nothing is cached, it also makes up ids from a counter."""
     ids = dict(original(renderer, mm_data, parsed, given, *args))
     media, tenant = media_of(renderer), _tenant_of_items(mm_data)
+    # Before 0.36, it does so even with an encoder-cache connector, whose store other servers share.
+    if media.has_encoder_store:
+        ids = dict(given)
     for modality in parsed.keys() & given.keys():
         items = parsed[modality]
-        # A reference keeps its id, under which an encoder without kvscrub has published the item.
         is_reference = media_caches.has_only_shapes(renderer, modality, mm_data.get(modality))
-        if is_reference and media.is_in_pair and not media_caches.may_cache_shapes():
-            continue
         ids[modality] = [
             media.key_for(tenant, modality, one, _contents(items, index))
-            if one is not None and one in given[modality]
+            if one is not None
+            and one in given[modality]
+            and not (is_reference and media.may_keep_id_of_reference(one))
             else one
             for index, one in enumerate(ids[modality])
         ]

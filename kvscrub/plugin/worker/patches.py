@@ -59,6 +59,7 @@ def _table(wrapper: WorkerWrapperBase) -> Iterator[Patch]:
     for gaps in state.gap_zeroers.values():
         # A store that is smaller than its slot would leave an earlier copy's bytes in the rest.
         yield Patch(gaps.layout.copier, gaps.layout.submit_method, gaps.submit)
+        yield Patch(gaps.layout.copier, "wait", gaps.wait)
         yield Patch(gaps.layout.copier, "get_finished", gaps.get_finished)
 
     if (

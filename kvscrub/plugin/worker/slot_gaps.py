@@ -30,18 +30,23 @@ class GapZeroer:
         # vLLM's reset frees the slots of stores that are still running. Such a store could write
         # into this one's gaps, and its zeroing could erase this one's copy.
         if earlier := self._unfinished.keys() & self._last_jobs[store.slots].tolist():
-            require(layout.copier, "wait")(earlier)
-            for job in earlier:
-                self._finish(job)
+            require(layout.copier, "wait")(earlier)  # This passes through `wait` below.
         if not submit(job_id, *specs):
             return False
         gaps = list(layout.gaps_of(store))
         self._last_jobs[store.slots] = job_id
-        self._unfinished[job_id] = zeroing = self._thread.submit(_zero, gaps) if gaps else None
+        zeroing = self._thread.submit(_zero, gaps) if gaps else None
+        self._unfinished[job_id] = zeroing
         if zeroing and layout.is_canonical:
-            # After a reset, another rank could write to these bytes, and it cannot wait for us.
+            # After a reset another rank could write these bytes, and it cannot see this thread.
             zeroing.result()
         return True
+
+    def wait(self, wait: Callable[[set[int]], None], job_ids: set[int]) -> None:
+        """vLLM takes a store that it has waited for as one that writes to its slots no more."""
+        wait(job_ids)
+        for job_id in job_ids:
+            self._finish(job_id)
 
     def get_finished(self, get_finished: Callable[[], Sequence[object]]) -> Sequence[object]:
         results = get_finished()

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -46,6 +47,11 @@ class WeightWatcher:
         """Call this at start-up, so that the next digest names unread weights by their files."""
         self._name_of_unread = weights.identity_of_checkpoint(self._worker.vllm_config)
 
+    @cached_property
+    def _sample_of_checkpoint(self) -> str:
+        """Peers that compare only the readable digest must still tell checkpoints apart."""
+        return weights.sample_of_checkpoint(self._worker.vllm_config)
+
     def digest(self) -> WeightsDigest | None:
         """Return None while the weights are asleep, or partly updated."""
         unread, self._name_of_unread = self._name_of_unread, secrets.token_hex(16)
@@ -53,7 +59,7 @@ class WeightWatcher:
             return None
         config, readable = self._worker.vllm_config, []
         if weights.has_no_readable_weight(config):
-            return WeightsDigest(digest_of([]), unread)
+            return WeightsDigest(self._sample_of_checkpoint, unread)
         is_all = not weights.has_weights_outside_parameters(config)
         for name, tensor in weights.model_tensors(self._worker):
             # A kernel that repacks a weight into memory of its own leaves an empty one behind.

@@ -88,12 +88,12 @@ class Servers:
         self.model = host.run(qwen_vl.folder_of, host.models)
         self._host, self._store = host, store
 
-    def run(self, function, role, *args):
+    def run(self, function, role, *args, **extra):
         options = vision.options_for(self._host, enable_mm_embeds=True)
         if role:
             options["ec_transfer_config"] = vision.encoder_store(self._store, role)
             options["enable_prefix_caching"] = role == "ec_consumer"
-        arguments = function, self.model, options, *args
+        arguments = function, self.model, options | extra, *args
         return self._host.run(*arguments, environment=TORCH)
 
 
@@ -114,7 +114,7 @@ def test_a_reference_means_the_contents_and_the_weights_that_its_encoder_had(ser
     assert (scores, hits) == (pytest.approx(right, abs=1e-4), (0, 0, 16, 0))
 
 
-@pytest.mark.skipif(RELEASE < (0, 33), reason="a reference cannot keep its id")
+@pytest.mark.skipif(RELEASE < (0, 35), reason="a reference cannot keep its id")
 @pytest.mark.long
 @pytest.mark.parametrize("setting", [STOCK, KEEP])
 def test_a_reference_is_found_if_the_encoder_leaves_out_its_weights(
@@ -138,6 +138,11 @@ def answers_after_a_claim_to_anothers_name(model, options):
     with scenarios.engine(model, options) as llm:
         prompt = {"prompt_token_ids": [qwen_vl.IMAGE], "multi_modal_data": {"image": [picture(0)]}}
         (rendered,) = llm.renderer.render_cmpl([prompt], skip_mm_cache=True)
+        if options.get("ec_transfer_config"):
+            shape = {"image_grid_thw": torch.tensor([[1, 4, 4]])}
+            for uuid in (None, *rendered["mm_hashes"]["image"]):
+                with pytest.raises(Exception, match="only an id and a shape"):
+                    qwen_vl.ask(llm, "image", shape, uuid=uuid)
         claim = {name: {} for name in rendered["mm_hashes"]["image"]}
         scores = [
             score(qwen_vl.ask(llm, "image", picture(2), uuid=uuid, ec_transfer_params=claim))
@@ -166,6 +171,14 @@ def answer_with_contents(model, options, items):
             output = qwen_vl.ask(llm, "image", picture(seed), f"salt {seed}", uuid)
             answers.append((score(output), bool(calls)))
         return answers
+
+
+def test_servers_that_cache_no_items_still_name_them_by_their_contents(servers):
+    uncached = {"mm_processor_cache_gb": 0, "enable_prefix_caching": False}
+    first, second = (0, None, 1), (2, None, 1)
+    servers.run(encode, "ec_producer", [first], **uncached)
+    answers = servers.run(answer_with_contents, "ec_consumer", [second, first], **uncached)
+    assert [has_encoded for _, has_encoded in answers] == [True, False]
 
 
 def test_with_no_names_passed_on_a_copy_of_the_checkpoint_loads_until_it_is_updated(

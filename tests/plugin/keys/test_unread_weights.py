@@ -12,7 +12,7 @@ from kvscrub.plugin.compat import weights
 from kvscrub.plugin.engine.startup import SCRUBBER
 from kvscrub.plugin.worker import weights as watcher
 from tests.engines.driver import driving
-from tests.engines.weights import OLD, ask
+from tests.engines.weights import NEW, OLD, ask
 from tests.examples.support import with_a_store_that_stays
 from tests.plugin.keys.test_updates import CACHING, PROMPT
 
@@ -84,6 +84,23 @@ def hits_around_a_call(model, options, cause):
 def test_any_call_to_the_workers_counts(cpu_host, cause):
     arguments = cpu_host.model(OLD), cpu_host.engine_defaults | CACHING, cause
     assert cpu_host.run(hits_around_a_call, *arguments) == [0, 16, 0]
+
+
+def readable_digests_with_no_readable_weight(model, options):
+    with (
+        mock.patch.object(weights, "has_no_readable_weight", return_value=True),
+        driving(model, options, watched=False) as driver,
+    ):
+        return SCRUBBER.get(driver.core).keys.versions.readable_digests_for(None)
+
+
+def test_peers_that_can_read_no_weight_still_tell_checkpoints_apart(cpu_host):
+    options = cpu_host.engine_defaults | CACHING
+    old, again, new = (
+        cpu_host.run(readable_digests_with_no_readable_weight, cpu_host.model(name), options)
+        for name in (OLD, OLD, NEW)
+    )
+    assert old == again != new
 
 
 def hashes_around_resets(model, options):

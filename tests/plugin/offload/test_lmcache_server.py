@@ -259,6 +259,26 @@ def test_the_chunks_that_a_full_record_drops_are_deleted(host, server):
     assert host.run(overflow, *arguments) == STORED
 
 
+def calls_while_a_full_record_gets_no_answer(model, options, server):
+    with (
+        mock.patch.object(lmcache, "MOST_CHUNKS", 1),
+        mock.patch.object(lmcache, "_CHUNKS_AT_OVERFLOW", 1),
+        driving(model, options, watched=False) as driver,
+        mock.patch.object(
+            lmcache_server, "_call", side_effect=lmcache_server.ServerError("it hangs")
+        ) as call,
+    ):
+        for salt in ("first", "second", "third"):
+            store(driver, server, prompt(8), f"overflowing {salt}")
+        return call.call_count
+
+
+@pytest.mark.long
+def test_a_full_record_stops_waiting_for_a_server_that_does_not_answer(host, server):
+    arguments = host.model("dense"), options_with(connector_of(server)), server
+    assert host.run(calls_while_a_full_record_gets_no_answer, *arguments) == 1
+
+
 def forget_in_a_server(model, options, server):
     """Another engine's lookup holds the forget up, until another tenant has had its answer."""
     import zmq

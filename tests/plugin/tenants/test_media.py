@@ -205,10 +205,13 @@ def serve_images(model, options):
     asyncio.run(run())
 
 
-def test_so_they_are_in_a_server(cpu_host):
+@pytest.mark.parametrize("role", [None, pytest.param("ec_consumer", marks=pytest.mark.long)])
+def test_so_they_are_in_a_server(cpu_host, tmp_path, role):
     model = vision.model_in(cpu_host)
     environment = FORKED | TORCH | selecting(RUNNERS[0])
-    cpu_host.run(serve_images, model, vision.options_for(cpu_host), environment=environment)
+    store = vision.encoder_store(tmp_path, role) if role else None
+    options = vision.options_for(cpu_host, ec_transfer_config=store)
+    cpu_host.run(serve_images, model, options, environment=environment)
 
 
 def forget_in_shared_memory(model, options):

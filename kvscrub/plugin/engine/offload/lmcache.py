@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice, takewhile
+from math import inf
 from typing import NamedTuple
 
 from kvscrub.plugin.compat.lmcache_server import (
@@ -32,6 +33,7 @@ MOST_CHUNKS = 500_000
 _CHUNKS_AT_OVERFLOW = 1024
 _SECONDS_BETWEEN_TRIES = 0.1
 _SECONDS_BETWEEN_SWEEPS = 1
+_SECONDS_AFTER_FAILURE = 60
 
 
 class _Use(NamedTuple):
@@ -48,7 +50,7 @@ class ServerLedger:
         """The oldest first."""
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvscrub_lmcache_server")
         self._is_closed = threading.Event()
-        self._has_warned = False
+        self._has_warned, self._next_try = False, -inf
 
     def close(self) -> None:
         self._is_closed.set()
@@ -83,8 +85,12 @@ class ServerLedger:
         for chunk in self._servers.chunks_of(transfer):
             self._note_use(chunk, use)
         while len(self._last_use) > MOST_CHUNKS:
-            for chunk in self._delete(islice(self._last_use, _CHUNKS_AT_OVERFLOW)).left:
-                del self._last_use[chunk]
+            oldest = list(islice(self._last_use, _CHUNKS_AT_OVERFLOW))
+            # To wait for a server that hangs would let the steps' transfers pile up without limit.
+            if time.monotonic() >= self._next_try and self._delete(oldest).error:
+                self._next_try = time.monotonic() + _SECONDS_AFTER_FAILURE
+            for chunk in oldest:
+                self._last_use.pop(chunk, None)
 
     def _note_use(self, chunk: Chunk, use: _Use) -> None:
         self._last_use[chunk] = use
@@ -97,8 +103,9 @@ class ServerLedger:
         deletion, deadline = self._delete(chunks), time.monotonic() + seconds_for_locks
         while deletion.left and not deletion.error and time.monotonic() < deadline:
             time.sleep(_SECONDS_BETWEEN_TRIES)
-            so_far, deletion = deletion.num_objects, self._delete(deletion.left)
-            deletion.num_objects += so_far
+            so_far, deletion = deletion, self._delete(deletion.left)
+            deletion.num_objects += so_far.num_objects
+            deletion.tiers |= so_far.tiers
         return deletion
 
     def _expire(self, seconds: float) -> None:

@@ -10,6 +10,7 @@ from PIL import Image
 
 from tests.engines import qwen_vl, scenarios, vision
 from tests.engines.host import Host
+from tests.engines.models import INTERPRETED
 from tests.engines.releases import RELEASE
 from tests.engines.vision import score
 from tests.engines.weights import KEEP
@@ -51,7 +52,8 @@ def with_the_encoders_runner():
 
 def encode(model, options, items):
     """Return the `ec_transfer_params` for each image, id and factor for the encoder's weights."""
-    with with_the_encoders_runner(), scenarios.engine(model, options) as llm:
+    runner = with_the_encoders_runner() if INTERPRETED else nullcontext()
+    with runner, scenarios.engine(model, options) as llm:
         published = []
         for seed, uuid, factor in items:
             scale_the_encoder(llm, factor)
@@ -90,11 +92,12 @@ class Servers:
 
     def run(self, function, role, *args, **extra):
         options = vision.options_for(self._host, enable_mm_embeds=True)
+        options["mm_encoder_attn_backend"] = "TORCH_SDPA"
         if role:
             options["ec_transfer_config"] = vision.encoder_store(self._store, role)
             options["enable_prefix_caching"] = role == "ec_consumer"
         arguments = function, self.model, options | extra, *args
-        return self._host.run(*arguments, environment=TORCH)
+        return self._host.run(*arguments, environment={} if self._host.has_gpu else TORCH)
 
 
 @pytest.fixture
@@ -103,7 +106,8 @@ def servers(cpu_host, tmp_path):
 
 
 @with_names
-def test_a_reference_means_the_contents_and_the_weights_that_its_encoder_had(servers):
+def test_a_reference_means_the_contents_and_the_weights_that_its_encoder_had(host, tmp_path):
+    servers = Servers(host, tmp_path)
     # Two tenants give their images one id, and then the encoder alone gets new weights.
     items = [(0, "photo", 1), (1, "photo", 1), (1, "photo", 1), (1, "photo", -2)]
     right = servers.run(answer_alone, None, items)

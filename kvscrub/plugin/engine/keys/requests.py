@@ -128,7 +128,7 @@ class RequestKeys:
                 versions.are_weights_stale = is_needed
                 return
             else:
-                versions.forget_weights()
+                versions.mark_weights_unknown()
                 are_weights_new = True
         in_use = _adapters_of([*requests, new] if new else requests)
         is_adapter_new = versions.read_adapters(in_use)

@@ -16,11 +16,7 @@ import torch.distributed as dist
 
 from kvscrub.plugin.compat.engine import has_workers_in_process
 from kvscrub.plugin.compat.protocols import EngineCore, LoRARequest
-from kvscrub.plugin.compat.weights import (
-    FileStamp,
-    settings_that_change_kv,
-    stamp_of,
-)
+from kvscrub.plugin.compat.weights import FileStamp, settings_that_change_kv, stamp_of
 from kvscrub.plugin.engine.keys.hashes import STOCK
 from kvscrub.plugin.messages import worker_calls
 from kvscrub.plugin.messages.ranks import ranks_in_step, union_over_ranks
@@ -99,13 +95,15 @@ class Versions:
 
     def digests_for(self, adapter: LoRARequest | None) -> str | None:
         """Return those of the weights and the adapter, or None if one is not known."""
-        of_adapter = self._digest_of(adapter) if adapter else ""
-        return None if self.weights is None or of_adapter is None else self.weights + of_adapter
+        return self._with_adapter(self.weights, adapter)
 
     def readable_digests_for(self, adapter: LoRARequest | None) -> str | None:
         """As `digests_for`, but without what stands for the weights that cannot be read."""
+        return self._with_adapter(self._readable, adapter)
+
+    def _with_adapter(self, weights: str | None, adapter: LoRARequest | None) -> str | None:
         of_adapter = self._digest_of(adapter) if adapter else ""
-        return None if self._readable is None or of_adapter is None else self._readable + of_adapter
+        return None if weights is None or of_adapter is None else weights + of_adapter
 
     def has_unread_weights(self) -> bool:
         return self._first_weights != self._first_readable
@@ -206,8 +204,8 @@ class Versions:
             del self._adapters[oldest]
         return has_changed
 
-    def forget_weights(self) -> None:
-        """They count as unknown until the next read."""
+    def mark_weights_unknown(self) -> None:
+        """This lasts until the next read."""
         self.weights = self._readable = None
 
     def retire_keys(self) -> None:

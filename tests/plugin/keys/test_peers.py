@@ -93,6 +93,6 @@ def hits_by_unnamed_peer(model, options):
         return hits_with(driver, first, first, restarted, {}, *[{"do_remote_prefill": True}] * 2)
 
 
-def test_what_comes_from_an_unnamed_peer_is_hit_only_through_that_peer(cpu_host):
+def test_what_comes_from_an_unnamed_peer_is_never_hit(cpu_host):
     arguments = cpu_host.model(OLD), cpu_host.engine_defaults | CACHING
-    assert cpu_host.run(hits_by_unnamed_peer, *arguments) == [0, 32, 0, 0, 0, 0]
+    assert cpu_host.run(hits_by_unnamed_peer, *arguments) == [0] * 6

@@ -16,13 +16,8 @@ from kvscrub.plugin.compat.protocols import Request
 from kvscrub.plugin.compat.weights import identity_of_checkpoint
 from kvscrub.plugin.engine.keys.hashes import key_of
 from kvscrub.plugin.engine.keys.versions import Versions, key_from, short_name
-from kvscrub.plugin.patching import Attachment
 
 PARAMETER = "kvscrub_weights"
-_ADDRESS = ("remote_engine_id", "remote_host")
-
-_PEER: Attachment[list[object]] = Attachment("address_of_unnamed_peer")
-"""Kept on a request, because a connector rewrites the parameters when the load begins."""
 
 
 class PeerWeights:
@@ -46,9 +41,8 @@ class PeerWeights:
         if theirs := transfer.get(PARAMETER):
             is_same = self._is_own(str(theirs), request)
             return own_key if is_same else key_from(f"{own_key} {theirs!r}")
-        if not _PEER.is_set(request) and transfer.get("do_remote_prefill"):
-            _PEER.set(request, list(map(transfer.get, _ADDRESS)))
-        return self._key_with_unnamed_peer(request, own_key) if _PEER.is_set(request) else own_key
+        # Nothing shows when a peer that sends no name is updated, rolled back or replaced.
+        return None if transfer.get("do_remote_prefill") else own_key
 
     def _is_own(self, name: str, request: Request) -> bool:
         layout, digest, checkpoint, *_ = *name.split("/"), "", ""
@@ -56,17 +50,6 @@ class PeerWeights:
         if layout == self._layout:
             return digest == own_digest
         return bool(checkpoint) and checkpoint == own_checkpoint
-
-    def _key_with_unnamed_peer(self, request: Request, own_key: int) -> int | None:
-        """Share blocks among one peer's requests, until this server has had an update.
-
-        A peer that restarts gets a new engine id, but nothing shows an update of a running one. An
-        update here means that the peer gets one too, and there is no telling when.
-        """
-        address = _PEER.get(request)
-        if not (any(address) and self._versions.is_unchanged(request.lora_request)):
-            return None
-        return key_from(f"{own_key} {address!r}")
 
     def _own_names(self, request: Request) -> tuple[str, str]:
         """Return the digest, and the checkpoint's name or an empty one after an update."""
